@@ -196,6 +196,14 @@ def _addmm(site: Site, bias: Node, left: Node, right: Node, beta: Any = 1, alpha
     return site.call(aten.add.Tensor, product, bias) if beta else product
 
 
+@_lowers(aten.linear.default)
+def _plain_linear(site: Site, x: Node, weight: Node, bias: Node | None) -> Node:
+    """A `linear`'s bias has one entry for each output. Any other is added afterwards."""
+    if bias is None or shape(bias) == shape(weight)[:-1]:
+        return site.call(aten.linear.default, x, weight, bias)
+    return site.call(aten.add.Tensor, site.call(aten.linear.default, x, weight, None), bias)
+
+
 def _linear(site: Site, x: Node, matrix: Node, bias: Node | None) -> Node:
     weight = site.call(aten.transpose.int, matrix, 0, 1, shape=shape(matrix)[::-1], dtype=info(matrix).dtype)
     return site.call(aten.linear.default, x, weight, bias)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import sympy
@@ -55,6 +56,15 @@ def sealed_layers(model: nn.Module) -> dict[str, OwnDispatch]:
     return {path: module for path, module in model.named_modules() if isinstance(module, OwnDispatch)}
 
 
+class _Selections(Enum):
+    """What capture does about a model's tests for an empty selection."""
+
+    UNTESTED = auto()
+    ANSWERED = auto()
+    UNSOUND = auto()
+    """Answering them has changed more than the work on that selection."""
+
+
 @dataclass
 class _Attempt:
     """What capture has given up so far."""
@@ -63,18 +73,17 @@ class _Attempt:
     """The modules that run their own code, each with the note that says why."""
     unroll: bool = False
     fix_sizes: bool = False
-    has_rows: bool | None = None
-    """True while tests for an empty selection are answered; False once that has proved unsound."""
+    selections: _Selections = _Selections.UNTESTED
     cause: Exception = field(default_factory=Exception)
     """The model's own failure, rather than that of a way round it."""
 
     def concede(self, model: nn.Module, error: Exception) -> bool:
         """Give up the least that may get past `error`. False if nothing is left to give."""
-        if isinstance(error, TestsEmptiness) and self.has_rows is None:
-            self.has_rows = True
+        if isinstance(error, TestsEmptiness) and self.selections is _Selections.UNTESTED:
+            self.selections = _Selections.ANSWERED
             return True
-        if self.has_rows and isinstance(error, SkipsMore):
-            self.has_rows = False
+        if self.selections is _Selections.ANSWERED and isinstance(error, SkipsMore):
+            self.selections = _Selections.UNSOUND
             return True
         if not isinstance(error, Leaks):
             self.cause = error
@@ -130,8 +139,9 @@ def _capture_with(
         return recorder
 
     def trace(*, training: bool) -> Trace:
-        recorder = record(training, FULL if attempt.has_rows else ())
-        for other in (record(training, answers) for answers in (EMPTY, ALTERNATING) if attempt.has_rows):
+        answered = attempt.selections is _Selections.ANSWERED
+        recorder = record(training, FULL if answered else ())
+        for other in (record(training, answers) for answers in (EMPTY, ALTERNATING) if answered):
             recorder.emptiness.require_harmless(recorder.graph, other.emptiness, other.graph)
         remove_dead(recorder.graph)
         lift_modes(recorder.graph)

@@ -11,6 +11,11 @@ from dscc.runtime import attention
 from dscc.runtime.block import Block
 from dscc.runtime.outputs import hand_out, hand_out_as
 
+VIEWS = (
+    *(aten.reshape.default, aten.transpose.int, aten.permute.default, aten.unsqueeze.default),
+    *(aten.slice.Tensor, aten.select.int, aten.expand.default),
+)
+"""The ops whose result may be their operand's memory."""
 _CHANCE_ARGUMENT = {aten.scaled_dot_product_attention.default: 4, attention.attend: 4, Block.call_original: 5}
 _REPORTS = (Block.count_load, Block.count_term, hand_out, hand_out_as)
 _RUNNING_STATISTICS = (aten.batch_norm.default, aten.instance_norm.default)

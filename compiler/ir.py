@@ -4,6 +4,7 @@ The graph is functional, but for `copy_` into a buffer. Every positional argumen
 not negative, and sizes are values (`int` or sympy expressions of the batch's sizes) rather than nodes.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -58,6 +59,7 @@ class Mode(Enum):
     """A special way to run a call. The value is the `Block` method that does it."""
 
     RECOMPUTED = "recomputed"
+    SELECTIVE = "selective"
     COMPILED = "compiled"
 
 
@@ -114,6 +116,9 @@ class Info:
     @property
     def path(self) -> str:
         return self.scope[-1].path if self.scope else ""
+
+    def runs(self, mode: Mode) -> bool:
+        return any(call.mode is mode for call in self.scope)
 
 
 @dataclass(frozen=True)
@@ -261,6 +266,14 @@ def wrap(node: Node, target: Target, *args: Any, **changes: Any) -> Node:
 def rebuild(node: Node, target: Target, *args: Any, **kwargs: Any) -> None:
     """Turn `node` into another call, keeping its place, its users and its record."""
     node.target, node.args, node.kwargs = target, args, kwargs
+
+
+def become_results(nodes: Sequence[Node], fused: Node) -> None:
+    """`fused` returns a tuple, and `nodes` stand for its items from now on."""
+    annotate(fused, shape=(), dtype=None)
+    for index, node in reversed(list(enumerate(nodes))):
+        rebuild(node, operator.getitem, fused, index)
+        fused.append(annotate(node, scope=info(fused).scope, note=None))
 
 
 def form(node: Node, name: Callable[[Node], Hashable]) -> tuple[Any, ...]:

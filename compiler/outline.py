@@ -132,7 +132,7 @@ class _Outliner:
 
     def write_out(self, calls: Iterable[Call]) -> None:
         for call in calls:
-            if call.mode:
+            if call.mode and call.mode is not Mode.SELECTIVE:  # Nobody asked for that one, and it only saves memory.
                 raise DsccError(
                     f"{call.path} cannot be {call.mode.value}: it is called in two ways, or not in one piece",
                     "choose the module around it",
@@ -174,7 +174,8 @@ class _Outliner:
 
         def place(key: Call | Node, waiting: tuple[Call | Node, ...]) -> None:
             if key in waiting:
-                raise _Tangled(next(other for other in waiting[waiting.index(key) :] if isinstance(other, Call)))
+                calls = (other for other in waiting[waiting.index(key) :] if isinstance(other, Call))
+                raise _Tangled(min(calls, key=lambda call: call.mode is not None))
             for source in (home.get(x, key) for node in groups[key] for x in node.all_input_nodes):
                 if source != key and source not in ordered:
                     place(source, (*waiting, key))

@@ -15,8 +15,10 @@ from dscc.compiler.ir import Ambient, Line, arguments, aten, info, is_data_depen
 from dscc.compiler.outline import Context, Routine, context_of, reads, results
 from dscc.compiler.statements import Statement, rolled
 from dscc.compiler.syntax import Expression, Syntax, attribute, call, dotted, identifier, member, subscript
+from dscc.runtime.accumulation import embedding
 from dscc.runtime.boundary import unpack
 from dscc.runtime.errors import DsccError
+from dscc.runtime.linears import linear, linears
 from dscc.runtime.moe_ops import split_rows
 from dscc.runtime.tensor_parallel import TensorGroup
 
@@ -26,7 +28,7 @@ MOST_OPS = 3
 _TAKEN = {
     *"self torch F math batch device totals received index range float int max min abs round sum slice input".split(),
     *"attend is_causal hides_a_row flex linear_cross_entropy grouped_linear largest".split(),
-    *"pack unpack require_indices watch".split(),
+    *"pack unpack require_indices watch linear linears embedding rms_norm rotate".split(),
     *"dispatch combine split_rows join_rows row_counts group_sizes hand_out hand_out_as".split(),
 }
 _NAMES = {
@@ -37,6 +39,10 @@ _NAMES = {
     "hides_a_row": "by_hand",
     "pack": "sent",
     "sum": "total",
+    "linear": "projected",
+    "embedding": "embedded",
+    "rms_norm": "normed",
+    "rotate": "rotated",
     "dispatch": "routed",
     "send": "arrived",
     **dict.fromkeys(("fetch", "join_rows"), "results"),
@@ -45,7 +51,8 @@ _NAMES = {
     **dict.fromkeys(("join", "all_gather"), "whole"),
     **dict.fromkeys(("add", "sub", "mul", "div", "to", "alias"), "x"),
 }
-_SEVERAL = (split_rows, TensorGroup.project, TensorGroup.sum_grads)
+_LAYERS = (aten.linear.default, linear, aten.embedding.default, embedding)
+_SEVERAL = (split_rows, linears, TensorGroup.project, TensorGroup.sum_grads)
 _SMALL_TALK = (aten.reshape.default, aten.transpose.int, aten.unsqueeze.default, aten.to.dtype)
 
 
@@ -124,7 +131,7 @@ class Writer:
 
     def _may_inline(self, node: Node) -> bool:
         record = info(node)
-        named = record.label or record.own_chance or node.target is aten.linear.default or record.dtype is None
+        named = record.label or record.own_chance or node.target in _LAYERS[:2] or record.dtype is None
         if self._uses[node] != 1 or named or self._is_part(node) or any(map(is_data_dependent, record.shape)):
             return False
         return not info(next(iter(node.users))).own_chance
@@ -197,7 +204,7 @@ def _stem(node: Node) -> str:
     if node.target in _SMALL_TALK and isinstance(source := node.args[0], Node):
         return info(source).label or _stem(source)
     module = info(node).path.rpartition(".")[2]
-    if node.target in (aten.linear.default, aten.embedding.default) and module and not module.isdigit():
+    if node.target in _LAYERS and module and not module.isdigit():
         return module
     name = getattr(node.target, "__name__", "value").partition(".")[0].strip("_")
     return _NAMES.get(name, name)

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.optimizer import OptimizerFactory
 from dscc.runtime.plan import Plan
 from dscc.runtime.program import Program, read_folder
+from dscc.runtime.rewrites import Tuning
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.steps import Match
 
@@ -58,6 +60,9 @@ def compile(
     *,
     plan: str | Plan,
     derive: bool = True,
+    recompute: str = "none",
+    torch_compile: bool = False,
+    disable: str | Iterable[str] = (),
     example: Mapping[str, Any] | None = None,
     loss: LossFunction | None = None,
     dtype: torch.dtype | str | None = None,
@@ -66,16 +71,18 @@ def compile(
 ) -> Program:
     """Compile a schedule, or a model with the options of `create_schedule`, for a plan such as "tp4pp2".
 
-    With `derive=False`, only what the schedule names is split, replaced or cut.
+    With `derive=False`, only what the schedule names is split, replaced or cut. `recompute` is what of each layer
+    runs again in backward: "none", the cheap ops with "selective", or "full". `torch_compile` runs each layer through
+    `torch.compile`. `disable` names rewrites to leave out, such as "siblings".
     """
-    parsed = Plan.parse(plan)
+    parsed, tuning = Plan.parse(plan), Tuning.of(recompute, torch_compile, disable)
     if not isinstance(model, Schedule):
         model = create_schedule(model, example=example, loss=loss, dtype=dtype, args=args, lora=lora)
     elif any(option is not None for option in (example, loss, dtype, args, lora)):
         raise DsccError(
             "a schedule has been traced already", "pass example, loss, dtype, args and lora to create_schedule"
         )
-    program = LiveModel.compile(model, parsed, derive=derive)
+    program = LiveModel.compile(replace(model, tuning=tuning), parsed, derive=derive)
     for note in program.notes if os.environ.get("RANK", "0") == "0" else ():
         logging.getLogger("dscc").warning("dscc: %s", note)
     return program

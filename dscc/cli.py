@@ -20,6 +20,7 @@ from dscc.commands.settings import Settings
 from dscc.commands.target import Target
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.launch import Stopped
+from dscc.runtime.rewrites import Recompute, Rewrite
 
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
@@ -35,11 +36,6 @@ class Decay(StrEnum):
     cosine = "cosine"
 
 
-class Repeats(StrEnum):
-    none = "none"
-    full = "full"
-
-
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 Model = Annotated[str, typer.Argument(help="A Python file, file.py:NAME, a transformers name or folder, or a program.")]
@@ -52,8 +48,11 @@ Lora = Annotated[str | None, typer.Option(help="Train LoRA adapters only, such a
 Length = Annotated[int | None, typer.Option("--seq-len", min=1, help="Tokens in a row.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the data, the initial weights and dropout.")]
 Steps = Annotated[int, typer.Option(min=1, help="The step to end at.")]
-Recompute = Annotated[
-    Repeats | None, typer.Option(help="With full, each layer runs again in backward, to save memory.")
+_speed = partial(typer.Option, rich_help_panel="Speed and memory")
+Repeats = Annotated[Recompute | None, _speed(help="What of each layer runs again in backward: the cheap ops, or all.")]
+TorchCompile = Annotated[bool, _speed("--torch-compile", help="Run each layer through torch.compile.")]
+Disable = Annotated[
+    list[str] | None, _speed(metavar="NAME", help=f"Leave a rewrite out: {', '.join(Rewrite)}, or all.")
 ]
 _planning = partial(typer.Option, rich_help_panel="Planning")
 Devices = Annotated[int | None, _planning(min=1, max=65_536, help="How many to plan for.", show_default="those here")]
@@ -90,7 +89,9 @@ def compile(
     moe: Moe = None,
     lora: Lora = None,
     derive: Derive = True,
-    recompute: Recompute = None,
+    recompute: Repeats = None,
+    torch_compile: TorchCompile = False,
+    disable: Disable = None,
     devices: Devices = None,
     device: Profile = None,
     memory: Memory = None,
@@ -100,7 +101,7 @@ def compile(
 ) -> None:
     """Write the program, and print what was split, cut and left whole."""
     with _reporting(traceback):
-        request = Request.of(model, plan, arg, dtype, derive, moe=moe, lora=lora, recompute=recompute)
+        request = Request.of(model, plan, arg, dtype, derive, moe, lora, recompute, torch_compile, disable)
         target = Target(devices, device, memory, seq_len, batch).only_for(request)
         from dscc.commands import compile
         from dscc.commands.plan import settled
@@ -117,7 +118,9 @@ def plan(
     seq_len: Length = None,
     batch: Rows = None,
     micro_batch: MicroRows = None,
-    recompute: Recompute = None,
+    recompute: Repeats = None,
+    torch_compile: TorchCompile = False,
+    disable: Disable = None,
     measure: Annotated[int | None, typer.Option(min=1, metavar="K", help="Time the best K on this machine.")] = None,
     as_json: Json = False,
     arg: Args = None,
@@ -129,7 +132,7 @@ def plan(
 ) -> None:
     """Rank the plans for some devices by predicted step time, and print the command that runs the best."""
     with _reporting(traceback):
-        request = Request.of(model, None, arg, dtype, derive, moe=moe, lora=lora, recompute=recompute)
+        request = Request.of(model, None, arg, dtype, derive, moe, lora, recompute, torch_compile, disable)
         target = Target(devices, device, memory, seq_len, batch, micro_batch, here=bool(measure))
         from dscc.commands import plan
 
@@ -146,7 +149,9 @@ def explain(
     seq_len: Length = None,
     batch: Rows = None,
     micro_batch: MicroRows = None,
-    recompute: Recompute = None,
+    recompute: Repeats = None,
+    torch_compile: TorchCompile = False,
+    disable: Disable = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page.")] = None,
     as_json: Json = False,
     arg: Args = None,
@@ -158,7 +163,7 @@ def explain(
 ) -> None:
     """Show a plan's layouts and collectives with their reasons, and its predicted memory and time."""
     with _reporting(traceback):
-        request = Request.of(model, plan, arg, dtype, derive, moe=moe, lora=lora, recompute=recompute)
+        request = Request.of(model, plan, arg, dtype, derive, moe, lora, recompute, torch_compile, disable)
         target = Target(devices, device, memory, seq_len, batch, micro_batch)
         from dscc.commands import explain
 
@@ -177,7 +182,9 @@ def verify(
     moe: Moe = None,
     lora: Lora = None,
     derive: Derive = True,
-    recompute: Recompute = None,
+    recompute: Repeats = None,
+    torch_compile: TorchCompile = False,
+    disable: Disable = None,
     devices: Devices = None,
     device: Profile = None,
     memory: Memory = None,
@@ -185,7 +192,7 @@ def verify(
 ) -> None:
     """Train a few steps beside the original, and compare the loss, the gradient norm and every gradient."""
     with _reporting(traceback):
-        request = Request.of(model, plan, arg, dtype, derive, moe=moe, lora=lora, recompute=recompute)
+        request = Request.of(model, plan, arg, dtype, derive, moe, lora, recompute, torch_compile, disable)
         target = Target(devices, device, memory, here=True).only_for(request)
         from dscc.commands import verify
         from dscc.commands.plan import settled
@@ -236,7 +243,9 @@ def train(
     moe: Moe = None,
     lora: Lora = None,
     derive: Derive = True,
-    recompute: Recompute = None,
+    recompute: Repeats = None,
+    torch_compile: TorchCompile = False,
+    disable: Disable = None,
     devices: Devices = None,
     device: Profile = None,
     memory: Memory = None,
@@ -244,7 +253,7 @@ def train(
 ) -> None:
     """Train on local ranks, or on those that torchrun or deepspeed started."""
     with _reporting(traceback):
-        request = Request.of(model, plan, arg, dtype, derive, moe=moe, lora=lora, recompute=recompute)
+        request = Request.of(model, plan, arg, dtype, derive, moe, lora, recompute, torch_compile, disable)
         settings = Settings(
             data=data,
             steps=steps,

@@ -84,7 +84,8 @@ def schedule_of(
 def retraced(schedule: Schedule, example: Mapping[str, Tensor]) -> Schedule:
     """The same schedule, traced for another example."""
     history, traced = schedule.history, schedule.traced
-    return _scheduled(history.original, example, traced.loss, traced.dtype, history.steps[history.from_file :])
+    again = _scheduled(history.original, example, traced.loss, traced.dtype, history.steps[history.from_file :])
+    return replace(again, tuning=schedule.tuning)
 
 
 def _scheduled(
@@ -179,7 +180,8 @@ class LiveModel(_TakesWeights):
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
         recipe, layouts = manifest.recipe, (*manifest.parameters, *manifest.buffers)
         placement = Placement(recipe.cuts, {x.name: (x.dim, x.deal) for x in layouts if x.deal})
-        return self.compile(self.schedule(example, dtype), manifest.plan, derive=recipe.derive, placement=placement)
+        schedule = replace(self.schedule(example, dtype), tuning=recipe.tuning)
+        return self.compile(schedule, manifest.plan, derive=recipe.derive, placement=placement)
 
     def compile_for_calls(self, manifest: Manifest, example: Mapping[str, Tensor], keep_logits: bool) -> Program:
         return replace(self, loss=Returning(self.loss, keep_logits)).compile_again(manifest, example, manifest.dtype)

@@ -1,4 +1,4 @@
-"""Chooses where a pipeline is cut: after layers, so that the slowest stage is as quick as it can be."""
+"""Chooses where a pipeline is cut: after layers or inside them, so that the slowest stage is as quick as it can be."""
 
 from collections.abc import Sequence
 from itertools import accumulate, combinations
@@ -8,11 +8,18 @@ from torch.fx import Node
 from dscc.compiler.dataflow import analyse
 from dscc.compiler.ir import Call, Trace, info
 from dscc.passes.cost import Cost
+from dscc.passes.sub_blocks import sub_block_ends
 from dscc.runtime.errors import DsccError
 
+CLEAR_GAIN = 0.03
+"""The share of its work that cuts inside layers must take off the busiest stage."""
 
-def balanced_cuts(trace: Trace, stages: int, given: Sequence[Call] = ()) -> list[Call]:
-    """The calls to cut after, in order: those `given`, and as many more as `stages` takes."""
+
+def balanced_cuts(trace: Trace, stages: int, given: Sequence[Call] = (), *, inner: bool = True) -> list[Call]:
+    """The calls to cut after, in order: those `given`, and as many more as `stages` takes.
+
+    With `inner`, those may end a sub-block of a layer.
+    """
     cost, nodes, flow = Cost(trace), list(trace.graph.nodes), analyse(trace)
     # Ops that are no matrix product count a little, so that a model without any can be cut too.
     work = [0 if flow.is_fixed(node) else cost.flops(node) + cost.elements(node) * bool(node.args) for node in nodes]
@@ -33,7 +40,11 @@ def balanced_cuts(trace: Trace, stages: int, given: Sequence[Call] = ()) -> list
             raise DsccError(f"the cuts after {left.path} and {right.path} leave a stage empty", "keep one of them")
     last_product = max((index for index, node in enumerate(nodes) if cost.flops(node)), default=0)
     places = {ends[call]: call for call in (*(call for call in layers if ends[call] <= last_product), *given)}
-    chosen = _partition(done, sorted(places), {ends[call] for call in given}, stages)
+    required = {ends[call] for call in given}
+    busiest, chosen = _partition(done, sorted(places), required, stages, done[-1])
+    if inner and len(given) < stages - 1 and (limit := (1 - CLEAR_GAIN) * busiest) * stages >= done[-1]:
+        places = {ends[call]: call for call in sub_block_ends(trace, layers, flow, cost)} | places
+        chosen = _partition(done, sorted(places), required, stages, limit)[1] or chosen
     return [places[end] for end in chosen]
 
 
@@ -54,18 +65,25 @@ def _layers(products: list[Node]) -> list[Call]:
     return listed if len(listed) > 1 else next((level for level in levels if len(level) > 1), listed)
 
 
-def _partition(done: list[int], places: list[int], required: set[int], stages: int) -> list[int]:
-    """The `stages - 1` places, all `required` among them, with the least work in the busiest stage."""
+def _partition(
+    done: list[int], places: list[int], required: set[int], stages: int, limit: float
+) -> tuple[int, list[int]]:
+    """The least work in the busiest stage, and the `stages - 1` places for that, all `required` among them.
+
+    There are no places if some stage would have more than `limit`.
+    """
     points = [0, *places, len(done) - 1]
     best: dict[int, tuple[tuple[int, int], list[int]]] = {0: ((0, 0), [])}
     for _ in range(stages):
         reached: dict[int, tuple[tuple[int, int], list[int]]] = {}
         for start, ((busiest, squares), path) in best.items():
             for stop in points[points.index(start) + 1 :]:
-                work = done[stop] - done[start]
+                if (work := done[stop] - done[start]) > limit:
+                    break
                 option = (max(busiest, work), squares + work * work), [*path, stop]
                 reached[stop] = min(reached.get(stop, option), option)
                 if stop in required:
                     break
         best = reached
-    return best[points[-1]][1][:-1]
+    (busiest, _), path = best.get(points[-1], ((0, 0), []))
+    return busiest, path[:-1]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from dscc.passes.collectives import collective, is_gathered_twice
 from dscc.passes.cost import Costs
 from dscc.runtime.attention import attend
 from dscc.runtime.head import chunk_rows, linear_cross_entropy
+from dscc.runtime.outputs import hand_out, hand_out_as
 from dscc.runtime.tensor_parallel import TensorGroup
 
 _ATTENTION = (aten.scaled_dot_product_attention.default, attend)
@@ -36,6 +38,8 @@ class Footprint:
     """What else it keeps for backward."""
     scratch: Any = 0
     """What it needs only while it runs."""
+    late: Any = 0
+    """The gradient of a weight that its backward makes without that weight."""
     strides: tuple[int, ...] | None = None
     """Of the result, unless it is contiguous. They decide whether a later reshape copies."""
 
@@ -74,7 +78,7 @@ class Footprints:
             return self._head(node, everything)
         if found := collective(node):
             return Footprint(0 if found.in_place else None)
-        if node.target in (operator.getitem, TensorGroup.embed):
+        if node.target in (operator.getitem, TensorGroup.embed, hand_out, hand_out_as):
             return Footprint()
         if node.target in _ATTENTION and self._is_fused(node):
             return self._attention(node, everything)
@@ -104,7 +108,7 @@ class Footprints:
             view_of=next((index for index, storage in enumerate(given) if storage in made), None),
             saves=tuple(index for index, storage in enumerate(given) if storage in kept),
             saves_result=not kept.isdisjoint(made),
-            hidden=hidden and hidden * size / max(_first(size), 1),
+            hidden=hidden and hidden * size / max(tried(size), 1),
             strides=result.stride() if bare else None,
         )
 
@@ -122,17 +126,20 @@ class Footprints:
         return replace(found, strides=(length * heads * width, width, heads * width, 1))
 
     def _head(self, node: Node, everything: tuple[int, ...]) -> Footprint:
-        """It works in chunks of logits, and keeps its operands' gradients, the weight's in fp32."""
+        """It works in chunks of logits. It keeps the input's gradient, and the logits' or, in fp32, the weight's."""
         (hidden, weight, *_), cost = arguments(node), self._cost
         classes, width = self._shape(weight)
-        tokens, rows = cost.elements(hidden) / width, chunk_rows(classes, accelerator=self._accelerator)
+        tokens, rows = cost.elements(hidden) / width, chunk_rows(classes, width, accelerator=self._accelerator)
         logits, itemsize = classes * (tokens - (tokens - rows) * (tokens > rows)), cost.bytes(weight) / classes / width
         # In a narrow dtype, the logits and a chunk's term of the weight's gradient exist in that one too.
         scratch = 4 * logits + (itemsize < 4) * (itemsize * logits + cost.bytes(weight))
         if node.kwargs.get("per_token"):
             return Footprint(None, everything, scratch=scratch)
-        gradients = cost.bytes(hidden) + 4 * cost.elements(weight) * (weight in self._learning)
-        return Footprint(hidden=gradients, scratch=scratch)
+        few = (tokens <= width) * (weight in self._learning)
+        kept = np.where(few, itemsize * classes * tokens + cost.bytes(hidden), 4 * cost.elements(weight))
+        kept = cost.bytes(hidden) + kept * (weight in self._learning)
+        scratch = np.where(few, (itemsize < 4) * 4 * logits, scratch)
+        return Footprint(hidden=kept, scratch=scratch, late=few * cost.bytes(weight))
 
     def _tensor(self, node: Node) -> Tensor:
         sizes, dtype, strides = self._shape(node), info(node).dtype, self._strides[node]
@@ -143,15 +150,16 @@ class Footprints:
         return x.requires_grad_(node in self._learning)
 
     def _shape(self, node: Node) -> tuple[int, ...]:
-        return tuple(int(_first(self._cost.size(size))) for size in shape(node))
+        return tuple(int(tried(self._cost.size(size))) for size in shape(node))
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, PerRank | sympy.Basic):
-            return int(_first(self._cost.size(value)))
+            return int(tried(self._cost.size(value)))
         return torch.device("meta") if value is Ambient.DEVICE else value
 
 
-def _first(size: Any) -> Any:
+def tried(size: Any) -> Any:
+    """Its value for the first batch, on which the ops are tried."""
     return size[0] if getattr(size, "ndim", 0) else size
 
 

@@ -3,7 +3,7 @@
 import operator
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -18,7 +18,9 @@ from dscc.compiler.ir import Call, Info, Mode, Trace, arguments, info
 from dscc.passes.collectives import Collective, collective, is_gathered_twice
 from dscc.passes.cost import Costs, backward_products
 from dscc.passes.footprint import Footprint, Footprints
+from dscc.passes.selective import cheap_stretches
 from dscc.runtime.head import linear_cross_entropy
+from dscc.runtime.rewrites import Recompute
 
 Array = NDArray[np.float64]
 """Its last dim has an entry for each size of micro-batch."""
@@ -63,6 +65,10 @@ class Work:
     """What backward needs."""
     live: Array
     """The activations and their gradients at each op."""
+    terms: Array
+    """At each op, the bytes of the gradients that it makes for parameters."""
+    late: Array
+    """More of those, for each size of micro-batch, which it makes once ZeRO-3 has released the parameter."""
     unread: Array
     """At each op, the bytes of the trainable parameters that backward has left behind."""
     sent: Array
@@ -88,6 +94,7 @@ class Ledger:
         trace: Trace,
         batches: Sequence[Mapping[sympy.Symbol, int]],
         experts: Collection[str],
+        layers: Collection[Call],
         *,
         accelerator: bool,
     ) -> None:
@@ -98,9 +105,9 @@ class Ledger:
         self._scopes = [() if node.op != "call_function" or flow.is_fixed(node) else info(node).scope for node in nodes]
         self._ends = {call: index + 1 for index, scope in enumerate(self._scopes) for call in scope}
         self._forward, self._backward = np.zeros((2, len(nodes), 3, len(batches)))
-        self._scratch, self._gradients, self._crossing = np.zeros((3, *self._shape))
+        self._scratch, self._gradients, self._terms, self._late, self._crossing = np.zeros((5, *self._shape))
         self._memories: list[_Memory] = []
-        self._timelines: dict[frozenset[Call], tuple[Array, Array, Array]] = {}
+        self._timelines: dict[Recompute, tuple[Array, Array, Array]] = {}
         self.transfers: dict[int, Transfer] = {}
         homes, prints = dict[Node, _Memory](), dict[Node, Footprint]()
         for index, node in enumerate(nodes):
@@ -123,20 +130,32 @@ class Ledger:
             if node.op == "call_function":
                 self._count(index, node, found, cost, flow.differentiable)
         self._parameters = _parameters(trace, homes, cost, experts)
+        self._weight_uses = sorted(index for parameter in self._parameters for index in parameter.readers)
         self._add_gradients(nodes, {homes[node].born for node in nodes if not flow.is_fixed(node)})
+        self._layers, self._stretches = set(layers), dict[int, tuple[int, bool]]()
+        """For the ops in a stretch of selective recomputation: its number, and whether they run again."""
+        places = {node: index for index, node in enumerate(nodes)}
+        for number, (cheap, products) in enumerate(cheap_stretches(trace, layers, prints, cost)):
+            self._stretches |= {places[node]: (number, node in cheap) for node in (*cheap, *products)}
 
-    def stages(self, cuts: Sequence[Call], recomputed: Collection[Call]) -> list[Work]:
-        """`recomputed` are calls to repeat in backward, beside those that the graph marks."""
-        chosen = frozenset(recomputed)
-        if chosen not in self._timelines:
-            self._timelines[chosen] = self._timeline(chosen)
-        ends = [0, *(self._ends[call] for call in cuts), len(self._scopes)]
-        return [self._work(start, stop, *self._timelines[chosen]) for start, stop in pairwise(ends)]
+    def stages(self, cuts: Sequence[Call], recompute: Recompute) -> list[Work]:
+        """`recompute` is for the layers, beside what the graph marks."""
+        if recompute not in self._timelines:
+            self._timelines[recompute] = self._timeline(recompute)
+        ends = [0, *map(self._cut_after, cuts), len(self._scopes)]
+        return [self._work(start, stop, *self._timelines[recompute]) for start, stop in pairwise(ends)]
+
+    def _cut_after(self, call: Call) -> int:
+        """Where the least crosses before the next use of a weight, as in `split_stages`."""
+        first = self._ends[call]
+        following = bisect_left(self._weight_uses, first)
+        last = self._weight_uses[following] if following < len(self._weight_uses) else first
+        return first + int(self._crossing[first : last + 1, 0].argmin())
 
     def _count(self, index: int, node: Node, found: Footprint, cost: Costs, learning: Collection[Node]) -> None:
         inputs, learns = node.all_input_nodes, node in learning
         forward, backward, flops = self._forward[index], self._backward[index], cost.flops(node)
-        forward[OPS], backward[OPS], self._scratch[index] = 1, learns, found.scratch
+        forward[OPS], backward[OPS], self._scratch[index], self._late[index] = 1, learns, found.scratch, found.late
         if found.view_of is None:
             forward[FLOPS], backward[FLOPS] = flops, flops * backward_products(node, learning)
             forward[BYTES] = sum(map(cost.bytes, inputs), cost.bytes(node))
@@ -148,7 +167,7 @@ class Ledger:
             self.transfers[index] = Transfer(kind, info(node), payload, learns, is_gathered_twice(node))
 
     def _add_gradients(self, nodes: list[Node], varying: set[int]) -> None:
-        """A value's gradient lives from its last reader's backward to its own. A weight's is new at each reader."""
+        """A value's gradient lives from its last reader's backward to its own. Each reader makes a weight's term."""
         for memory in (memory for memory in self._memories if memory.readers):
             if memory.learns:
                 _during(self._gradients, memory.born, memory.readers[-1], memory.size)
@@ -156,33 +175,45 @@ class Ledger:
                 _during(self._crossing, memory.born + 1, memory.readers[-1], memory.size)
         for parameter in (parameter for parameter in self._parameters if parameter.trainable):
             for index in (index for index in parameter.readers if nodes[index].target is not linear_cross_entropy):
-                _during(self._gradients, index, index, parameter.elements * parameter.itemsize)
+                self._terms[index] += parameter.elements * parameter.itemsize
         self._gradients, self._crossing = self._gradients.cumsum(0), self._crossing.cumsum(0)
 
-    def _timeline(self, chosen: frozenset[Call]) -> tuple[Array, Array, Array]:
-        """For each op: what it adds to the memory kept for backward, what else is alive, and whether it repeats."""
+    def _regions(self, recompute: Recompute) -> list[Hashable]:
+        """For each op, the recomputed call or stretch that it is in, if any."""
+        chosen = self._layers if recompute is Recompute.FULL else ()
         around = {
             scope: next((call for call in scope if call.mode is Mode.RECOMPUTED or call in chosen), None)
             for scope in set(self._scopes)
         }
-        regions = [around[scope] for scope in self._scopes]
+        stretches = self._stretches if recompute is Recompute.SELECTIVE else {}
+        return [stretches[index][:1] if index in stretches else around[x] for index, x in enumerate(self._scopes)]
+
+    def _timeline(self, recompute: Recompute) -> tuple[Array, Array, Array]:
+        """For each op: what it adds to the memory kept for backward, what else is alive, and whether it repeats."""
+        regions = self._regions(recompute)
+        ends = {region: index for index, region in enumerate(regions)}
         kept, passing, again = np.zeros((3, *self._shape))
-        last_saver: dict[Call | None, int] = {}
+        last_saver: dict[Hashable, int] = {}
         for memory in self._memories:
             home = regions[memory.born]
             # A recomputed call keeps its inputs, and has the rest only during its own backward.
             keepers = [index for index in memory.savers if not regions[index]]
-            keepers += (index for index in memory.readers if regions[index] and regions[index] is not home)
+            keepers += (index for index in memory.readers if regions[index] and regions[index] != home)
             if keepers:
                 kept[min(keepers)] += memory.size
             elif home and memory.savers:
-                _during(again, memory.savers[0], self._ends[home] - 1, memory.size)
+                _during(again, memory.savers[0], ends[home], memory.size)
             if memory.savers:
                 last_saver[home] = max(last_saver.get(home, 0), memory.savers[-1])
             until = min(keepers or memory.savers, default=0) - 1 if keepers or memory.savers else None
             _during(passing, memory.born, max(memory.readers, default=0) if until is None else until, memory.size)
         # `checkpoint` stops repeating a call once it has all that backward needs.
-        repeats = [bool(call) and index < last_saver.get(call, 0) for index, call in enumerate(regions)]
+        repeats = [
+            index < last_saver.get(region, 0)
+            if isinstance(region, Call)
+            else bool(region and self._stretches[index][1])
+            for index, region in enumerate(regions)
+        ]
         alive = again.cumsum(0) + np.maximum(passing.cumsum(0), self._gradients) + self._scratch
         return kept, alive, np.array(repeats, dtype=np.float64)
 
@@ -206,7 +237,8 @@ class Ledger:
         backward = self._backward[span].sum(0) + np.tensordot(repeats[span], forward, 1)
         sent = self._crossing[stop] * (stop < len(self._scopes))
         live, behind = so_far + alive[span], unread.cumsum(0)[:-1, 0]
-        return Work(tuple(held), tied, forward.sum(0), backward, messages, so_far[-1], live, behind, sent)
+        terms = self._terms[span, 0], self._late[span]
+        return Work(tuple(held), tied, forward.sum(0), backward, messages, so_far[-1], live, *terms, behind, sent)
 
 
 def _kinds(transfer: Transfer, repeats: bool) -> list[tuple[str, bool]]:

@@ -1,50 +1,37 @@
 """Makes a stage's sums of gradients cheaper: the large ones run beside matrix products, and the small ones together."""
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from dscc.compiler.dataflow import ancestors, hoist
-from dscc.compiler.ir import Ambient, Mode, annotate, arguments, aten, common_scope, info, insert, rebuild, shape
-from dscc.passes.projections import projection
+from dscc.compiler.dataflow import hoist
+from dscc.compiler.ir import Ambient, annotate, arguments, become_results, common_scope, info, insert, rebuild, shape
+from dscc.passes.siblings import can_join, home, join
+from dscc.runtime.linears import linears
 from dscc.runtime.tensor_parallel import TensorGroup
 
+ENTRIES = (TensorGroup.sum_grad, TensorGroup.all_gather)
 SMALL = 2**16
 """The sum of a gradient with no more elements than this takes about as long as starting a collective."""
-
-_READS = (
-    *(aten.transpose.int, aten.permute.default, aten.reshape.default, aten.slice.Tensor, aten.to.dtype),
-    *(TensorGroup.sum_grad, TensorGroup.sum_shared_grad, TensorGroup.take),
-)
-"""What may lie between a parameter and its projection, and can run earlier."""
 
 
 def fuse_entries(graph: Graph) -> None:
     """An entry that only linear layers read becomes one `project` with them."""
-    for entry in [node for node in graph.nodes if node.target in (TensorGroup.sum_grad, TensorGroup.all_gather)]:
-        linears, scope = sorted(entry.users), info(entry).scope
-        # Inductor orders the products and the collectives of a compiled block itself.
-        if any(call.mode is Mode.COMPILED for call in scope) or not all(_can_join(x, entry) for x in linears):
+    for entry in [node for node in graph.nodes if node.target in ENTRIES]:
+        users, scope = sorted(entry.users), info(entry).scope
+        if any(len(home(user)) > len(scope) for user in users):
             continue
-        weights, biases = ([arguments(linear)[position] for linear in linears] for position in (1, 2))
-        for tensor in filter(None, (*weights, *biases)):
-            hoist(tensor, linears[0])
         group, x, *along = arguments(entry)
-        args = group, x, weights, biases if any(biases) else None
         kwargs: dict[str, Any] = {"along": tuple(along[:2] if along[2] == 1 else along)} if along else {}
-        for linear in (x for x in linears if info(x).label in (None, "input")):
-            module = info(linear).path.rpartition(".")[2]
-            annotate(linear, label=module if module.isidentifier() else "linear")
-        if len(linears) == 1:
-            rebuild(linears[0], TensorGroup.project, *args, **kwargs)
+        if len(users) == 1 and users[0].target is linears and arguments(users[0])[0] is entry:
+            rebuild(users[0], TensorGroup.project, group, x, *arguments(users[0])[1:], **kwargs)
+        elif all(can_join(user, entry) for user in users):
+            join(users, TensorGroup.project, group, x, scope=scope, **kwargs, join=len(users) == 1)
         else:
-            note = ", ".join(dict.fromkeys(filter(None, (info(linear).note for linear in linears))))
-            fused = insert(linears[0], TensorGroup.project, *args, kwargs=kwargs, scope=scope, note=note)
-            _become_results(linears, fused)
+            continue
         graph.erase_node(entry)
 
 
@@ -71,23 +58,4 @@ def bucket_sums(graph: Graph) -> None:
                 hoist(parameter, sums[0])
                 annotate(node, label=str(parameter.target).rpartition(".")[2])
             fused = insert(sums[0], TensorGroup.sum_grads, Ambient.GROUP, *firsts, scope=scope)
-            _become_results(list(firsts.values()), fused)
-
-
-def _can_join(node: Node, entry: Node) -> bool:
-    """Whether it is a linear layer on `entry` that can move there without leaving a block or a marked call."""
-    found, dtype = projection(node), info(node).dtype
-    if node.target is not aten.linear.default or not found or found.x is not entry or not dtype or dtype.is_complex:
-        return False
-    deeper = info(node).scope[len(info(entry).scope) :]
-    if any(call.mode for call in deeper) or any(call.in_list for call in deeper[:-1]):
-        return False
-    sources = ancestors(filter(None, (found.weight, found.bias)))
-    return entry not in sources and all(x.op == "get_attr" or x.target in _READS for x in sources)
-
-
-def _become_results(nodes: list[Node], fused: Node) -> None:
-    annotate(fused, shape=(), dtype=None)
-    for index, node in reversed(list(enumerate(nodes))):
-        rebuild(node, operator.getitem, fused, index)
-        fused.append(annotate(node, scope=info(fused).scope, note=None))
+            become_results(list(firsts.values()), fused)

@@ -4,10 +4,11 @@ import operator
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from dscc.compiler.dataflow import analyse, written
+from dscc.compiler.dataflow import Dataflow, analyse, written
 from dscc.compiler.ir import Ambient, Call, Info, Trace, annotate, aten, info, shape, symbols
 from dscc.passes.cost import Cost
 from dscc.runtime.boundary import pack, unpack
@@ -19,7 +20,7 @@ _GATHERS = (TensorGroup.all_gather, TensorGroup.join)
 
 
 def split_stages(trace: Trace, cuts: Sequence[Call]) -> list[Graph]:
-    """One graph for each stage. A stage gets one tensor from the one before it, and the last returns the loss."""
+    """One graph for each stage. A stage hears only from the one before it, and the last returns the loss."""
     pipeline = _Pipeline(trace)
     for call in cuts:
         if not any(call in info(node).scope for node in pipeline.steps):
@@ -37,6 +38,7 @@ class _Pipeline:
         self.steps = [n for n in calls if not self._flow.is_fixed(n)]
         position = {node: index for index, node in enumerate(self.steps)}
         self._last_use = {n: max((position.get(u, len(position)) for u in _readers(n)), default=0) for n in self.steps}
+        self._last_gradient = _last_gradients(trace, self._flow, position)
         self._ends = {call: index + 1 for index, node in enumerate(self.steps) for call in info(node).scope}
 
     def end_after(self, call: Call, following: Call | None) -> int:
@@ -55,10 +57,10 @@ class _Pipeline:
         return min(options, key=lambda end: sum(map(self._cost.bytes, self._crossing(end))))
 
     def stage(self, start: int, stop: int) -> Graph:
-        graph, own, received = Graph(), set(self.steps[start:stop]), self._crossing(start)
-        sent = self._crossing(stop) if stop < len(self.steps) else [self._trace.loss]
+        graph, own = Graph(), set(self.steps[start:stop])
+        sent, constant = self._message(stop) if stop < len(self.steps) else ([self._trace.loss], 0)
         copies = {node: graph.node_copy(node) for node in self._trace.graph.find_nodes(op="placeholder")}
-        copies |= zip(received, self._receive(graph, received), strict=True)
+        copies |= self._receive(graph, *self._message(start))
         needed, pending = set[Node](), [*own, *sent]
         while pending:
             if (node := pending.pop()) not in needed and node not in copies:
@@ -68,25 +70,29 @@ class _Pipeline:
             if node in needed:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         result = copies[sent[0]]
-        if stop < len(self.steps) and not _travels_bare(sent):
-            result = annotate(graph.call_function(pack, tuple(copies[node] for node in sent)), Info())
+        if not _travels_bare(sent, constant):
+            packed = graph.call_function(pack, tuple(copies[node] for node in sent), {"constant": constant})
+            result = annotate(packed, Info())
         annotate(graph.output(result), Info())
         return graph
 
-    def _receive(self, graph: Graph, values: list[Node]) -> list[Node]:
-        def arrived(node: Node, value: Node) -> Node:
-            annotate(node, Info(shape(value), info(value).dtype, label=info(value).label))
-            frozen = value not in self._flow.differentiable
-            return annotate(graph.call_function(aten.detach.default, (node,)), info(node)) if frozen else node
-
+    def _receive(self, graph: Graph, values: list[Node], constant: int) -> dict[Node, Node]:
         if not values:
-            return []
-        if _travels_bare(values):
-            return [arrived(graph.call_function(aten.alias.default, (Ambient.RECEIVED,)), values[0])]  # type: ignore[arg-type]
-        forms = [list(shape(value)) for value in values], [info(value).dtype for value in values]
-        parts = annotate(graph.call_function(unpack, (Ambient.RECEIVED, *forms)), Info())  # type: ignore[arg-type]
-        items = [graph.call_function(operator.getitem, (parts, index)) for index in range(len(values))]
-        return [arrived(item, value) for item, value in zip(items, values, strict=True)]
+            return {}
+        if _travels_bare(values, constant):
+            items = [graph.call_function(aten.alias.default, (Ambient.RECEIVED,))]  # type: ignore[arg-type]
+        else:
+            forms: Any = Ambient.RECEIVED, [list(shape(x)) for x in values], [info(x).dtype for x in values]
+            parts = annotate(graph.call_function(unpack, forms, {"constant": constant}), Info())
+            items = [graph.call_function(operator.getitem, (parts, index)) for index in range(len(values))]
+        records = (Info(shape(value), info(value).dtype, label=info(value).label) for value in values)
+        return dict(zip(values, map(annotate, items, records), strict=True))
+
+    def _message(self, end: int) -> tuple[list[Node], int]:
+        """What crosses, and how many values at the end of that get no gradient back."""
+        values = self._crossing(end)
+        constant = [node for node in values if self._last_gradient.get(node, -1) < end]
+        return [*(node for node in values if node not in constant), *constant], len(constant)
 
     def _crossing(self, end: int) -> list[Node]:
         return [node for node in self.steps[:end] if self._last_use[node] >= end]
@@ -103,9 +109,17 @@ def _readers(node: Node) -> list[Node]:
     return [reader for user in node.users for reader in (user.users if user.target in _GATHERS else [user])]
 
 
-def _travels_bare(values: list[Node]) -> bool:
-    dtype = info(values[0]).dtype
-    return len(values) == 1 and dtype is not None and dtype.is_floating_point
+def _last_gradients(trace: Trace, flow: Dataflow, position: dict[Node, int]) -> dict[Node, int]:
+    """For each value on a gradient's way from the loss to a parameter, the last step that gives it one."""
+    last = {trace.loss: len(position)} if trace.loss in flow.differentiable else {}
+    for node in reversed(position):
+        if node in flow.differentiable and (givers := [position[x] for x in _readers(node) if x in last]):
+            last.setdefault(node, max(givers))
+    return last
+
+
+def _travels_bare(values: list[Node], constant: int) -> bool:
+    return len(values) == 1 and not constant
 
 
 def _require_one_holder(steps: list[Node], ends: list[int]) -> None:

@@ -1,11 +1,12 @@
-"""Removes what computes nothing, and computes once what depends on the batch alone."""
+"""Removes what computes nothing, and what copies for nothing."""
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from dscc.compiler.dataflow import analyse, remove_dead
@@ -14,8 +15,6 @@ from dscc.compiler.ir import (
     annotate,
     arguments,
     aten,
-    common_scope,
-    form,
     info,
     insert,
     is_data_dependent,
@@ -41,18 +40,6 @@ def simplify(trace: Trace) -> None:
                 annotate(same, label=info(same).label or info(node).label)
             substitute(node, same)
     remove_dead(trace.graph)
-    share_fixed_values(trace)
-
-
-def share_fixed_values(trace: Trace) -> None:
-    """A mask or a table that every block makes alike is made once, in the innermost call that they share."""
-    flow, seen = analyse(trace), dict[Hashable, Node]()
-    for node in trace.graph.nodes:
-        if node.op == "call_function" and flow.is_fixed(node):
-            first = seen.setdefault(form(node, id), node)
-            if first is not node:
-                annotate(first, scope=common_scope((first, node)))
-                substitute(node, first)
 
 
 def merge_slices(graph: Graph) -> None:
@@ -73,6 +60,14 @@ def merge_slices(graph: Graph) -> None:
                     split.append(part)
 
 
+def uncast(x: Node) -> Node:
+    """The narrower float that `x` was widened from, without loss; or else `x`."""
+    source: Node = arguments(x)[0] if x.target is aten.to.dtype else x
+    narrow, wide = info(source).dtype, info(x).dtype
+    floats = narrow is not None and narrow.is_floating_point and wide in (torch.float32, torch.float64)
+    return source if floats and narrow is not torch.float64 else x
+
+
 def _reshape(node: Node, x: Node, sizes: list[Any]) -> Node | None:
     while x.target is aten.reshape.default:
         x = arguments(x)[0]
@@ -82,6 +77,22 @@ def _reshape(node: Node, x: Node, sizes: list[Any]) -> Node | None:
 
 def _transpose(node: Node, x: Node, *dims: int) -> Node | None:
     return arguments(x)[0] if x.target is aten.transpose.int and x.args[1:] == dims else None
+
+
+def _cast(node: Node, x: Node, dtype: torch.dtype) -> Node | None:
+    """A cast from a float that was widened first starts at the narrow one."""
+    if (source := uncast(x)) is x:
+        return None
+    node.args = (source, dtype)
+    return source if info(source).dtype is dtype else None
+
+
+def _cat(node: Node, parts: list[Node], dim: int = 0) -> Node | None:
+    """Of one tensor, or of one and others without entries, as where all of a head is rotated."""
+    full = [part for part in parts if 0 not in shape(part)]
+    return (
+        full[0] if len(full) == 1 and (shape(full[0]), info(full[0]).dtype) == (shape(node), info(node).dtype) else None
+    )
 
 
 def _linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Node | None:
@@ -135,6 +146,8 @@ def _einsum(node: Node, equation: str, factors: list[Node]) -> Node | None:
 _FOLDS: dict[Any, Callable[..., Node | None]] = {
     aten.reshape.default: _reshape,
     aten.transpose.int: _transpose,
+    aten.to.dtype: _cast,
+    aten.cat.default: _cat,
     aten.linear.default: _linear,
     operator.getitem: _getitem,
     aten.einsum.default: _einsum,

@@ -1,7 +1,6 @@
 """What emitted code builds on."""
 
-from collections.abc import Callable
-from functools import cache
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from dscc.runtime import inductor
 from dscc.runtime.errors import DsccError
 from dscc.runtime.expert_parallel import OwnDispatch, Route
+from dscc.runtime.linears import SavingOnly
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.routing import Tally
 from dscc.runtime.store import Store
@@ -83,10 +84,16 @@ class Block(nn.Module):
         """Call it, keeping only the arguments for backward. Dropout draws the same masks the second time."""
         return checkpoint(self, *args, use_reentrant=False) if torch.is_grad_enabled() else self(*args)
 
+    def selective(self, *args: Any) -> Any:
+        """`recomputed`, for cheap ops and the products that they feed. The second run leaves the products out."""
+        if not torch.is_grad_enabled():
+            return self(*args)
+        return checkpoint(self, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), SavingOnly()))
+
     def compiled(self, *args: Any) -> Any:
         """Call it through `torch.compile`, which compiles a class once, for all sizes."""
         with self._store.in_place(self.parameters()):
-            return _compiled(type(self).forward)(self, *args)
+            return inductor.compiled(type(self).forward)(self, *args)
 
     def stand_for(self, original: nn.Module) -> None:
         if isinstance(original, OwnDispatch):
@@ -122,11 +129,6 @@ def _joined(values: list[Any], *, everything: bool = False) -> list[Any]:
     places = [place for place in floats if everything or values[place].requires_grad]
     passed = dict(zip(places, _Identity.apply(*(values[i] for i in places)), strict=True)) if places else {}
     return [passed.get(place, value) for place, value in enumerate(values)]
-
-
-@cache
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(forward, dynamic=True)
 
 
 def lent_tensors(module: nn.Module) -> dict[str, Tensor]:

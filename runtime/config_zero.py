@@ -16,6 +16,11 @@ BUCKET = 50_000_000
 _OFFLOADS = (("offload_optimizer", "cpu_offload", 1), ("offload_param", "cpu_offload_param", 3))
 
 
+def least_alone(*, accelerator: bool) -> int:
+    """The elements from which ZeRO-3 gives a parameter its own messages: those of one that keeps a link busy."""
+    return 2**24 if accelerator else 2**17
+
+
 def with_zero(entries: Mapping[str, Any], plan: Plan, notes: list[str]) -> dict[str, Any]:
     """The entries with the stage written out, and with what the plan needs. Changes are added to `notes`."""
     settled = {**entries, STAGE: _stage(entries, plan)}

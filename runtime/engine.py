@@ -58,7 +58,7 @@ class Engine:
         from dscc.runtime.adapter.engine import Adapter  # Only now, as importing DeepSpeed takes seconds.
         from dscc.runtime.adapter.state import State
 
-        self._adapter = Adapter(plan)
+        self._adapter = Adapter(plan, program.manifest.recipe.tuning)
         self._mesh, self._manifest = self._adapter.mesh, program.manifest
         store = self._adapter.store(self._manifest, self.config)
         self._module = RankModule(program, agreed(tensors, self._mesh), self._mesh, store)

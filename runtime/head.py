@@ -1,14 +1,16 @@
-"""The output projection and its cross-entropy as one op, in chunks of tokens, so that full logits never exist."""
+"""The output projection and its cross-entropy as one op, in chunks of tokens, so that large logits never exist."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from dscc.runtime.accumulation import Sink
+from dscc.runtime.derivatives import first_order
 from dscc.runtime.layout import Deal
 from dscc.runtime.tensor_parallel import TensorGroup
 
@@ -39,15 +41,19 @@ def linear_cross_entropy(
     """
     deal = deal or Deal.even(len(weight), 1)
     options = _Options(class_weights, ignore_index, smoothing, scale, cap, group or TensorGroup(), deal)
-    inputs = hidden.reshape(-1, hidden.size(-1)), weight, bias
+    inputs = [hidden.reshape(-1, hidden.size(-1)), weight, bias]
+    if torch.is_autocast_enabled(kind := hidden.device.type):  # It passes over products that are given their result.
+        inputs = [None if x is None else x.to(torch.get_autocast_dtype(kind)) for x in inputs]
     if per_token:
         return _EachToken.apply(*inputs, target.flatten(), options).view(target.shape)  # type: ignore[no-any-return]
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
     return _Summed.apply(*inputs, target.flatten(), options, wanted)  # type: ignore[no-any-return]
 
 
-def chunk_rows(classes: int, *, accelerator: bool) -> int:
-    return max(MIN_ROWS, (ACCELERATOR_CHUNK if accelerator else CPU_CHUNK) // classes // MIN_ROWS * MIN_ROWS)
+def chunk_rows(classes: int, width: int, *, accelerator: bool) -> int:
+    """Each chunk reads the whole weight, so where that is the larger of the two, a chunk has more rows."""
+    fitting = (ACCELERATOR_CHUNK if accelerator else CPU_CHUNK) // classes // MIN_ROWS * MIN_ROWS
+    return max(fitting, 2 * MIN_ROWS if width >= 2 * MIN_ROWS else MIN_ROWS)
 
 
 @dataclass(frozen=True)
@@ -62,19 +68,34 @@ class _Options:
 
 
 class _Summed(Function):
-    """The gradients of a sum are known but for one factor, so forward makes them while it has each chunk's logits."""
+    """The gradients of a sum are known but for one factor, so forward makes them while it has each chunk's logits.
+
+    For few tokens, the logits' gradient is smaller than the weight's. Then that is kept, and backward does the rest.
+    """
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         hidden, weight, bias, target, options, wanted = args
-        losses, ctx.grads = _sweep(hidden, weight, bias, target, options, wanted)
+        ctx.sink = Sink.of(weight)
+        if not (wanted[1] and len(hidden) <= hidden.size(1)):
+            losses, ctx.grads = _sweep(hidden, weight, bias, target, options, wanted)
+            return losses.sum()
+        ctx.save_for_backward(hidden)
+        losses, grad = _loss(F.linear(hidden, weight, bias), target, options, True, 1)
+        of_bias, grad = grad.sum(0) if wanted[2] else None, grad.to(hidden.dtype)
+        ctx.grads = grad @ weight if wanted[0] else None, grad, of_bias
         return losses.sum()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, factor: Tensor) -> Any:
-        grads = vars(ctx).pop("grads")
-        return *(None if grad is None else grad.mul_(factor) for grad in grads), None, None, None
+        of_hidden, grad, of_bias = vars(ctx).pop("grads")
+        if saved := ctx.saved_tensors:
+            grad = ctx.sink.add_product(grad.T, (saved[0] * factor).to(grad.dtype))
+        elif grad is not None:
+            grad = ctx.sink.add(grad, factor)
+        of_hidden, of_bias = (None if x is None else x.mul_(factor) for x in (of_hidden, of_bias))
+        return of_hidden, grad, of_bias, None, None, None
 
 
 class _EachToken(Function):
@@ -87,7 +108,7 @@ class _EachToken(Function):
         return _sweep(hidden, weight, bias, target, ctx.options, [False] * 3)[0]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, factors: Tensor) -> Any:
         hidden, weight, bias, target = ctx.saved_tensors
         return *_sweep(hidden, weight, bias, target, ctx.options, ctx.needs_input_grad[:3], factors)[1], None, None
@@ -106,31 +127,39 @@ def _sweep(
     wide = torch.promote_types(hidden.dtype, torch.float32)
     losses = hidden.new_empty(len(hidden), dtype=wide)
     grad_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
-    grad_weight = weight.new_zeros(weight.shape, dtype=wide) if wanted[1] else None
+    grad_weight = (
+        (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape, dtype=wide) if wanted[1] else None
+    )
     grad_bias = weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None
-    rows = chunk_rows(max(options.deal.counts), accelerator=hidden.device.type != "cpu")
+    rows = chunk_rows(max(options.deal.counts), hidden.size(1), accelerator=hidden.device.type != "cpu")
+    room = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    product: Any = torch.mm if bias is None else partial(torch.addmm, bias)
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
-        logits = F.linear(hidden[chunk], weight, bias).to(wide)
-        losses[chunk] = _loss(logits, target[chunk], options, any(wanted), 1 if factors is None else factors[chunk])
+        logits = product(hidden[chunk], weight.T, out=room[: len(hidden) - start])
+        factor = 1 if factors is None else factors[chunk]
+        losses[chunk], logits = _loss(logits, target[chunk], options, any(wanted), factor)
         if grad_bias is not None:
             grad_bias += logits.sum(0)
-        grad = logits.to(hidden.dtype) if any(wanted) else logits
+        grad = room[: len(logits)].copy_(logits) if any(wanted) and room.dtype is not wide else logits
         if grad_hidden is not None:
             torch.mm(grad, weight, out=grad_hidden[chunk])
         if grad_weight is not None and grad.dtype is wide:
-            torch.addmm(grad_weight, grad.T, hidden[chunk], out=grad_weight)
+            torch.addmm(grad_weight, grad.T, hidden[chunk], beta=min(start, 1), out=grad_weight)
         elif grad_weight is not None:
-            grad_weight += grad.T @ hidden[chunk]
+            (grad_weight.add_ if start else grad_weight.copy_)(grad.T @ hidden[chunk])
         del logits, grad  # Or two chunks would be alive while the next is made.
     return losses, [grad_hidden, grad_weight, grad_bias]
 
 
-def _loss(logits: Tensor, target: Tensor, options: _Options, differentiate: bool, factor: Tensor | float) -> Tensor:
-    """Each token's loss. With `differentiate`, `logits` is overwritten by its gradient times `factor`.
+def _loss(
+    logits: Tensor, target: Tensor, options: _Options, differentiate: bool, factor: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss and, with `differentiate`, the gradient of `logits` times `factor`, which may overwrite them.
 
     A token's loss is `hit * (lse - z[target]) + sum(spread * (lse - z))`, with `lse` the log of the sum of `exp(z)`.
     """
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     ((first, last),) = options.deal.runs[options.group.rank]
     slope = _transform(logits, options)
     counted = target != options.ignore_index
@@ -160,7 +189,7 @@ def _loss(logits: Tensor, target: Tensor, options: _Options, differentiate: bool
             logits.addr_(counted.to(logits.dtype) * factor, spread, alpha=-1)
         if slope is not None:
             logits.mul_(slope)
-    return mass * lse - pulled
+    return mass * lse - pulled, logits
 
 
 def _transform(logits: Tensor, options: _Options) -> Tensor | float | None:

@@ -8,6 +8,7 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Deal, Layout, Spread
 from dscc.runtime.origin import Origin
 from dscc.runtime.plan import Plan
+from dscc.runtime.rewrites import Tuning
 from dscc.runtime.token_format import TokenFormat
 
 FORMAT, VERSION = "dscc-program", 1
@@ -71,6 +72,7 @@ class Recipe:
     """The calls that the pipeline is cut after: a module's path, and which of its calls."""
     tokens: TokenFormat | None
     tokenizer: str | None
+    tuning: Tuning
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Manifest:
     """The buffers that belong in a state dict."""
     assumed: tuple[str, ...]
     """The buffers whose contents the code relies on."""
+    neighbours: tuple[tuple[str, ...], ...]
+    """The weights that a rank keeps back to back, so that they take one matrix product."""
     training: tuple[Code, ...]
     evaluation: tuple[Code, ...]
     """For each mode, the code for the example, then any for batches that it does not accept."""
@@ -132,13 +136,13 @@ def _codes(entries: Any) -> tuple[Code, ...]:
 
 
 def _recipe(entry: Any) -> Recipe:
-    origin, steps = (
-        entry["origin"] and Origin(**entry["origin"]),
-        entry["steps"] and tuple(PlainStep(**step) for step in entry["steps"]),
-    )
-    return Recipe(
-        **entry | {"origin": origin, "steps": steps, "tokens": entry["tokens"] and TokenFormat(**entry["tokens"])}
-    )
+    parts = {
+        "origin": entry["origin"] and Origin(**entry["origin"]),
+        "steps": entry["steps"] and tuple(PlainStep(**step) for step in entry["steps"]),
+        "tokens": entry["tokens"] and TokenFormat(**entry["tokens"]),
+        "tuning": Tuning.of(**entry["tuning"]),
+    }
+    return Recipe(**entry | parts)
 
 
 _READERS: dict[str, Any] = {

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+
+from dscc.runtime.derivatives import first_order
 
 CPU_CHUNK = 2**16
 """So many elements stay in a core's cache for the three passes that `combine`'s backward makes over them."""
@@ -60,7 +61,7 @@ class _Dispatch(Function):
         return tokens.index_select(0, order // k)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
         return F.embedding_bag(_places(ctx.saved_tensors[0], ctx.k), grad.contiguous(), mode="sum"), None, None
 
@@ -73,7 +74,7 @@ class _Combine(Function):
         return F.embedding_bag(places, rows.detach(), mode="sum", per_sample_weights=weights.detach().contiguous())
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
         rows, order, weights, places = ctx.saved_tensors
         grad, tokens, factors = grad.contiguous(), order // weights.size(1), weights.flatten()[order].unsqueeze(1)

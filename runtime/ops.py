@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+
+from dscc.runtime.derivatives import first_order
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ class _GroupedLinear(Function):
         return _products(x, weight.mT, ctx.groups)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x, weight), grad = ctx.saved_tensors, grad.contiguous()
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None

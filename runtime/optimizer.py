@@ -1,7 +1,9 @@
 """Builds a rank's optimizer, and refuses one whose update would depend on how a parameter is split."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -58,12 +60,9 @@ def build_optimizer(
     optimizer = factory(named or [("spare", spare())])
     if not isinstance(optimizer, optim.Optimizer):
         raise DsccError(f"optimizer(named) must return a torch optimizer, not a {type(optimizer).__name__}")
-    if (shards or stages) and not _updates_parts_alike(optimizer, flat=shards):
-        what, plan = ("element", "tp1 and zero0") if shards else ("parameter", "pp1")
-        raise DsccError(
-            f"{type(optimizer).__name__} does not update each {what} by itself, so a split would change its steps",
-            f"use an element-wise optimizer such as AdamW, or a plan with {plan}",
-        )
+    if refusal := _refusal(optimizer, shards, stages):
+        plan = "tp1 and zero0" if shards else "pp1"
+        raise DsccError(refusal, f"use an element-wise optimizer such as AdamW, or a plan with {plan}")
     given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if named and not given <= {parameter for _, parameter in named}:
         raise DsccError("the optimizer holds tensors that are not this rank's", "build it from the `named` it is given")
@@ -73,6 +72,24 @@ def build_optimizer(
         # DeepSpeed drops an empty group, which would shift a scheduler's rates and unbalance ZeRO's collectives.
         group["params"] = group["params"] or [spare()]
     return optimizer
+
+
+def limits_of(
+    factory: OptimizerFactory | None, named: Iterable[tuple[str, nn.Parameter]]
+) -> Callable[[bool, bool], str | None]:
+    """Why `build_optimizer` would refuse `shards` and `stages`, if it would. It is tried on small stand-ins."""
+    with suppress(Exception):  # Whatever else is wrong with it, training will say.
+        small = [(name, nn.Parameter(torch.zeros((2,) * x.ndim))) for name, x in named if factory and x.requires_grad]
+        if factory and isinstance(optimizer := factory(small), optim.Optimizer):
+            return cache(partial(_refusal, optimizer))
+    return lambda shards, stages: None
+
+
+def _refusal(optimizer: optim.Optimizer, shards: bool, stages: bool) -> str | None:
+    if not (shards or stages) or _updates_parts_alike(optimizer, flat=shards):
+        return None
+    what = "element" if shards else "parameter"
+    return f"{type(optimizer).__name__} does not update each {what} by itself, so a split would change its steps"
 
 
 def _updates_parts_alike(optimizer: optim.Optimizer, *, flat: bool) -> bool:

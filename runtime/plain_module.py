@@ -37,8 +37,8 @@ class PlainModule(nn.Module):
             )
         plan = program.plan.fit(launched_world())
         tensors = checked_weights(program, program.model.weights(seed) if weights is None else weights)
-        mesh = Adapter(plan).mesh
-        module = RankModule(program, agreed(tensors, mesh), mesh)
+        mesh = Adapter(plan, program.manifest.recipe.tuning).mesh
+        module = RankModule(program, agreed(tensors, mesh), mesh, apart=True)
         self._rank = _Rank(program, module, mesh, seed)  # Not a module itself, so it adds no names.
         for name, parameter in module.held.items():
             for alias in module.layouts[name].names:

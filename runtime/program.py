@@ -206,7 +206,7 @@ class Program:
             str(self.folder / code.file) if self.folder else f"<dscc {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
         )
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-        names: dict[str, Any] = {"__name__": "dscc_program", "originals": _Originals(self.model)}
+        names: dict[str, Any] = {"originals": _Originals(self.model)}
         try:
             exec(compile(source, name, "exec"), names)
         except (SyntaxError, ImportError) as error:

@@ -1,7 +1,7 @@
 """A rank's share of a program, as the module that DeepSpeed trains."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dscc.runtime.block import Block
+from dscc.runtime.inductor import require_compiler
 from dscc.runtime.layout import Layout
 from dscc.runtime.manifest import Code
 from dscc.runtime.mesh import Mesh
@@ -33,16 +34,29 @@ class Variant:
 class RankModule(nn.Module):
     """Each call runs the next queued micro-batch through this rank's stage."""
 
-    def __init__(self, program: Program, weights: Mapping[str, Tensor], mesh: Mesh, store: Store | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        weights: Mapping[str, Tensor],
+        mesh: Mesh,
+        store: Store | None = None,
+        *,
+        apart: bool = False,
+    ) -> None:
+        """With `apart`, no parameters share a storage, which users' tools may take for tied weights."""
         super().__init__()
         self._program, self._mesh, self.store = program, mesh, store or Store()
         manifest = program.manifest
+        if manifest.recipe.tuning.torch_compile:
+            require_compiler(mesh.device)
         self.dtype = dtype_of(manifest.dtype)
         self.layouts = {layout.name: layout for layout in manifest.parameters if layout.held(mesh.place) is not None}
-        self.held = {
-            name: self.store.keep(layout, nn.Parameter(part_of(layout, weights[name], mesh), layout.trainable))
-            for name, layout in self.layouts.items()
-        }
+        self.held: dict[str, nn.Parameter] = {}
+        for run in _runs(self.layouts, () if apart or self.store.partitions else manifest.neighbours):
+            parts = [part_of(layout, weights[layout.name], mesh) for layout in run]
+            parts = [*torch.cat(parts).split([len(part) for part in parts])] if len(run) > 1 else parts
+            for layout, part in zip(run, parts, strict=True):
+                self.held[layout.name] = self.store.keep(layout, nn.Parameter(part.data, layout.trainable))
         # Buffers reach the device when some code reads them.
         self.buffer_values = {layout.name: weights[layout.name] for layout in manifest.buffers}
         self._placed: set[str] = set()
@@ -86,14 +100,15 @@ class RankModule(nn.Module):
         self.tally.values.zero_()
         self.loss.zero_()
 
-    def forward(self, received: Tensor | None = None) -> Tensor:
+    def forward(self, received: Tensor | tuple[Tensor, ...] | None = None) -> Any:
+        """The loss, or what goes to the next stage."""
         variant, batch = self._queue.popleft()
         with self.store.running():
-            result: Tensor = variant.stage(batch, self._totals, received)
+            result = variant.stage(batch, self._totals, received)
         if self._mesh.is_last_stage:
             self.loss += result.detach() if len(self._queue) >= self._fillers else 0
             result = result * self._scale
-        return result.contiguous()
+        return result.contiguous() if isinstance(result, Tensor) else result
 
     def average_buffers(self) -> None:
         """Each dp rank has updated its running statistics from its own rows; keep the replicas one model."""
@@ -130,6 +145,15 @@ class RankModule(nn.Module):
                     for alias in layout.names_in_code:
                         _attach(root, alias, self.buffer_values[layout.name])
         return Variant(prelude, stage)
+
+
+def _runs(layouts: Mapping[str, Layout], neighbours: Sequence[Sequence[str]]) -> Iterator[list[Layout]]:
+    """The parameters in the model's order, but with neighbours together, as ZeRO will then keep them too."""
+    slots = {layout.names_in_code[0]: layout for layout in layouts.values()}
+    together = {name: run for run in neighbours if slots.keys() >= set(run) for name in run}
+    for name in list(slots):
+        if run := [slots.pop(other) for other in together.get(name, [name]) if other in slots]:
+            yield run
 
 
 def _block_at(root: Block, names: Sequence[str]) -> Block:

@@ -5,19 +5,14 @@ token, on which every op is as finite as on the real one. Nothing reads them, an
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
-from dscc.runtime.group import Group
-
-Pending = Callable[[], Tensor]
-"""Waits for a collective, and returns its result."""
+from dscc.runtime.group import Group, Pending
 
 
 @dataclass(frozen=True)
@@ -41,23 +36,20 @@ class Slices:
 
     def summed(self, term: Tensor, *, gradient: bool = False, overlap: bool = False) -> Pending:
         """This rank's slice of the sum of the ranks' terms."""
-        part = term.new_empty(self._resized(term, self.length, self.width))
-        terms = self._dealt(term, gradient).contiguous().view(-1)
-        work = dist.reduce_scatter_single(part.view(-1), terms, group=self.group.processes, async_op=overlap)
-        return pending(work, lambda: part)
+        summing = self.group.scattered(self._dealt(term, gradient).contiguous(), overlap=overlap)
+        sizes = self._resized(term, self.length, self.width)
+        return lambda: summing().view(sizes).detach()
 
     def gathered(self, part: Tensor, *, overlap: bool = False) -> Pending:
         """The whole sequence."""
-        mine = self._grid(part, self.width).contiguous()
-        parts = mine.new_empty(self.group.size, *mine.shape)
-        work = dist.all_gather_single(parts.view(-1), mine.view(-1), group=self.group.processes, async_op=overlap)
+        gathering = self.group.gathered(self._grid(part, self.width).contiguous(), overlap=overlap)
 
         def joined() -> Tensor:
-            real = [x[:, : max(self.length - rank * self.width, 0)] for rank, x in enumerate(parts)]
+            real = [x[:, : max(self.length - rank * self.width, 0)] for rank, x in enumerate(gathering())]
             # Autograd forbids writes to a function's result that is a view, and a model's own code may write.
             return torch.cat(real, 1).view(self._resized(part, self.width, self.length)).detach()
 
-        return pending(work, joined)
+        return joined
 
     def _grid(self, x: Tensor, tokens: int) -> Tensor:
         return x.reshape(math.prod(x.shape[: self.dim]) * self.blocks, tokens, -1)
@@ -72,15 +64,6 @@ class Slices:
             filler = torch.zeros_like(grid[:, -1:]) if gradient else grid[:, -1:]
             grid = torch.cat([grid, filler.expand(-1, spare, -1)], 1)
         return torch.unflatten(grid, 1, (self.group.size, self.width)).transpose(0, 1)
-
-
-def pending(work: dist.Work | None, result: Pending) -> Pending:
-    def wait() -> Tensor:
-        if work is not None:
-            work.wait()
-        return result()
-
-    return wait
 
 
 class ToSlice(Function):

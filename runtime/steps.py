@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from dscc.runtime.accumulation import accumulating
 from dscc.runtime.chance import seeded
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.gradients import Gradients
 from dscc.runtime.plain_calls import Calls
 from dscc.runtime.program import Program
 from dscc.runtime.rank_module import RankModule
+from dscc.runtime.rewrites import Rewrite
 from dscc.runtime.routing import Routing
 from dscc.runtime.step_input import draw, require_equal_batches
 
@@ -28,6 +30,8 @@ class Steps:
     ) -> None:
         self._program, self._module, self._adapter, self._gradients = program, module, adapter, gradients
         self._mesh, self._micro_batches = adapter.mesh, int(adapter.engine.gradient_accumulation_steps())
+        in_place = program.manifest.recipe.tuning.enabled(Rewrite.ACCUMULATION)
+        self._accumulated = list(module.held.values()) if in_place else []
         self.seed = seed
         """With the step's number, it names the stream that dropout draws from."""
         self.routing: Routing | None = None
@@ -57,7 +61,7 @@ class Steps:
         self.require_settled("call train_batch")
         count = self._load(batches, self._micro_batches)
         self._gradients.expect(self.taken + 1, self._module.loss)
-        with self._chance(self.taken), torch.enable_grad(), self.changing():
+        with self._chance(self.taken), torch.enable_grad(), self.changing(), accumulating(self._accumulated):
             self._adapter.train(count)
         return self._finish(self._module.loss, self._module.tally.values)
 

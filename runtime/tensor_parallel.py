@@ -9,20 +9,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import Function
 from torch.nn import functional as F
 
+from dscc.runtime.accumulation import embedding
 from dscc.runtime.chance import seeded
-from dscc.runtime.entry import Project
 from dscc.runtime.group import Group
 from dscc.runtime.layout import Deal
+from dscc.runtime.linears import Entry, linears
 from dscc.runtime.parts import indices, select
 from dscc.runtime.slices import FromSlices, Slices, ToSlice
 
@@ -59,10 +59,10 @@ class TensorGroup(Group):
         biases: Sequence[Tensor | None] | None = None,
         *,
         along: tuple[int, ...] | None = None,
+        join: bool = True,
     ) -> Any:
-        """`F.linear` for each weight, of `sum_grad(x)` or of `all_gather(x, *along)`. A single result comes bare."""
-        pairs = zip(weights, biases or [None] * len(weights), strict=True)
-        results = Project.apply(x, self, Slices(self, *along) if along else None, *chain.from_iterable(pairs))
+        """`linears` of `sum_grad(x)`, or of `all_gather(x, *along)`. A single result comes bare."""
+        results = linears(x, weights, biases, join=join, entry=Entry(self, Slices(self, *along) if along else None))
         return results if len(results) > 1 else results[0]
 
     def reduce_scatter(self, partial: Tensor, dim: int, length: int, blocks: int = 1) -> Tensor:
@@ -113,27 +113,31 @@ class TensorGroup(Group):
         ((start, stop),) = deal.runs[self.rank]
         foreign = (ids < start) | (ids >= stop)
         padding = padding - start if padding is not None and start <= padding < stop else None
-        return F.embedding((ids - start).masked_fill_(foreign, 0), rows, padding).masked_fill_(foreign[..., None], 0)
+        return embedding((ids - start).masked_fill_(foreign, 0), rows, padding).masked_fill_(foreign[..., None], 0)
 
     def stack(self, x: Tensor) -> Tensor:
         """Every rank's `x` along a new first dim, outside autograd."""
-        everyone = x.new_empty(self.size * x.numel())
-        dist.all_gather_single(everyone, x.reshape(-1), group=self.processes)
-        return everyone.view(self.size, *x.shape)
+        return self.gathered(x.contiguous())()
 
     @contextmanager
     def own_chance(self) -> Iterator[None]:
         """Random numbers that differ between ranks, while the stream that the ranks share stays in step."""
-        with seeded(self.device, int(torch.randint(2**62, (), device="cpu")), self.rank):
+        with seeded(self.device, _shared_number(), self.rank):
             yield
+
+
+@_disable_dynamo  # It would warn of the break, at length.
+def _shared_number() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 class _Sum(Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, group: TensorGroup) -> Tensor:
+        if torch.compiler.is_compiling():  # It cannot follow the write, and takes the copy out again.
+            return group.summed(partial.clone())()
         ctx.mark_dirty(partial)
-        dist.all_reduce(partial, group=group.processes)
-        return partial
+        return group.summed(partial)()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -149,9 +153,7 @@ class _SumGrad(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         # Autograd may have handed the same tensor to another node, so it cannot be summed in place.
-        total = grads[0].clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group.processes)
-        return total, None
+        return ctx.group.summed(grads[0].clone(memory_format=torch.contiguous_format))(), None
 
 
 class _SumGrads(Function):
@@ -162,8 +164,7 @@ class _SumGrads(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        total = torch.cat([grad.flatten() for grad in grads])
-        dist.all_reduce(total, group=ctx.group.processes)
+        total = ctx.group.summed(torch.cat([grad.flatten() for grad in grads]))()
         parts = total.split([grad.numel() for grad in grads])
         return None, *(part.view(grad.shape) for part, grad in zip(parts, grads, strict=True))
 
@@ -180,7 +181,7 @@ class _SumSharedGrad(Function):
         count, here, slots = _shared(ctx.deal, ctx.group.rank, grad.device)
         shared = grad.new_zeros((*grad.shape[:dim], count, *grad.shape[dim + 1 :]))
         shared.index_copy_(dim, slots, grad.index_select(dim, here))
-        dist.all_reduce(shared, group=ctx.group.processes)
+        ctx.group.summed(shared)()
         return grad.index_copy(dim, here, shared.index_select(dim, slots)), None, None, None
 
 
@@ -214,5 +215,4 @@ class _Assemble(_Gather):
         owned = select(part, {dim: deal.owned.within(deal).runs[group.rank]})
         whole = part.new_zeros((*part.shape[:dim], deal.size, *part.shape[dim + 1 :]))
         whole.index_copy_(dim, indices(deal.owned.runs[group.rank], part.device), owned)
-        dist.all_reduce(whole, group=group.processes)
-        return whole
+        return group.summed(whole)()

@@ -1,40 +1,55 @@
 """The order of the passes: from a schedule and a plan to a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch.fx import Graph
 
 from dscc.compiler.capture import sealed_layers
 from dscc.compiler.emit import Emitted, emit
-from dscc.compiler.ir import Call, Trace
+from dscc.compiler.ir import Call, Mode, Stored, Trace
+from dscc.passes.accumulation import accumulate_in_place
 from dscc.passes.attention import replace_attention
 from dscc.passes.cost import training_flops
-from dscc.passes.cuts import balanced_cuts
+from dscc.passes.cuts import balanced_cuts, layers_of
 from dscc.passes.experts.batched import sort_batched_experts
 from dscc.passes.experts.fusion import fuse_routes
 from dscc.passes.experts.layers import find_layers, named_counts
 from dscc.passes.experts.reports import add_reports
 from dscc.passes.experts.spread import Spreads, spread_experts
 from dscc.passes.head import fuse_head
+from dscc.passes.kernels import fuse_norms, fuse_rotations
 from dscc.passes.loss import weigh_loss
+from dscc.passes.marks import mark_modules
 from dscc.passes.overlap import bucket_sums, fuse_entries
 from dscc.passes.pipeline import split_stages
 from dscc.passes.prelude import extract_prelude
 from dscc.passes.probes import Probe, add_probes
+from dscc.passes.selective import recompute_cheap_ops
 from dscc.passes.sequence.rewrite import slice_sequence
 from dscc.passes.sharding.derive import Split
 from dscc.passes.sharding.rewrite import Deals, shard
+from dscc.passes.sharing import share_fixed_values, share_repeated_values
+from dscc.passes.siblings import fuse_siblings
 from dscc.passes.simplify import merge_slices, simplify
 from dscc.runtime.errors import DsccError
 from dscc.runtime.moe_options import MoeOptions
 from dscc.runtime.plan import Plan
+from dscc.runtime.rewrites import Recompute, Rewrite, Tuning
 from dscc.schedules import constraints
 from dscc.schedules.schedule import Schedule
 
 Observer = Callable[[str, Graph], None]
 """Called with the name of each pass and the graph after it."""
 Cut = tuple[str, int]
+
+_STAGE_PASSES: dict[Rewrite, Callable[[Graph, Mapping[str, Stored]], None]] = {
+    Rewrite.SIBLINGS: fuse_siblings,
+    Rewrite.OVERLAP: lambda stage, _: fuse_entries(stage),
+    Rewrite.BUCKETS: lambda stage, _: bucket_sums(stage),
+    Rewrite.SPLITS: lambda stage, _: merge_slices(stage),
+    Rewrite.ACCUMULATION: accumulate_in_place,
+}
 
 
 @dataclass(frozen=True)
@@ -80,24 +95,33 @@ def prepare(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -
     simplify(trace)
     observe("simplify", trace.graph)
 
-    found = replace_attention(trace, constraints.attention_kernels(schedule, derive=derive))
+    kernels = constraints.attention_kernels(schedule, derive=derive and schedule.enabled(Rewrite.ATTENTION))
+    found = replace_attention(trace, kernels)
     if not found and any(step.method == "replace_attention" for step in schedule.steps):
         trace.note("replace_attention found no attention")
     observe("attention", trace.graph)
 
+    if schedule.enabled(Rewrite.SHARING):
+        share_fixed_values(trace)
+        share_repeated_values(trace)
+        observe("sharing", trace.graph)
+
     weigh_loss(trace)
     prelude = extract_prelude(trace)
     observe("prelude", prelude)
-    fuse_head(trace, lambda head: plan.tp == 1 or wishes.of(head) is not Split.ROWS)
+    if schedule.enabled(Rewrite.HEAD):
+        fuse_head(trace, lambda head: plan.tp == 1 or wishes.of(head) is not Split.ROWS)
     observe("loss", trace.graph)
 
-    fuse_routes(trace)
+    if schedule.enabled(Rewrite.ROUTES):
+        fuse_routes(trace)
     return trace, prelude
 
 
 def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> Lowered:
     derive, given, observe = options.derive, options.placement, options.observe
     trace, prelude = prepare(schedule, captured, plan, options)
+    _mark_layers(trace, schedule.tuning)
     wishes = constraints.splits(schedule, derive=derive)
     if plan.ep > 1:
         sort_batched_experts(trace)
@@ -112,22 +136,45 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
     deals = shard(trace, plan.tp, wishes, given.deals if given else None) if plan.tp > 1 else {}
     observe("sharding", trace.graph)
 
+    if not options.probe:  # A diagnosis names the model's own ops.
+        fuse_kernels(trace, schedule.tuning, observe)
+
     if plan.sp and plan.tp > 1:
         slice_sequence(trace, plan.tp)
         observe("sequence", trace.graph)
 
+    if schedule.tuning.recompute is Recompute.SELECTIVE:
+        recompute_cheap_ops(trace, layers_of(trace))
+        observe("selective", trace.graph)
+
     probes = add_probes(trace) if options.probe else []
     stages = split_stages(trace, calls)
     for index, stage in enumerate(stages):
-        fuse_entries(stage)
-        bucket_sums(stage)
-        merge_slices(stage)
         observe(f"stage{index}", stage)
+        for rewrite, run in _STAGE_PASSES.items():
+            if schedule.enabled(rewrite):
+                run(stage, trace.stored)
+                observe(rewrite.value, stage)
 
     title = f"{trace.name}, compiled by dscc for {plan}. Every rank runs this file."
     emitted = emit(trace, prelude, stages, flops, title)
     placement = Placement(tuple((call.path, call.turn) for call in calls), deals)
     return Lowered(trace, prelude, stages, placement, spreads, named_counts(layers), emitted, probes)
+
+
+def fuse_kernels(trace: Trace, tuning: Tuning, observe: Observer = lambda name, graph: None) -> None:
+    """After sharding, which may split a norm's own dim."""
+    for rewrite, run in ((Rewrite.NORMS, fuse_norms), (Rewrite.ROTARY, fuse_rotations)):
+        if tuning.enabled(rewrite):
+            run(trace)
+            observe(rewrite.value, trace.graph)
+
+
+def _mark_layers(trace: Trace, tuning: Tuning) -> None:
+    modes = [Mode.RECOMPUTED] * (tuning.recompute is Recompute.FULL) + [Mode.COMPILED] * tuning.torch_compile
+    for mode in modes:
+        if not mark_modules(trace, {call.path for call in layers_of(trace)}.__contains__, mode):
+            raise DsccError(f"{trace.name} has no layers to be {mode.value}", "leave the option out")
 
 
 def _note_steps(schedule: Schedule, trace: Trace, plan: Plan) -> None:
@@ -143,7 +190,8 @@ def _note_steps(schedule: Schedule, trace: Trace, plan: Plan) -> None:
             trace.note("an expert's capacity holds for each micro-batch, so the tokens dropped depend on their size")
 
 
-def cuts_for(schedule: Schedule, trace: Trace, plan: Plan, derive: bool) -> list[Call]:
+def cuts_for(schedule: Schedule, trace: Trace, plan: Plan, derive: bool, *, whole_layers: bool = False) -> list[Call]:
+    """`whole_layers` is for a graph whose layers will be given a mode, and have none yet."""
     if plan.pp == 1:
         return []
     given = constraints.cuts(schedule, trace)
@@ -153,4 +201,4 @@ def cuts_for(schedule: Schedule, trace: Trace, plan: Plan, derive: bool) -> list
             *(step.line for step in schedule.steps if step.method == "cut_pipeline"),
             f"use pp{len(given) + 1}, or change the cuts",
         )
-    return balanced_cuts(trace, plan.pp, given)
+    return balanced_cuts(trace, plan.pp, given, inner=schedule.enabled(Rewrite.INNER_CUTS) and not whole_layers)

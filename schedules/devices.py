@@ -44,6 +44,8 @@ class Device:
     between_nodes: Link
     shared_memory: bool = False
     """Whether `memory` is a share of one pool, so that more devices bring no more."""
+    tp_link: Link | None = None
+    """Where tensor-parallel ranks have a quicker way than the others."""
 
     def ranks_a_node(self, world: int) -> int:
         """A launcher starts equally many on each."""

@@ -12,6 +12,7 @@ from dscc.compiler.example import token_format
 from dscc.compiler.ir import Stored, aten, info, same_graph
 from dscc.passes.prelude import divisors, ignored_label
 from dscc.passes.probes import Probe
+from dscc.passes.siblings import neighbours
 from dscc.runtime.block import Block
 from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Layout
@@ -67,6 +68,7 @@ def package(
         buffers=tuple(layouts[name] for name in stored if not stored[name].parameter),
         persistent=tuple(name for name in stored if stored[name].persistent and not stored[name].parameter),
         assumed=tuple(sorted(training.trace.assumed | evaluation.trace.assumed)),
+        neighbours=tuple(dict.fromkeys(x for stage in training.stages for x in neighbours(stage, stored))),
         training=(codes[0],),
         evaluation=(codes[-1],),
         recipe=_recipe(schedule, derive, training),
@@ -89,7 +91,7 @@ def _recipe(schedule: Schedule, derive: bool, lowered: Lowered) -> Recipe:
     if tokens and (ignored := ignored_label(lowered.prelude)) is not None:
         tokens = replace(tokens, ignored=ignored)
     steps = plain if repeatable else None
-    return Recipe(origin, steps, replaces, derive, lowered.placement.cuts, tokens, source.tokenizer)
+    return Recipe(origin, steps, replaces, derive, lowered.placement.cuts, tokens, source.tokenizer, schedule.tuning)
 
 
 def _reads(graph: Graph) -> set[str]:

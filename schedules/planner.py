@@ -23,13 +23,14 @@ from dscc.passes.pipeline import split_stages
 from dscc.passes.sequence.rewrite import slice_sequence
 from dscc.passes.sharding.rewrite import shard
 from dscc.runtime.errors import DsccError
+from dscc.runtime.optimizer import limits_of
 from dscc.runtime.plan import Plan
+from dscc.runtime.rewrites import Recompute
 from dscc.schedules import constraints
-from dscc.schedules.build import Options, cuts_for, prepare
+from dscc.schedules.build import Options, cuts_for, fuse_kernels, prepare
 from dscc.schedules.devices import show_bytes
 from dscc.schedules.prediction import Choice, Job, Prediction, predict
 from dscc.schedules.schedule import Schedule
-from dscc.schedules.steps import Match
 
 T = TypeVar("T")
 MOST_DEVICES = 2**14
@@ -52,14 +53,8 @@ class Fixed:
     """What the user has chosen already."""
 
     micro_batch: int | None = None
-    recompute: bool | None = None
+    recompute: Recompute | None = None
     zero: int | None = None
-
-
-def recompute_layers(schedule: Schedule) -> None:
-    if not (layers := layers_of(schedule.traced.training)):
-        raise DsccError(f"{schedule.traced.training.name} has no layers to recompute", "use --recompute none")
-    schedule.checkpoint([*map(Match, dict.fromkeys(call.path for call in layers))])
 
 
 class Planner:
@@ -80,8 +75,9 @@ class Planner:
             self._layers = layers_of(self._trace)
         changing = {call for node in self._trace.graph.nodes if written(node) for call in info(node).scope}
         self._repeatable = bool(self._layers) and changing.isdisjoint(self._layers)
-        if fixed.recompute and not self._repeatable:
+        if fixed.recompute is Recompute.FULL and not self._repeatable:
             raise DsccError(f"{self._trace.name} has no layers that can run twice", "use --recompute none")
+        self._optimizer = limits_of(schedule.traced.source.optimizer, schedule.traced.source.module.named_parameters())
         self._changes_buffers = any(map(written, self._trace.graph.nodes))
         self._sizes: list[int] = [fixed.micro_batch] if fixed.micro_batch else [*map(int, divisors(job.batch))]
         if all(size.name != ROWS for size in self._trace.hints):  # The graph tells nothing of other numbers of rows.
@@ -138,7 +134,7 @@ class Planner:
         if spare or not sizes:
             each = f" in micro-batches of {self._sizes[0]}" * (self._sizes[0] > 1)
             raise DsccError(f"the batch of {self.job.batch} rows cannot be dealt evenly{each}", "change --batch or dp")
-        free = (False, True) if self._repeatable else (False,)
+        free = [x for x in Recompute if self._repeatable or x is not Recompute.FULL]
         options = []
         for recompute in free if self._fixed.recompute is None else (self._fixed.recompute,):
             works = self._works(plan, recompute)
@@ -187,7 +183,9 @@ class Planner:
         if narrow and self._fixed.zero is None:
             reject("zero0", f"in {self.job.dtype} it runs as zero1")
         for zero in useful if self._fixed.zero is None else (self._fixed.zero,):
-            if zero > 1 and plan.pp > 1:
+            if refusal := self._optimizer(plan.tp > 1 or zero > 0 or narrow, plan.pp > 1):
+                reject(str(replace(plan, zero=zero or None, sp=False)), refusal)
+            elif zero > 1 and plan.pp > 1:
                 reject(f"zero{zero} with pp", "DeepSpeed cannot run that")
             elif zero == 3 and plan.ep > 1:
                 reject("zero3 with ep", "DeepSpeed cannot run that")
@@ -216,12 +214,13 @@ class Planner:
         plans = (plan for count in range(first, enough.world + 1) for plan in self._plans(count, lambda *_: None))
         return next(filter(fits, plans), None)
 
-    def _works(self, plan: Plan, recompute: bool) -> list[Work]:
-        cuts: Sequence[Call] = self._once(plan.pp, partial(self._cuts, plan))
-        return self.ledger(plan).stages(cuts, self._layers if recompute else ())
+    def _works(self, plan: Plan, recompute: Recompute) -> list[Work]:
+        whole_layers = recompute is Recompute.FULL or self._schedule.tuning.torch_compile
+        cuts: Sequence[Call] = self._once(("cuts", plan.pp, whole_layers), partial(self._cuts, plan, whole_layers))
+        return self.ledger(plan).stages(cuts, recompute)
 
-    def _cuts(self, plan: Plan) -> list[Call]:
-        cuts = cuts_for(self._schedule, self._trace, plan, self._derive)
+    def _cuts(self, plan: Plan, whole_layers: bool) -> list[Call]:
+        cuts = cuts_for(self._schedule, self._trace, plan, self._derive, whole_layers=whole_layers)
         if cuts and self._changes_buffers:
             split_stages(self._trace, cuts)  # It refuses a buffer that two stages would change.
         return cuts
@@ -236,10 +235,13 @@ class Planner:
             layers = find_layers(trace, self._sealed)
             counts = add_reports(trace, layers)
             spreads = spread_experts(trace, layers, counts, plan.ep) if plan.ep > 1 else {}
-        ledger = partial(Ledger, trace, self._batches(trace), spreads, accelerator=self.job.device.accelerator)
+        if plan.tp > 1:
+            shard(trace, plan.tp, self._wishes)
+        fuse_kernels(trace, self._schedule.tuning)
+        batches, accelerator = self._batches(trace), self.job.device.accelerator
+        ledger = partial(Ledger, trace, batches, spreads, self._layers, accelerator=accelerator)
         if plan.tp == 1:
             return ledger(), None
-        shard(trace, plan.tp, self._wishes)
         whole = ledger()
         slice_sequence(trace, plan.tp)
         return whole, ledger() if any(info(node).along for node in trace.graph.nodes) else None

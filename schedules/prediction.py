@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from dscc.passes.collectives import EXCHANGE, GATHER, REDUCE, SCATTER, SEND, sent_share
 from dscc.passes.ledger import BYTES, FLOPS, OPS, Array, Work
-from dscc.runtime.config_zero import BUCKET
+from dscc.runtime.config_zero import BUCKET, least_alone
 from dscc.runtime.plan import Plan
+from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import Device
 
 # DeepSpeed's defaults, in elements: what it reduces at once without ZeRO, and what ZeRO-3 keeps gathered for
@@ -28,13 +29,14 @@ class Job:
     length: int | None
     """None for a model that takes no tokens."""
     bucket: int = BUCKET
+    accumulates: bool = True
 
 
 @dataclass(frozen=True)
 class Choice:
     plan: Plan
     micro_batch: int
-    recompute: bool
+    recompute: Recompute
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,13 @@ class _Rank:
         self._count, self._in_flight, self._received, self._sent = count, in_flight, received, float(work.sent[column])
         self._dp = plan.dp or 1
         self._zero = max(plan.zero or 0, job.dtype != "float32")
+        self._in_place = job.accumulates and self._zero < 2
+        """Whether a micro-batch's gradients are added to the earlier ones as they are made. ZeRO-2 takes those away."""
         self._itemsize = 4 if job.dtype == "float32" else 2
         self._traffic: dict[tuple[str, str], Traffic] = {}
+        least = least_alone(accelerator=job.device.accelerator)
+        self._small = sum(x.elements * x.itemsize for x in work.parameters if x.trainable and x.elements < least)
+        """The bytes of the gradients that ZeRO-3 copies together before it reduces them."""
         self._held, self._trained = Counter[str](), Counter[str]()
         """The parameters' bytes, by the axis along which they are replicated."""
         for parameter in work.parameters:
@@ -118,7 +125,9 @@ class _Rank:
         times = [self._computing(work.forward), self._computing(work.backward)]
         trained = self._trained.total()
         # Adding a micro-batch's gradients to the earlier ones, and ZeRO's copies into and out of its bucket.
-        times[1] += trained * (3 * (self._count - 1) / self._count + 6 * (self._zero > 1)) / device.bandwidth
+        adding = trained * (1 if self._in_place else 3) * (self._count - 1) / self._count
+        copying = {2: 6 * trained, 3: 2 * trained + 2 * self._small}.get(self._zero, 0)
+        times[1] += (adding + copying) / device.bandwidth
         for (axis, kind, backward), entry in work.messages.items():
             times[backward] += self._send(axis, kind, entry[1, column], entry[0, column], self._count)
         for backward, size in ((False, self._sent), (True, self._received)):
@@ -155,7 +164,7 @@ class _Rank:
         seconds += self._replicas(REDUCE, self._trained, 1) if self._zero < 2 else 0
         seconds += self._replicas(GATHER, self._trained, 1) if self._zero in (1, 2) else 0
         # Gradients are flattened, scaled and copied back; ZeRO also moves its share to and from fp32.
-        copies = 6 * self._trained.total() * (self._zero == 1 or (self._zero == 0 and self._dp > 1))
+        copies = 6 * self._trained.total() * (self._zero < 2 and self._dp > 1)
         elements = self._share / self._itemsize
         return seconds + (copies + elements * (_ADAM_TRAFFIC + 24 * bool(self._zero))) / self._job.device.bandwidth
 
@@ -179,7 +188,7 @@ class _Rank:
             return 0
         per_node = device.ranks_a_node(self._plan.world)
         far = (self._plan.world if axis == "pp" else ranks * stride) > per_node
-        link = device.between_nodes if far else device.within_node
+        link = device.between_nodes if far else (axis == "tp" and device.tp_link) or device.within_node
         bandwidth = link.by_kind.get(kind, link.bandwidth)
         if far and kind not in (EXCHANGE, SEND):  # Rings use the network cards of all of a node's members.
             bandwidth = min(bandwidth * max(per_node // stride, 1), device.within_node.bandwidth)
@@ -194,38 +203,46 @@ class _Rank:
         """The memory at the worst op of backward, while gradients are reduced, and while the optimizer steps."""
         work, zero, share, itemsize = self._work, self._zero, self._share, self._itemsize
         held, trained, wide = self._held.total(), self._trained.total(), 4 * share / itemsize
-        bucket = self._job.bucket * itemsize if zero else 0
+        bucket = self._job.bucket * itemsize if zero > 1 or (zero and self._dp > 1) else 0
         filled = min(trained, bucket or _PLAIN_BUCKET * itemsize) * (self._dp > 1)
+        masters = zero > 0 and (zero, itemsize) != (3, 4)  # ZeRO-3 updates fp32 parameters where they lie.
 
         def moment(gradients: float, buffers: float, activations: float = 0, gathered: float = 0) -> dict[str, float]:
             return {
                 "parameters": float(held / self._dp + gathered if zero == 3 else held),
                 "gradients": float(gradients),
-                "optimizer": wide * (3 if zero else 2),
+                "optimizer": wide * (2 + masters),
                 "activations": float(activations),
                 "buffers": float(buffers),
             }
 
         waiting = (self._in_flight - 1) * work.kept[self._column] + (self._in_flight + 1) * self._sent + self._received
-        live = work.live[:, self._column] + waiting
+        terms = work.terms + work.late[:, self._column] * (zero < 3)
+        live = work.live[:, self._column] + waiting + terms * (self._count == 1 or not self._in_place)
         if zero < 2:
             gradients = work.unread if self._count == 1 else work.unread * 0 + trained
             worst = (live + gradients).argmax()
             yield moment(gradients[worst], bucket, live[worst])
-            yield moment(trained + share * bool(zero), bucket * (1 + (self._plan.pp > 1)) + (0 if zero else filled))
+            yield moment(trained + share * bool(bucket), bucket * (1 + (self._plan.pp > 1)) + (0 if zero else filled))
         else:
-            gathered = (held - work.unread + _PREFETCHED * itemsize).clip(max=min(held, _REUSED * itemsize)) * (
-                zero == 3
-            )
+            most = min(held, _REUSED * itemsize) * (zero == 3)
+            gathered = (held - work.unread).clip(max=most)
+            if zero == 3:  # Going forwards, it also has what comes next.
+                ahead, forward = (gathered + _PREFETCHED * itemsize).clip(max=most), work.live[:, self._column]
+                worst = (forward + ahead).argmax()
+                yield moment(share, 0, forward[worst], ahead[worst])
             # ZeRO-2 makes its bucket at the first gradient, and a tensor for this pass's share once that is full.
             begun, flushed = work.unread > 0, work.unread > bucket
             gradients = share * (flushed * (zero == 2) + int(zero == 3 or self._count > 1))
-            buffers = bucket * (begun | (zero == 3)) + filled * flushed
+            # ZeRO-3 has no bucket: the gradients themselves wait until they would fill one.
+            pending = work.unread.clip(max=bucket) if zero == 3 else bucket * begun
+            copied = min(filled, self._small) if zero == 3 else filled
+            buffers = pending + copied * flushed
             worst = (live + gathered + gradients + buffers).argmax()
             yield moment(gradients[worst], buffers[worst], live[worst], gathered[worst])
-            yield moment(share * (1 + (zero == 2 and self._count > 1)), bucket + filled)
+            yield moment(share * (1 + (zero == 2 and self._count > 1)), pending.max() + copied)
         if zero == 3:
-            yield moment(share + min(wide, 4 * _SUB_GROUP), bucket)
+            yield moment(share + min(wide, 4 * _SUB_GROUP) * (itemsize < 4), 0)
         elif zero:  # The share is flattened, and then widened.
             yield moment(2 * share + wide * (itemsize < 4), 0)
 

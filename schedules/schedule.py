@@ -14,6 +14,7 @@ from dscc.compiler.ir import common_scope, info
 from dscc.compiler.source import ModelSource
 from dscc.runtime.errors import DsccError
 from dscc.runtime.moe_options import MoeOptions
+from dscc.runtime.rewrites import Rewrite, Tuning
 from dscc.schedules.new_experts import Calls
 from dscc.schedules.paths import alternatives, is_within, matching
 from dscc.schedules.steps import Match, Step
@@ -40,6 +41,11 @@ class Schedule:
 
     history: History
     under: str = ""
+    tuning: Tuning = field(default_factory=Tuning)
+    """The options of `dscc.compile` that it is being compiled with."""
+
+    def enabled(self, rewrite: Rewrite) -> bool:
+        return self.tuning.enabled(rewrite)
 
     @property
     def traced(self) -> Traced:

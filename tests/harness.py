@@ -24,6 +24,8 @@ from dscc.schedules.new_experts import with_deepspeed_layers
 VOCAB = 23
 RATE, CLIP, NOISE, TOLERANCE = 0.1, 0.25, 0.05, 2e-4
 TIMEOUT = 120
+ON_THE_BACKEND = {"disable": "shared-memory"}
+"""The tuning under which tensor parallelism takes the collectives that it takes on GPUs."""
 PRELOAD = (
     *launch.PRELOAD,
     *("dscc.api", "dscc.runtime.adapter.engine", "dscc.commands.train", "dscc.commands.verify"),
@@ -72,12 +74,12 @@ def noisy(build):
     return model
 
 
-def compiled(build, plan, example=None, *, schedule=None, derive=True, **options):
-    """`schedule(sch)` adds steps, and `options` go to `create_schedule`."""
+def compiled(build, plan, example=None, *, schedule=None, derive=True, tuning=None, **options):
+    """`schedule(sch)` adds steps, `tuning` goes to `compile`, and `options` go to `create_schedule`."""
     sch = dscc.create_schedule(build, example=example or tokens(2), **options)
     if schedule:
         schedule(sch)
-    return dscc.compile(sch, plan=plan, derive=derive)
+    return dscc.compile(sch, plan=plan, derive=derive, **tuning or {})
 
 
 def sgd_config(rows=8, micro_rows=2, **entries):
@@ -151,6 +153,7 @@ def assert_trains_alike(
     *,
     schedule=None,
     derive=True,
+    tuning=None,
     loss=None,
     config=None,
     optimizer=None,
@@ -167,7 +170,7 @@ def assert_trains_alike(
     degrees, model = dscc.Plan.parse(plan), noisy(build)
     batches = batches or token_batches(micro_rows * (degrees.dp or degrees.ep) * max(degrees.pp, 2), lengths=(9, 14))
     example = {key: value[:2] for key, value in batches[0].items()}
-    program = compiled(build, plan, example, schedule=schedule, derive=derive, loss=loss)
+    program = compiled(build, plan, example, schedule=schedule, derive=derive, tuning=tuning, loss=loss)
     config = sgd_config(len(next(iter(batches[0].values()))), micro_rows, **config or {})
     start = {name: value.clone() for name, value in model.state_dict().items()}
     job = partial(train_compiled, batches=batches, config=config, trim=trim, weights=start, optimizer=optimizer)
@@ -195,13 +198,15 @@ def assert_same_runs(runs, want, start, tolerance=TOLERANCE):
         assert_close(run.evaluation, want.evaluation, f"rank {rank}: evaluation loss", tolerance / 10)
 
 
-def assert_computes_alike(build, batches=None, *, loss=None, schedule=None, derive=True, tolerance=TOLERANCE):
+def assert_computes_alike(
+    build, batches=None, *, loss=None, schedule=None, derive=True, tuning=None, tolerance=TOLERANCE
+):
     """The quick check, in this process and without DeepSpeed: the emitted code's losses and gradients at tp1.
 
     Each batch runs whole, in training and then in evaluation mode. Returns the program.
     """
     batches, model = batches or token_batches(rows=3), noisy(build)
-    program = compiled(build, "tp1", batches[0], schedule=schedule, derive=derive, loss=loss)
+    program = compiled(build, "tp1", batches[0], schedule=schedule, derive=derive, tuning=tuning, loss=loss)
     module = lone_rank(program, model.state_dict())
     for number, batch in enumerate(batches):
         for side in (model, module):

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch.profiler import profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dscc
 from tests.harness import assert_trains_alike, compiled, noisy, run_program, sgd_config, share, tokens
@@ -123,6 +124,43 @@ def test_a_lone_replica_does_not_reduce_gradients_with_itself():
     ((ops, _),) = run_program(profile_a_step, compiled(LM, "tp1"), LM)
     assert "aten::flatten_dense_tensors" not in ops
     assert "aten::linear" in ops
+
+
+@pytest.mark.parametrize(("plan", "dtype"), [("pp2", "bf16"), ("zero1", "fp32")])
+def test_a_lone_replica_needs_no_bucket_at_zero1(plan, dtype):
+    for _, largest in run_program(profile_a_step, compiled(LM, plan, dtype=dtype), LM):
+        assert 0 < largest < 2**20
+
+
+@pytest.mark.parametrize("device", ["none", "cpu"])
+def test_a_lone_replica_trains_alike_at_zero1(device):
+    config = {"zero_optimization": {"offload_optimizer": {"device": device}}}
+    assert_trains_alike(partial(LM, tied=True), "pp2zero1", config=config)
+
+
+class GroupSizes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            group = next(x for x in args if isinstance(x, torch.ScriptObject))
+            self.seen.add(torch.distributed.ProcessGroup.unbox(group).size())
+        return op(*args, **kwargs or {})
+
+
+def sizes_of_the_groups_that_talk(program):
+    engine = dscc.initialize(program, config=sgd_config(4))
+    with GroupSizes() as sizes:
+        engine.train_batch(share(engine, tokens(4)))
+    return sizes.seen
+
+
+@pytest.mark.parametrize("plan", ["pp2", "dp2zero1", "tp2zero2", "tp2zero3"])
+def test_no_collective_runs_on_a_group_of_one(plan):
+    program = assert_trains_alike(LM, plan)
+    assert run_program(sizes_of_the_groups_that_talk, program, LM) == [{2}, {2}]
 
 
 def test_zero_allocates_no_bucket_of_gigabytes():

@@ -1,6 +1,7 @@
 """The graph after each pass, and the emitted source. `pytest tests/test_golden.py --refresh-goldens` rewrites them."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 import dscc
 from dscc.compiler.printer import graph_text
+from dscc.runtime.rewrites import Tuning
 from dscc.schedules.package import package
 from examples import llama_schedule
 from tests.harness import tokens
@@ -29,7 +31,9 @@ def check(request):
         graphs = {}
 
         def observe(step, graph):
-            graphs[f"{len(graphs)}-{step}.txt"] = graph_text(graph)
+            text = graph_text(graph)
+            if step == first or text not in graphs.values():  # A pass that changes nothing has no file.
+                graphs[f"{len(graphs):02}-{step}.txt"] = text
 
         source = package(schedule, dscc.Plan.parse(plan), derive=derive, observe=observe).sources["model.py"]
         start = next(index for index, file in enumerate(graphs) if file.endswith(f"-{first}.txt"))
@@ -76,6 +80,14 @@ def test_fused_gpt(check):
 def test_sequence_parallelism(check):
     sch = dscc.create_schedule(TESTS / "models" / "fused_gpt.py", args={"depth": 2, "dropout": 0.1})
     check("sequence", sch, "tp2pp2sp", first="sequence")
+
+
+def test_selective_recomputation(check, llama):
+    check("selective", replace(llama, tuning=Tuning.of("selective")), "tp2sp", first="selective")
+
+
+def test_layers_under_torch_compile(check, llama):
+    check("torch_compile", replace(llama, tuning=Tuning.of("selective", True)), "tp2", first="selective")
 
 
 def test_recomputed_compiled_and_replaced_parts(check):

@@ -21,6 +21,7 @@ from dscc.commands.request import Request
 from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Place
 from dscc.runtime.plan import Plan
+from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import parse_bytes, profiles, read_device
 from dscc.schedules.planner import Fixed, Planner
 from dscc.schedules.prediction import Job, timeline
@@ -47,8 +48,8 @@ def gpt():
     return api.create_schedule(GPT)
 
 
-def predicted(schedule, plan, micro_batch, recompute=False, job=JOB):
-    return Planner(schedule, job, Fixed(micro_batch, recompute)).best_for(Plan.parse(plan))
+def predicted(schedule, plan, micro_batch, recompute="none", job=JOB):
+    return Planner(schedule, job, Fixed(micro_batch, Recompute(recompute))).best_for(Plan.parse(plan))
 
 
 def peak_of(micro_batch, folder):
@@ -56,7 +57,14 @@ def peak_of(micro_batch, folder):
 
 
 @pytest.mark.parametrize(
-    ("plan", "micro_batch", "recompute"), [("tp2sp", 8, True), ("pp2", 2, False), ("dp2zero2", 2, False)]
+    ("plan", "micro_batch", "recompute"),
+    [
+        ("tp2sp", 8, "full"),
+        ("pp2", 2, "none"),
+        ("tp2", 8, "selective"),
+        ("dp2zero2", 2, "none"),
+        ("dp2zero3", 1, "full"),
+    ],
 )
 def test_predicted_memory_is_that_of_real_ranks(gpt, plan, micro_batch, recompute, tmp_path):
     prediction = predicted(gpt, plan, micro_batch, recompute)
@@ -69,7 +77,7 @@ def test_flops_are_those_that_training_reports(gpt):
     reported = api.compile(gpt, plan="tp1").flops({"input_ids": ids, "labels": ids})
     assert sum(stage.flops for stage in predicted(gpt, "pp4", 2).stages) == reported
     assert predicted(gpt, "dp2", 2).stages[0].flops == reported / 2
-    assert 1.15 * reported < predicted(gpt, "tp1", 2, recompute=True).stages[0].flops < 4 / 3 * reported
+    assert 1.15 * reported < predicted(gpt, "tp1", 2, recompute="full").stages[0].flops < 4 / 3 * reported
 
 
 def test_traffic_is_counted_for_each_axis_and_link(gpt):
@@ -83,7 +91,7 @@ def test_traffic_is_counted_for_each_axis_and_link(gpt):
 
 
 def test_sp_is_ranked_and_keeps_less(gpt):
-    ranked = {str(x.choice.plan): x.stages[0] for x in Planner(gpt, JOB, Fixed(8, False)).rank(2).fitting}
+    ranked = {str(x.choice.plan): x.stages[0] for x in Planner(gpt, JOB, Fixed(8, Recompute.NONE)).rank(2).fitting}
     assert ranked["tp2sp"].memory["activations"] < 0.9 * ranked["tp2"].memory["activations"]
     assert "reduce-scatter" in {x.kind for x in ranked["tp2sp"].traffic} - {x.kind for x in ranked["tp2"].traffic}
 
@@ -118,7 +126,7 @@ def test_plan_ranks_every_axis_and_says_why_others_are_out(dscc):
 
 
 def test_the_printed_command_runs_the_setting_that_fits(dscc, gpt):
-    plain, repeated = (predicted(gpt, "tp1", 1, recompute).peak for recompute in (False, True))
+    plain, repeated = (predicted(gpt, "tp1", 1, recompute).peak for recompute in ("selective", "full"))
     out = dscc(
         "plan", GPT, "--devices", 1, "--seq-len", 64, "--device", "cpu", "--memory", f"{(plain + repeated) // 2}B"
     ).out
@@ -130,6 +138,13 @@ def test_the_printed_command_runs_the_setting_that_fits(dscc, gpt):
     assert "compiled already" in dscc("plan", "built", "--devices", 2, status=2).err
     found = json.loads(dscc("explain", "built", "--seq-len", 64, "--micro-batch", 1, "--device", "cpu", "--json").out)
     assert (found["peak_bytes"], found["recompute"]) == (pytest.approx(repeated, rel=0.01), "full")
+
+
+def test_plans_that_the_files_optimizer_cannot_run_are_out(dscc):
+    addition = "\n\ndef optimizer(named):\n    return torch.optim.Adafactor(dict(named).values())\n"
+    Path("factored.py").write_text(GPT.read_text() + addition)
+    assert {x["plan"] for x in json.loads(dscc("plan", "factored.py", "--devices", 2, "--json").out)} == {"dp2", "pp2"}
+    assert "Adafactor does not update each element by itself" in dscc("plan", "factored.py", "--devices", 2).out
 
 
 def test_when_nothing_fits_the_fewest_devices_are_named(dscc):

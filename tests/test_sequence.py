@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import dscc
 from dscc.commands.diagnose import first_difference
 from tests.harness import (
+    ON_THE_BACKEND,
     assert_same_runs,
     assert_trains_alike,
     compiled,
@@ -157,7 +158,8 @@ def test_the_saved_activations_shrink():
 
 def test_a_layer_trades_its_all_reduces_for_one_of_its_small_gradients():
     builds = partial(build_model, depth=1), partial(build_model, depth=2)
-    one, two = (run_program(collectives_of_a_step, compiled(build, "tp2sp"), build)[0] for build in builds)
+    programs = [(compiled(build, "tp2sp", tuning=ON_THE_BACKEND), build) for build in builds]
+    one, two = (run_program(collectives_of_a_step, *program)[0] for program in programs)
     forward = {("c10d::_allgather_base_", False): 2, ("c10d::_reduce_scatter_base_", False): 2}
     backward = {("c10d::_allgather_base_", True): 4, ("c10d::_reduce_scatter_base_", True): 2}
     assert two - one == forward | backward | {("c10d::allreduce_", True): 1}

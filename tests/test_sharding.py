@@ -12,6 +12,7 @@ from torch.profiler import profile
 
 import dscc
 from tests.harness import (
+    ON_THE_BACKEND,
     assert_trains_alike,
     compiled,
     noisy,
@@ -353,5 +354,6 @@ def collectives_of_a_step(program):
 )
 def test_each_attention_and_each_mlp_costs_one_all_reduce_each_way(build, depth):
     builds = partial(build, **{depth: 1}), partial(build, **{depth: 2})
-    one, two = (run_program(collectives_of_a_step, compiled(build, "tp2"), build)[0] for build in builds)
+    programs = [(compiled(build, "tp2", tuning=ON_THE_BACKEND), build) for build in builds]
+    one, two = (run_program(collectives_of_a_step, *program)[0] for program in programs)
     assert two - one == {("c10d::allreduce_", False): 2, ("c10d::allreduce_", True): 2}

@@ -1,5 +1,6 @@
 """ZeRO-3 trains like the original, with about one block whole at a time."""
 
+import math
 from functools import partial
 from operator import methodcaller
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dscc
@@ -38,6 +40,47 @@ with_shared_heads = partial(LM, tied=True, attention=partial(Attention, 4, 1), m
 def test_it_trains_like_the_original(plan, config):
     batches = token_batches(2 * 2 * (dscc.Plan.parse(plan).dp or 1))
     assert_trains_alike(with_shared_heads, plan, batches, config=config)
+
+
+LARGE = 8209
+"""An embedding of so many rows moves by itself, and three ranks have unequal parts of it."""
+
+
+def with_large_tables():
+    model = LM(vocab=LARGE)
+    model.embed.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "plan", "zero"),
+    [
+        (partial(LM, vocab=LARGE, tied=True), "dp3zero3", {}),
+        (with_large_tables, "dp2zero3", PREFETCHING["zero_optimization"] | {"offload_optimizer": {"device": "cpu"}}),
+    ],
+)
+def test_large_parameters_train_alike(build, plan, zero):
+    batches = token_batches(2 * 2 * dscc.Plan.parse(plan).dp, vocab=LARGE)
+    assert_trains_alike(build, plan, batches, config={"zero_optimization": zero})
+
+
+def copies_in_a_step(program):
+    """The elements of the largest concatenation, and all that `copy_` moves, in a step of one micro-batch."""
+    engine = dscc.initialize(program, config=sgd_config(4))
+    for _ in range(2):  # Until DeepSpeed knows the order of the blocks, it gathers a tied weight for each use.
+        engine.train_batch(share(engine, tokens(4)))
+    with profile(profile_memory=True, record_shapes=True) as profiler:
+        engine.train_batch(share(engine, tokens(4)))
+    joined = max(event.cpu_memory_usage for event in profiler.events() if event.name == "aten::cat")
+    return joined / 4, sum(math.prod(x.input_shapes[0]) for x in profiler.events() if x.name == "aten::copy_")
+
+
+def test_a_large_parameter_and_its_gradient_pass_through_no_buffer():
+    build, table = partial(LM, vocab=LARGE, tied=True), LARGE * WIDTH
+    for joined, copied in run_program(copies_in_a_step, compiled(build, "dp2zero3"), build):
+        assert joined < table / 4
+        # Each of these is a rank's half: into the whole weight, into the gradients' partition, and after the update.
+        assert copied < 2 * table
 
 
 class Choosy(nn.Module):

@@ -15,9 +15,9 @@ from dscc.commands.plan import columns, compiled
 from dscc.commands.request import Request
 from dscc.commands.target import Target
 from dscc.models import model_of
-from dscc.passes.cuts import layers_of
 from dscc.runtime.errors import DsccError
 from dscc.runtime.program import Program, example_like, is_program
+from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import show_bytes, show_seconds
 from dscc.schedules.planner import Planner
 from dscc.schedules.prediction import Prediction, timeline
@@ -46,11 +46,10 @@ def run(request: Request, target: Target, *, html: Path | None, as_json: bool) -
 def _predicted(request: Request, target: Target) -> tuple[Planner, Prediction, Program]:
     program = request.program() if is_program(request.model) and not request.auto else None
     if program:
-        manifest = program.manifest
+        manifest, recipe = program.manifest, program.manifest.recipe
         schedule = model_of(program).schedule(example_like(manifest.training[0]), manifest.dtype)
-        layers = {f".{call.path}" for call in layers_of(schedule.traced.training)}
-        recompute = any(step.method == "checkpoint" and set(step.paths) == layers for step in schedule.steps)
-        request = replace(request, plan=program.plan, derive=manifest.recipe.derive, recompute=recompute)
+        schedule = replace(schedule, tuning=recipe.tuning)
+        request = replace(request, plan=program.plan, derive=recipe.derive, recompute=recipe.tuning.recompute)
     elif request.plan or request.auto:
         schedule = request.schedule()
     else:
@@ -62,7 +61,8 @@ def _predicted(request: Request, target: Target) -> tuple[Planner, Prediction, P
         plan = plan.fit(target.devices) if target.devices > plan.world else plan
     if plan:
         plan = replace(plan, dp=plan.ep) if plan.ep > 1 and not plan.dp else plan
-        target, request = replace(target, devices=plan.world), replace(request, recompute=bool(request.recompute))
+        target = replace(target, devices=plan.world)
+        request = replace(request, recompute=request.recompute or Recompute.NONE)
     planner = target.planner(schedule, derive=request.derive, recompute=request.recompute)
     prediction = planner.best_for(plan) if plan else planner.require_fit(target.count()).fitting[0]
     return planner, prediction, program or compiled(request, schedule, planner.job, prediction.choice)

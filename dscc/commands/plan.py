@@ -14,7 +14,6 @@ from typing import Any
 import psutil
 import torch
 
-from dscc import api
 from dscc.commands import trial
 from dscc.commands.ranks import on_ranks
 from dscc.commands.request import Request
@@ -26,8 +25,9 @@ from dscc.runtime.config_zero import STAGE, stage_for_offload
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.launch import launched, warm_up
 from dscc.runtime.program import Program, dtype_name
+from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import show_bytes, show_seconds
-from dscc.schedules.planner import Ranking, recompute_layers
+from dscc.schedules.planner import Ranking
 from dscc.schedules.prediction import Choice, Job, Prediction
 from dscc.schedules.schedule import Schedule
 
@@ -79,8 +79,8 @@ def settled(request: Request, target: Target, config: Mapping[str, Any] | None =
     choice = best.choice
     if os.environ.get("RANK", "0") == "0":
         print(
-            f"note: --plan auto is {choice.plan} --micro-batch {choice.micro_batch}"
-            f"{' --recompute full' * choice.recompute}, predicted to take {show_seconds(best.seconds)} "
+            f"note: --plan auto is {choice.plan} --micro-batch {' '.join([str(choice.micro_batch), *_flag(choice)])}, "
+            f"predicted to take {show_seconds(best.seconds)} "
             f"and {show_bytes(best.peak)} on {describe_job(job, devices)}"
         )
     request = replace(request, plan=choice.plan, recompute=choice.recompute, auto=False)
@@ -108,11 +108,7 @@ def settled_for_training(
 
 
 def compiled(request: Request, schedule: Schedule, job: Job, choice: Choice) -> Program:
-    """The program for a choice. `schedule` stays as it is."""
-    own = Schedule(replace(schedule.history, steps=[*schedule.steps]))
-    if choice.recompute:
-        recompute_layers(own)
-    return trial.covering(job, choice.micro_batch, api.compile(own, plan=choice.plan, derive=request.derive))
+    return trial.covering(job, choice.micro_batch, request.compiled(schedule, choice.plan, choice.recompute))
 
 
 def command(request: Request, job: Job, choice: Choice) -> str:
@@ -122,7 +118,7 @@ def command(request: Request, job: Job, choice: Choice) -> str:
     hosts = f"torchrun --nnodes {nodes} --nproc-per-node {each} --rdzv-backend c10d --rdzv-endpoint HOST"
     words = ["train", *request.words(), "--plan", str(choice.plan), "--batch", str(job.batch)]
     words += ["--micro-batch", str(choice.micro_batch), *["--seq-len", str(job.length)] * bool(job.length)]
-    words += ["--recompute", "full"] * choice.recompute
+    words += _flag(choice)
     return f"{f'{hosts} -m ' * (nodes > 1)}dscc {shlex.join(words)}"
 
 
@@ -138,7 +134,7 @@ def summary(prediction: Prediction) -> dict[str, Any]:
     return {
         "plan": str(choice.plan),
         "micro_batch": choice.micro_batch,
-        "recompute": "full" if choice.recompute else "none",
+        "recompute": choice.recompute.value,
         "step_seconds": prediction.seconds,
         "peak_bytes": round(prediction.peak),
         "bubble": prediction.bubble,
@@ -148,6 +144,10 @@ def summary(prediction: Prediction) -> dict[str, Any]:
 def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _flag(choice: Choice) -> list[str]:
+    return [] if choice.recompute is Recompute.NONE else ["--recompute", choice.recompute.value]
 
 
 def _require_room(devices: int) -> None:

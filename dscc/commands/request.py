@@ -3,13 +3,14 @@
 import logging
 import os
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from dscc.runtime.dtypes import FULL_NAMES, full_name
 from dscc.runtime.errors import DsccError
 from dscc.runtime.moe_options import MoeOptions
 from dscc.runtime.plan import Plan
+from dscc.runtime.rewrites import Recompute, Tuning
 
 if TYPE_CHECKING:
     from dscc.runtime.program import Program
@@ -25,7 +26,10 @@ class Request:
     derive: bool
     moe: str | None = None
     lora: str | None = None
-    recompute: bool | None = None
+    recompute: Recompute | None = None
+    """None leaves it to the planner, if there is one."""
+    tuning: Tuning = field(default_factory=Tuning)
+    """But for the recomputation."""
     auto: bool = False
     """Whether the plan is still to be chosen."""
 
@@ -37,10 +41,11 @@ class Request:
         args: list[str] | None,
         dtype: str | None,
         derive: bool,
-        *,
         moe: str | None = None,
         lora: str | None = None,
-        recompute: str | None = None,
+        recompute: Recompute | None = None,
+        torch_compile: bool = False,
+        disable: list[str] | None = None,
     ) -> "Request":
         """Reads the plan at once, so that a mistake in it is reported before torch is imported."""
         logging.getLogger("dscc").setLevel(logging.ERROR)  # The commands print the notes themselves.
@@ -48,8 +53,8 @@ class Request:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         auto = plan is not None and plan.strip().lower() == "auto"
         parsed = None if plan is None or auto else Plan.parse(plan)
-        repeats = None if recompute is None else recompute == "full"
-        return cls(model, parsed, tuple(args or ()), dtype and full_name(dtype), derive, moe, lora, repeats, auto)
+        name, tuning = dtype and full_name(dtype), Tuning.of("none", torch_compile, disable or ())
+        return cls(model, parsed, tuple(args or ()), name, derive, moe, lora, recompute, tuning, auto)
 
     def words(self) -> list[str]:
         """The arguments that give this model again."""
@@ -59,9 +64,15 @@ class Request:
             ("--dtype", dtype),
             ("--moe", self.moe),
             ("--lora", self.lora),
+            ("--disable", ",".join(self.tuning.disabled) or None),
         ]
         given = (word for flag, value in options if value is not None for word in (flag, value))
-        return [self.model, *given, *["--no-derive"] * (not self.derive)]
+        return [
+            self.model,
+            *given,
+            *["--no-derive"] * (not self.derive),
+            *["--torch-compile"] * self.tuning.torch_compile,
+        ]
 
     def schedule(self) -> "Schedule":
         """The model traced, before anything that depends on the plan."""
@@ -76,27 +87,33 @@ class Request:
         schedule = api.create_schedule(self.model, dtype=self.dtype, args=parse_args(self.args), lora=lora)
         if moe:
             schedule.replace_moe(*paths, **moe)
-        return schedule
+        return replace(schedule, tuning=self.tuning)
+
+    def compiled(self, schedule: "Schedule", plan: Plan, recompute: Recompute | None) -> "Program":
+        from dscc.models import LiveModel
+
+        tuning = replace(self.tuning, recompute=recompute or Recompute.NONE)
+        return LiveModel.compile(replace(schedule, tuning=tuning), plan, derive=self.derive)
 
     def program(self) -> "Program":
         """The model compiled, or the compiled folder loaded."""
         from dscc import api
         from dscc.runtime.program import is_program
-        from dscc.schedules.planner import recompute_layers
 
         if not is_program(self.model):
             if self.plan is None:
                 raise DsccError(
                     f"{self.model} needs a plan", "add one such as --plan tp2 or --plan tp4pp2, or --plan auto"
                 )
-            schedule = self.schedule()
-            if self.recompute:
-                recompute_layers(schedule)
-            return api.compile(schedule, plan=self.plan, derive=self.derive)
+            return self.compiled(self.schedule(), self.plan, self.recompute)
         program = api.load(self.model)
         compiled, asked = program.plan, self.plan or program.plan
-        changes = self.args or not self.derive or (self.moe, self.lora, self.recompute) != (None, None, None)
-        if changes or replace(asked, dp=None, zero=None) != replace(compiled, dp=None, zero=None):
+        changes = self.args or not self.derive or {self.moe, self.lora, self.recompute} != {None}
+        if (
+            changes
+            or self.tuning != Tuning()
+            or replace(asked, dp=None, zero=None) != replace(compiled, dp=None, zero=None)
+        ):
             raise DsccError(
                 f"{self.model} is compiled already, for {compiled}",
                 "only dp and zero can still change; for other options, compile the model again",

@@ -11,6 +11,7 @@ from dscc.commands.request import Request
 from dscc.commands.settings import LENGTH, ROWS
 from dscc.runtime.errors import DsccError
 from dscc.runtime.launch import launch, launched
+from dscc.runtime.rewrites import Recompute, Rewrite
 from dscc.schedules.devices import LOCAL, Device, Link, parse_bytes, profiles, read_device
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Target:
             return int(found)
         raise DsccError("a plan is chosen for a number of devices, and this machine has no GPU", "add --devices N")
 
-    def planner(self, schedule: "Schedule", *, derive: bool, recompute: bool | None) -> "Planner":
+    def planner(self, schedule: "Schedule", *, derive: bool, recompute: Recompute | None) -> "Planner":
         from dscc.commands.feed import own_length
         from dscc.compiler.example import token_format
         from dscc.runtime.data_rows import row_width
@@ -82,7 +83,9 @@ class Target:
         elif length:
             raise DsccError(f"--seq-len is for models that take tokens, and {traced.training.name} takes more")
         batch = self.batch or math.lcm(ROWS, devices * (self.micro_batch or 1))
-        job = Job(self._device(devices, dtype), dtype, batch, length)
+        device = self._device(devices, dtype)
+        device = device if schedule.enabled(Rewrite.SHARED_MEMORY) else replace(device, tp_link=None)
+        job = Job(device, dtype, batch, length, accumulates=schedule.enabled(Rewrite.ACCUMULATION))
         return Planner(schedule, job, Fixed(self.micro_batch, recompute, self.zero), derive=derive)
 
     def _device(self, devices: int, dtype: str) -> Device:
@@ -135,20 +138,24 @@ def measure_local(devices: int, dtype: str) -> Device:
         )
     gpus = torch.cuda.device_count()
     ranks = min(devices, gpus or max(psutil.cpu_count(logical=False) or 1, 2))
-    rates = launch(partial(calibrate, dtype_of(dtype)), ranks)[0]
+    kernels, sending, sharing = launch(partial(calibrate, dtype_of(dtype)), ranks)[0]
     share = 1 if gpus else ranks / devices
     memory = torch.cuda.get_device_properties(0).total_memory if gpus else psutil.virtual_memory().available / devices
-    flops, bandwidth, op, latency = (rates.pop(key) for key in ("flops", "bandwidth", "op", "latency"))
-    link = Link(rates["all-reduce"] * share, latency, {kind: rate * share for kind, rate in rates.items()})
+
+    def link(rates: dict[str, float]) -> Link:
+        latency = rates.pop("latency")
+        return Link(rates["all-reduce"] * share, latency, {kind: rate * share for kind, rate in rates.items()})
+
     return Device(
         title=f"local {torch.cuda.get_device_name() if gpus else 'CPU process'}",
         accelerator=bool(gpus),
         memory=0.9 * memory,
-        bandwidth=bandwidth * share,
-        flops={dtype: flops * share},
-        op_seconds=op / share,
+        bandwidth=kernels["bandwidth"] * share,
+        flops={dtype: kernels["flops"] * share},
+        op_seconds=kernels["op"] / share,
         per_node=gpus or devices,
-        within_node=link,
+        within_node=link(sending),
         between_nodes=read_device(USUAL).between_nodes,
         shared_memory=not gpus,
+        tp_link=link(sharing) if sharing else None,
     )

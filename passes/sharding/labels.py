@@ -16,6 +16,7 @@ from dscc.compiler.canonical import is_pointwise
 from dscc.compiler.ir import Opaque, arguments, aten, info, operands, shape
 from dscc.passes.projections import CONVOLUTIONS
 from dscc.runtime.errors import DsccError
+from dscc.runtime.fused import rms_norm, rotate
 from dscc.runtime.ops import grouped_linear, largest
 
 Term = tuple[Hashable, ...]
@@ -181,6 +182,7 @@ LABELLERS: dict[Any, Labeller] = {
     aten.expand.default: along(lambda *_: ()),
     aten.layer_norm.default: along(lambda x, sizes, *_: _last(len(sizes))),
     aten.rms_norm.default: along(lambda x, sizes, *_: _last(len(sizes))),
+    **dict.fromkeys((rms_norm, rotate), along(lambda *_: _last(1))),
     aten.pad.default: along(lambda x, widths, *_: _last(len(widths) // 2)),
     aten.repeat.default: along(lambda x, counts: [dim for dim, count in enumerate(counts) if count != 1]),
     aten.flip.default: along(lambda x, dims: dims),

@@ -15,6 +15,7 @@ from torch import Tensor
 from dscc.runtime.adapter.experts import Experts
 from dscc.runtime.adapter.norm import measure_partitions, measure_whole
 from dscc.runtime.adapter.pipeline import Pipeline, tied_groups
+from dscc.runtime.adapter.transfers import leave_in_place
 from dscc.runtime.adapter.world import join_world, mesh_of, quietly, require_one_plan
 from dscc.runtime.adapter.zero3 import Partitioned
 from dscc.runtime.config import Resolved
@@ -24,13 +25,14 @@ from dscc.runtime.gradients import Gradients
 from dscc.runtime.manifest import Manifest
 from dscc.runtime.plan import Plan
 from dscc.runtime.rank_module import RankModule
+from dscc.runtime.rewrites import Tuning
 from dscc.runtime.store import Store
 
 
 class Adapter:
     """Made in two steps, because a rank's module needs the groups and the engine needs the module."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, tuning: Tuning) -> None:
         # ZeRO calls these by old names, about which a user can do nothing.
         warnings.filterwarnings("ignore", ".*(all_gather_into|reduce_scatter)_tensor.* is deprecated", FutureWarning)
         with quietly():
@@ -39,7 +41,7 @@ class Adapter:
             topology = PipeModelDataParallelTopology(num_pp=plan.pp, num_mp=plan.tp, num_dp=plan.dp)
             self._pipeline = Pipeline(topology) if plan.pp > 1 else None
             self._grid = self._pipeline.mpu() if self._pipeline else PipelineParallelGrid(topology)
-        self.mesh = mesh_of(plan, self._grid, device)
+        self.mesh = mesh_of(plan, self._grid, device, tuning)
         self._partitioned: Partitioned | None = None
         self.engine: Any = None
 
@@ -88,6 +90,8 @@ class Adapter:
             )
         if self._partitioned:
             self._partitioned.connect(self.engine.optimizer)
+        if self.engine.zero_optimization_stage() in (1, 2) and self.mesh.dp.size == 1:
+            leave_in_place(self.engine.optimizer)
         if self.engine.zero_optimization():
             measure_partitions(self.engine, gradients)
         else:
@@ -160,11 +164,16 @@ def _engine_config(config: Resolved, *, pipelined: bool) -> dict[str, Any]:
         zero["stage"] = max(config.zero, 1)
     # The default bucket is allocated in full, 2 GB in fp32, on every step.
     zero.setdefault("reduce_bucket_size", BUCKET)
+    if config.zero == 3:
+        # It would copy each gradient into a bucket, and then out of it to interleave the ranks' parts.
+        zero.setdefault("contiguous_gradients", not zero.get("reduce_scatter", True))
     if pipelined:
         # Tied gradients are summed across stages before they are reduced, so nothing may reduce them earlier.
         zero["overlap_comm"] = False
         # Splitting activations over the tensor-parallel ranks for the trip hangs when their shapes change.
         values["pipeline"] = values.get("pipeline", {}) | {"pipe_partitioned": False, "grad_partitioned": False}
+        if "fp16" in values:  # It would cast what a stage receives.
+            values["fp16"] = values["fp16"] | {"auto_cast": False}
     # With offload it would accept only its own Adam, which needs a C++ build.
     torch_optimizer = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     return values | {"zero_optimization": zero} | torch_optimizer

@@ -7,20 +7,26 @@ share in part, and in a ZeRO-0 pipeline it leaves out the later stages.
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dscc.runtime.gradients import Gradients, Piece
+
+_UNSCALING = (torch.optim.Adam, torch.optim.AdamW)
+"""Their fused kernels divide by `grad_scale` as they read a gradient, which saves clipping a pass of its own."""
 
 
 def measure_whole(engine: Any, gradients: Gradients) -> None:
     """For an engine without ZeRO."""
     limit = engine.gradient_clipping()
 
-    def before_step(*_: Any) -> None:
+    def before_step(optimizer: Any, *_: Any) -> None:
         norm = engine._global_grad_norm = float(gradients.measure(gradients.unpartitioned()))
-        if 0 < limit < norm + 1e-6:
-            for grad in (p.grad for p in engine.module.parameters() if p.grad is not None):
-                grad.mul_(limit / (norm + 1e-6))
+        excess = (norm + 1e-6) / limit if 0 < limit < norm + 1e-6 else None
+        if type(optimizer) in _UNSCALING and all(group["fused"] for group in optimizer.param_groups):
+            optimizer.grad_scale = excess and torch.full((), excess, dtype=torch.float32, device=engine.device)
+        elif excess and (grads := [p.grad for p in engine.module.parameters() if p.grad is not None]):
+            torch._foreach_div_(grads, excess)
 
     engine.clip_fp32_gradients = lambda: None
     engine.optimizer.register_step_pre_hook(before_step)

@@ -22,11 +22,22 @@ class Pipeline(PipelineModule):  # type: ignore[misc]
     def adopt(self, module: RankModule, tied: list[tuple[Tensor, Any]]) -> None:
         self.stage, self._tied = module, tied
 
-    def forward(self, received: Tensor) -> Tensor:
-        result: Tensor = self.stage(received)
+    def forward(self, received: Tensor | tuple[Tensor, ...]) -> Any:
+        """DeepSpeed runs backward from a floating result, and sends on the gradient of a floating input.
+
+        The compiler cannot tell whether a model's own code passes a gradient, so the two are always linked.
+        """
         if not torch.is_grad_enabled():
-            return result
-        return _AlwaysDifferentiable.apply(result, received.requires_grad_())  # type: ignore[no-any-return]
+            return self.stage(received)
+        first = _first(received)
+        if first.is_floating_point():
+            entry = _Linked.apply(first.requires_grad_(), None)
+            received = _with_first(received, entry)
+        else:
+            entry = torch.zeros((), device=first.device, requires_grad=True)
+        result = self.stage(received)
+        first = _first(result)
+        return _with_first(result, _Linked.apply(first, entry)) if first.is_floating_point() else tuple(result)
 
     def get_tied_weights_and_groups(self) -> list[tuple[Tensor, Any]]:
         tied = [(weight, group) for weight, group in self._tied if weight.requires_grad]
@@ -36,17 +47,24 @@ class Pipeline(PipelineModule):  # type: ignore[misc]
         return tied
 
 
-class _AlwaysDifferentiable(torch.autograd.Function):
-    """DeepSpeed runs backward from a stage's result and sends on its input's gradient, even if all is frozen."""
+class _Linked(torch.autograd.Function):
+    """Has backward reach `source` too, but adds nothing to its gradient. If nothing else does, that is zero."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, received: Tensor) -> Tensor:
-        ctx.zero = received.new_zeros(()).expand_as(received)
-        return result
+    def forward(ctx: Any, value: Tensor, source: Tensor | None) -> Tensor:
+        return value.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return grads[0], ctx.zero
+        return grads[0], None
+
+
+def _first(message: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return message if isinstance(message, Tensor) else message[0]
+
+
+def _with_first(message: Tensor | tuple[Tensor, ...], first: Tensor) -> Tensor | tuple[Tensor, ...]:
+    return first if isinstance(message, Tensor) else (first, *message[1:])
 
 
 def tied_groups(module: RankModule, manifest: Manifest, mesh: Mesh) -> list[tuple[Tensor, Any]]:

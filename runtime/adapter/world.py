@@ -1,9 +1,11 @@
 """The process group, and this rank's place in it."""
 
+import atexit
 import contextlib
 import io
 import logging
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
@@ -14,10 +16,12 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch.distributed import distributed_c10d
 
+from dscc.runtime.board import Board
 from dscc.runtime.errors import DsccError
 from dscc.runtime.group import Group
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.plan import Plan
+from dscc.runtime.rewrites import Rewrite, Tuning
 from dscc.runtime.tensor_parallel import TensorGroup
 from dscc.runtime.timeout import timeout
 
@@ -34,9 +38,11 @@ def require_one_plan(plan: Plan) -> None:
         )
 
 
-def mesh_of(plan: Plan, grid: Any, device: torch.device) -> Mesh:
+def mesh_of(plan: Plan, grid: Any, device: torch.device, tuning: Tuning) -> Mesh:
     """The groups of DeepSpeed's `grid`, and those of the experts. Its own would mix tensor-parallel ranks."""
-    tp = TensorGroup(grid.get_slice_parallel_rank(), plan.tp, grid.get_slice_parallel_group(), device)
+    processes, shares = grid.get_slice_parallel_group(), device.type == "cpu" and tuning.enabled(Rewrite.SHARED_MEMORY)
+    board = Board.shared_by(processes) if shares and plan.tp > 1 else None
+    tp = TensorGroup(grid.get_slice_parallel_rank(), plan.tp, processes, device, board=board)
     dp = Group(grid.get_data_parallel_rank(), plan.dp or 1, grid.get_data_parallel_group())
     if plan.ep == 1:
         return Mesh(plan, dist.get_rank(), device, tp, dp, expert_dp=dp)
@@ -66,7 +72,14 @@ def join_world() -> torch.device:
     # On a CPU it would probe the C++ compiler, then spend a minute building an all-reduce that training never calls.
     with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=limit)
+    atexit.unregister(_let_threads_finish)
+    atexit.register(_let_threads_finish)
     return torch.device(accelerator.device_name(local_rank))
+
+
+def _let_threads_finish() -> None:
+    """gloo's threads need the GIL to drop the last collective's tensors, and abort a process that is finalising."""
+    time.sleep(0.2)
 
 
 @contextlib.contextmanager

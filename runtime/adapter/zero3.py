@@ -19,6 +19,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from dscc.runtime.accumulation import Lent, Shaping
+from dscc.runtime.adapter.transfers import move_directly
 from dscc.runtime.layout import Layout
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.rank_module import RankModule
@@ -57,7 +59,7 @@ class Partitioned(Store):
         self._init._convert_to_zero_parameters([parameter])
         self._block_of[parameter] = self._blocks[self._block_names[layout.name]].append(parameter)
         setattr(parameter, _SOURCE, parameter)
-        _give_shape(parameter)  # For the user's optimizer to choose its groups by.
+        _shaping(parameter)()  # For the user's optimizer to choose its groups by.
         return parameter
 
     def expose(self, module: RankModule) -> None:
@@ -66,15 +68,15 @@ class Partitioned(Store):
 
     def connect(self, zero: Any) -> None:
         self._coordinator = zero.parameter_offload.get_param_coordinator()
+        move_directly(zero, self._block_of, self._mesh.dp, self._mesh.device)
         for parameter in self._block_of:
             if parameter.requires_grad:
                 # Autograd makes `grad` after the parameter's shape, which is no reason to gather its values.
-                parameter.register_hook(lambda _, parameter=parameter: _give_shape(parameter))
+                parameter.register_hook(_shaping(parameter))
 
     def lend(self, parameter: nn.Parameter) -> Tensor:
         self._need([parameter])
-        # A tensor of its own stays valid for as long as the code holds it, whatever is released meanwhile.
-        lent: Tensor = _Lend.apply(parameter) if parameter.requires_grad else parameter.detach()
+        lent: Tensor = Lent.apply(parameter) if parameter.requires_grad else parameter.detach()
         setattr(lent, _SOURCE, parameter)
         return lent
 
@@ -152,16 +154,6 @@ def blocks_of(layouts: Sequence[Layout]) -> dict[str, str]:
     return {layout.name: block(layout.name) for layout in layouts}
 
 
-class _Lend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor) -> Tensor:
-        return parameter.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return grads[0]
-
-
 def _base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
@@ -174,7 +166,5 @@ def _pack(x: Tensor) -> Tensor | _Saved:
     return _Saved(parameter, x.shape, x.stride(), int(x.storage_offset() - base.storage_offset()))
 
 
-def _give_shape(parameter: Any) -> None:
-    """A released parameter has no elements. This gives it its shape without the memory, and no usable values."""
-    if parameter.shape != parameter.ds_shape:
-        parameter.data = parameter.new_full((), math.nan).expand(parameter.ds_shape)
+def _shaping(parameter: Any) -> Shaping:
+    return Shaping(parameter, parameter.ds_shape)

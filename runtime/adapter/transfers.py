@@ -1,0 +1,111 @@
+"""Spares ZeRO the copies that it makes of what it moves. It still decides what moves, and when.
+
+DeepSpeed joins all that it gathers or reduces at once into one buffer, and takes that apart again. This saves messages
+for small tensors. For large ones, and for a rank that has no other to tell, it only costs time and memory.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import AllGatherHandle, MultipleAllGatherHandles, ZeroParamStatus
+from torch import Tensor
+
+from dscc.runtime.config_zero import least_alone
+from dscc.runtime.group import Group
+
+_PIECE = 2**20
+"""The elements that gloo receives at once for a sum, so that they are added while they are in the cache."""
+_SCATTER = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
+
+
+def leave_in_place(zero: Any) -> None:
+    """For ZeRO-1 and 2 on a lone replica, which would reduce with itself, and at ZeRO-1 fill a bucket only for that."""
+    zero.allreduce_bucket = lambda bucket, *_, **__: zero.flatten(bucket)
+    if not zero.cpu_offload and not zero.partition_gradients:  # For those, the bucket is the way to their memory.
+        zero.contiguous_gradients = False
+        zero.reduce_ready_partitions_and_remove_grads = zero.reduce_ipg_grads = lambda *_: None
+
+
+def move_directly(zero: Any, parameters: Iterable[Any], group: Group, device: torch.device) -> None:
+    """Has ZeRO-3 move large tensors one by one, from and to where they lie. `parameters` include the frozen ones."""
+    zero._prepare_fp32_grad_for_sub_group = partial(_unflattened, zero, zero._prepare_fp32_grad_for_sub_group)
+    if group.size == 1:
+        setattr(zero, _SCATTER, lambda parameters, _: [parameter.grad.view(-1) for parameter in parameters])
+    else:
+        transfers = _Transfers(group, device, dist.get_backend(group.processes) == dist.Backend.GLOO)
+        setattr(zero, _SCATTER, partial(transfers.scatter, getattr(zero, _SCATTER)))
+        for parameter in parameters:
+            parameter.all_gather_coalesced = partial(transfers.gather, parameter.all_gather_coalesced)
+
+
+def _unflattened(zero: Any, prepare: Callable[[int], None], sub_group: int) -> None:
+    """It would concatenate the gradients for the optimizer, though they lie side by side in one buffer."""
+    parts = zero.averaged_gradients[sub_group]
+    zero.averaged_gradients[sub_group] = [parts[0].as_strided((sum(map(len, parts)),), (1,))]
+    prepare(sub_group)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    works: Sequence[Any]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+
+@dataclass(frozen=True)
+class _Transfers:
+    group: Group
+    device: torch.device
+    gloo: bool
+    """Its all-gather goes through a copy of the result, and its reduce-scatter is an all-reduce of a copy."""
+
+    def gather(self, together: Callable[..., Any], parameters: Iterable[Any], **options: Any) -> Any:
+        large, small = self._by_size(sorted(parameters, key=lambda parameter: parameter.ds_id))
+        joined = [together(small, **options)] if small else []
+        return MultipleAllGatherHandles([*joined, *map(self._gather_alone, large)])
+
+    def scatter(self, together: Callable[..., list[Tensor]], parameters: list[Any], dtype: torch.dtype) -> list[Tensor]:
+        """This rank's part of each parameter's mean gradient. The ranks exchange them in `dtype`."""
+        large, small = self._by_size(parameters)
+        parts = dict(zip(small, together(small, dtype) if small else (), strict=True))
+        for parameter in large:
+            parts[parameter] = self._mean(parameter.grad.to(dtype)) if self.gloo else together([parameter], dtype)[0]
+        return [parts[parameter] for parameter in parameters]
+
+    def _by_size(self, parameters: list[Any]) -> tuple[list[Any], list[Any]]:
+        least = least_alone(accelerator=self.device.type != "cpu")
+        return [p for p in parameters if p.ds_numel >= least], [p for p in parameters if p.ds_numel < least]
+
+    def _gather_alone(self, parameter: Any) -> Any:
+        mine, processes = parameter.ds_tensor.to(self.device), self.group.processes
+        whole = mine.new_empty(self.group.size, len(mine))
+        if self.gloo:
+            whole[self.group.rank] = mine
+            works = [dist.broadcast(x, group_src=rank, group=processes, async_op=True) for rank, x in enumerate(whole)]
+        else:
+            works = [dist.all_gather_single(whole.view(-1), mine, group=processes, async_op=True)]
+        parameter.data = whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
+        parameter.ds_status = ZeroParamStatus.INFLIGHT
+        return AllGatherHandle(_Pending(works), parameter)
+
+    def _mean(self, grad: Tensor) -> Tensor:
+        """This rank's part of the mean, made in its place in `grad`."""
+        rank, size, processes = self.group.rank, self.group.size, self.group.processes
+        each = -(-grad.numel() // size)
+        parts = [grad.view(-1)[other * each : (other + 1) * each] for other in range(size)]
+        others = [(rank + shift) % size for shift in range(1, size)]
+        sends = [dist.isend(x, group_dst=to, group=processes) for to in others for x in parts[to].split(_PIECE)]
+        buffer = grad.new_empty(min(each, _PIECE))
+        for piece in parts[rank].split(_PIECE):
+            piece.div_(size)
+            for source in reversed(others):
+                dist.recv(arrived := buffer[: len(piece)], group_src=source, group=processes)
+                piece.add_(arrived, alpha=1 / size)
+        _Pending(sends).wait()
+        return parts[rank]
