@@ -2,10 +2,9 @@
 
 `layer` is one routed layer of two-layer ReLU experts, with the Tutel benchmark's loss. Its independent random
 tokens load all experts alike; in `uneven-layer` they share a direction, as hidden states do, and the loads differ.
-`mixtral` is a small Mixtral. Each side imports only its own library, so that its peak memory is its own.
+`mixtral` is a small Mixtral.
 """
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,23 @@ from typing import Any
 import runner
 import torch
 import torch.distributed as dist
-from sides import MAX_NORM, MODEL_OPTIONS, adamw, deepspeed_config, next_tokens
+from ranks import Side, Step, device, world
+from sides import (
+    DISTINCT_BATCHES,
+    MAX_NORM,
+    MODEL_OPTIONS,
+    adamw,
+    deepspeed_config,
+    deepspeed_step,
+    dscc_engine,
+    next_tokens,
+    without_shared_memory_op,
+)
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import MixtralConfig, MixtralForCausalLM
+
+import dscc
 
 WIDTH, EXPERTS, TOP_K, ROWS, LENGTH = 512, 8, 2, 16, 256
 """Rows are those of one rank."""
@@ -27,19 +39,7 @@ MIXTRAL |= {
     "num_local_experts": EXPERTS,
     "num_experts_per_tok": TOP_K,
 }
-DISTINCT_BATCHES, RATE = 2, 1e-5
-
-
-def world() -> tuple[int, int]:
-    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-
-
-def without_shared_memory_op() -> Any:
-    """DeepSpeed, without an extension that training never calls and that takes a minute to build."""
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return deepspeed
+RATE = 1e-5
 
 
 def expert() -> nn.Module:
@@ -65,12 +65,10 @@ def layer_batch(shared: float) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(world()[0])
     x, y = torch.randn(ROWS, LENGTH, WIDTH, generator=generator), torch.randint(LENGTH, (ROWS,), generator=generator)
     x += shared * torch.randn(WIDTH, generator=torch.Generator().manual_seed(1000))
-    return {"x": x.to(runner.device()), "y": y.to(runner.device())}
+    return {"x": x.to(device()), "y": y.to(device())}
 
 
-def dscc_layer(shared: float, _: Path) -> runner.Step:
-    import dscc
-
+def dscc_layer(shared: float, _: Path) -> Step:
     batch, (router, experts) = layer_batch(shared), layer_weights()
     schedule = dscc.create_schedule(lambda: OneLayer(expert()), example=batch)
     schedule.replace_moe("layer", experts=EXPERTS, top_k=TOP_K, balancing_weight=0)
@@ -84,7 +82,7 @@ def dscc_layer(shared: float, _: Path) -> runner.Step:
     return lambda index: float(engine.train_batch(iter([batch])))
 
 
-def deepspeed_layer(shared: float, _: Path) -> runner.Step:
+def deepspeed_layer(shared: float, _: Path) -> Step:
     deepspeed, (rank, ranks) = without_shared_memory_op(), world()
     deepspeed.init_distributed()
     batch, (router, experts) = layer_batch(shared), layer_weights()
@@ -101,12 +99,6 @@ def deepspeed_layer(shared: float, _: Path) -> runner.Step:
     return lambda index: deepspeed_step(engine, engine(**batch))
 
 
-def deepspeed_step(engine: Any, loss: Tensor) -> float:
-    engine.backward(loss)
-    engine.step()
-    return float(loss.detach())
-
-
 def save_mixtral(folder: Path) -> None:
     torch.manual_seed(0)
     MixtralForCausalLM(MixtralConfig.from_dict({**MIXTRAL, "use_cache": False})).save_pretrained(folder / "model")
@@ -114,20 +106,12 @@ def save_mixtral(folder: Path) -> None:
 
 def mixtral_batches(rank: int) -> Tensor:
     shape = DISTINCT_BATCHES, ROWS, LENGTH
-    return torch.randint(MIXTRAL["vocab_size"], shape, generator=torch.Generator().manual_seed(rank)).to(
-        runner.device()
-    )
+    return torch.randint(MIXTRAL["vocab_size"], shape, generator=torch.Generator().manual_seed(rank)).to(device())
 
 
-def dscc_mixtral(folder: Path) -> runner.Step:
-    import dscc
-
+def dscc_mixtral(folder: Path) -> Step:
     batches = mixtral_batches(world()[0])
-    engine = dscc.initialize(
-        dscc.compile(folder / "model", plan=f"ep{world()[1]}"),
-        config=deepspeed_config(ROWS),
-        optimizer=lambda named: adamw([parameter for _, parameter in named]),
-    )
+    engine = dscc_engine(dscc.compile(folder / "model", plan=f"ep{world()[1]}"), deepspeed_config(ROWS))
     return lambda index: float(
         engine.train_batch(iter([dict.fromkeys(("input_ids", "labels"), batches[index % DISTINCT_BATCHES])]))
     )
@@ -137,7 +121,7 @@ def loss_of(model: Any, ids: Tensor) -> Any:
     return model(input_ids=ids, labels=ids, shift_labels=next_tokens(ids)).loss
 
 
-def autoep_mixtral(folder: Path, *, grouped: bool) -> runner.Step:
+def autoep_mixtral(folder: Path, *, grouped: bool) -> Step:
     deepspeed, batches = without_shared_memory_op(), mixtral_batches(world()[0])
     model = MixtralForCausalLM.from_pretrained(folder / "model", **MODEL_OPTIONS).train()
     spread = {"enabled": True, "autoep_size": world()[1], "preset_model": "mixtral", "use_grouped_mm": grouped}
@@ -146,7 +130,7 @@ def autoep_mixtral(folder: Path, *, grouped: bool) -> runner.Step:
     return lambda index: deepspeed_step(engine, loss_of(engine, batches[index % DISTINCT_BATCHES]))
 
 
-def transformers_mixtral(folder: Path) -> runner.Step:
+def transformers_mixtral(folder: Path) -> Step:
     """Its way to give each rank its own batch is FSDP for the dense parameters."""
     from transformers.distributed.configuration_utils import DistributedConfig
 
@@ -180,7 +164,7 @@ def layer_work(shared: float) -> runner.Work:
     return runner.Work({"dscc": partial(dscc_layer, shared), "deepspeed": partial(deepspeed_layer, shared)}, tokens)
 
 
-MIXTRAL_SIDES: dict[str, runner.Side] = {
+MIXTRAL_SIDES: dict[str, Side] = {
     "dscc": dscc_mixtral,
     "autoep": partial(autoep_mixtral, grouped=True),
     "autoep-loop": partial(autoep_mixtral, grouped=False),

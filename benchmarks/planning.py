@@ -3,7 +3,7 @@
 Run as `python benchmarks/planning.py PART`:
 
   memory     the peak of tensor memory, predicted and measured, for four models
-  times      every plan for 2 ranks, timed, and how near the first choice comes to the fastest; needs an idle machine
+  times      every plan for 2 ranks, timed in interleaved rounds, and how near the first choice comes to the fastest
   speed      `dscc plan` beside `dscc compile`, for Llamas of 8B and 70B parameters
   published  predictions for GPUs beside runs that torchtitan has published
 """
@@ -16,9 +16,11 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
-from report import machine, peak_megabytes, table
+from ranks import IMPORTS, positive, slowest, turned
+from report import machine, peak_megabytes, spread, table
 
 from dscc.commands import trial
 from dscc.commands.plan import compiled
@@ -27,6 +29,9 @@ from dscc.commands.request import Request
 from dscc.commands.target import measure_local
 from dscc.runtime.launch import warm_up
 from dscc.runtime.plan import Plan
+from dscc.runtime.program import Program
+from dscc.runtime.rank_process import silence
+from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import read_device
 from dscc.schedules.planner import Fixed, Planner
 from dscc.schedules.prediction import Job
@@ -44,30 +49,34 @@ BATCH, LENGTH = 8, 128
 # The usual bucket takes 200 MB, which is known beforehand and would hide the errors on models of this size.
 BUCKET = 500_000
 RUNS = [  # model, dtype, plan, micro-batch, recompute
-    ("Llama", "fp32", "dp1", 8, False),
-    ("Llama", "fp32", "dp1", 8, True),
-    ("Llama", "fp32", "tp2", 4, False),
-    ("Llama", "fp32", "tp2sp", 8, False),
-    ("Llama", "fp32", "pp2", 2, False),
-    ("Llama", "fp32", "dp2zero1", 1, False),
-    ("Llama", "fp32", "dp2zero3", 2, False),
-    ("Llama", "bf16", "dp2zero2", 1, True),
-    ("GPT", "fp32", "dp2", 1, True),
-    ("GPT", "fp32", "tp2pp2", 2, False),
-    ("GPT", "fp32", "tp2pp2sp", 4, True),
-    ("GPT", "fp32", "dp2zero2", 4, False),
-    ("GPT", "fp32", "dp2zero3", 1, True),
-    ("GPT", "bf16", "pp2dp2zero1", 1, False),
-    ("Llama with 4 experts", "fp32", "dp2ep2", 4, False),
-    ("Llama with 4 experts", "fp32", "dp2ep2zero1", 1, False),
-    ("Llama with 4 experts", "fp32", "tp2", 8, True),
-    ("looped experts", "fp32", "dp2", 4, False),
+    ("Llama", "fp32", "dp1", 8, Recompute.NONE),
+    ("Llama", "fp32", "dp1", 8, Recompute.FULL),
+    ("Llama", "fp32", "tp2", 4, Recompute.NONE),
+    ("Llama", "fp32", "tp2sp", 8, Recompute.NONE),
+    ("Llama", "fp32", "pp2", 2, Recompute.NONE),
+    ("Llama", "fp32", "dp2zero1", 1, Recompute.NONE),
+    ("Llama", "fp32", "dp2zero3", 2, Recompute.NONE),
+    ("Llama", "bf16", "dp2zero2", 1, Recompute.FULL),
+    ("Llama", "fp32", "tp2", 8, Recompute.SELECTIVE),
+    ("GPT", "bf16", "tp2sp", 4, Recompute.SELECTIVE),
+    ("GPT", "fp32", "dp2", 1, Recompute.FULL),
+    ("GPT", "fp32", "tp2pp2", 2, Recompute.NONE),
+    ("GPT", "fp32", "tp2pp2sp", 4, Recompute.FULL),
+    ("GPT", "fp32", "dp2zero2", 4, Recompute.NONE),
+    ("GPT", "fp32", "dp2zero3", 1, Recompute.FULL),
+    ("GPT", "fp32", "dp2zero3", 4, Recompute.SELECTIVE),
+    ("Llama", "bf16", "dp2zero3", 1, Recompute.NONE),
+    ("GPT", "bf16", "pp2dp2zero1", 1, Recompute.NONE),
+    ("Llama with 4 experts", "fp32", "dp2ep2", 4, Recompute.NONE),
+    ("Llama with 4 experts", "fp32", "dp2ep2zero1", 1, Recompute.NONE),
+    ("Llama with 4 experts", "fp32", "tp2", 8, Recompute.FULL),
+    ("looped experts", "fp32", "dp2", 4, Recompute.NONE),
 ]
 # From docs/performance.md of pytorch/torchtitan at 0413364: FSDP2 on 64 A100s of 80 GB.
 PUBLISHED = [  # model, its arguments, length, rows a GPU, recompute, tokens a second for each GPU
-    ("Llama 3 70B", LARGEST, 8192, 1, True, 331),
-    ("Llama 2 70B", f"{LARGEST} vocab=32000", 4096, 2, True, 353),
-    ("Llama 2 13B", "layers=40 width=5120 ffn=13824 heads=40 key_heads=40 vocab=32000", 4096, 2, False, 2162),
+    ("Llama 3 70B", LARGEST, 8192, 1, Recompute.FULL, 331),
+    ("Llama 2 70B", f"{LARGEST} vocab=32000", 4096, 2, Recompute.FULL, 353),
+    ("Llama 2 13B", "layers=40 width=5120 ffn=13824 heads=40 key_heads=40 vocab=32000", 4096, 2, Recompute.NONE, 2162),
 ]
 
 
@@ -86,24 +95,42 @@ def memory() -> None:
             partial(trial.peak_bytes, job, micro_batch), compiled(request, schedule, job, predicted.choice)
         )
         sizes = f"{predicted.peak / 1e6:.1f}", f"{measured / 1e6:.1f}", f"{predicted.peak / measured - 1:+.1%}"
-        rows.append([model, dtype, plan, str(micro_batch), "full" if recompute else "none", *sizes])
+        rows.append([model, dtype, plan, str(micro_batch), recompute, *sizes])
         print(*rows[-1], file=sys.stderr)
     print(table(["model", "dtype", "plan", "micro-batch", "recompute", "predicted, MB", "measured, MB", "error"], rows))
 
 
-def times(models: list[str]) -> None:
+def step_milliseconds(job: Job, micro_batch: int, program: Program) -> float:
+    """On a rank. Steps are few, since more rounds do more against drift."""
+    silence()
+    step = trial.stepper(job, micro_batch, program)
+    step()
+    return median(slowest(step) for _ in range(3))
+
+
+def interleaved(job: Job, plans: list[tuple[int, Program]], rounds: int) -> list[list[float]]:
+    """The step of each micro-batch size and program in each round, on new ranks every time."""
+    found: list[list[float]] = [[] for _ in plans]
+    for round_ in range(rounds):
+        for index in turned(range(len(plans)), round_, rounds):
+            micro_batch, program = plans[index]
+            found[index].append(on_ranks(partial(step_milliseconds, job, micro_batch), program))
+    return found
+
+
+def times(models: list[str], rounds: int) -> None:
     rows, verdicts, device = [], [], measure_local(2, "float32")
     for model in models:
         request = request_for(model, "fp32")
         schedule, job = request.schedule(), Job(device, "float32", BATCH, LENGTH)
-        ranking, measured = Planner(schedule, job, Fixed()).rank(2).fitting, []
-        for predicted in ranking:
-            choice = predicted.choice
-            run = partial(trial.step_seconds, job, choice.micro_batch)
-            measured.append(on_ranks(run, compiled(request, schedule, job, choice)))
-            figures = f"{predicted.seconds * 1e3:.0f}", f"{measured[-1] * 1e3:.0f}"
+        ranking = Planner(schedule, job, Fixed()).rank(2).fitting
+        plans = [(each.choice.micro_batch, compiled(request, schedule, job, each.choice)) for each in ranking]
+        found = interleaved(job, plans, rounds)
+        for predicted, milliseconds in zip(ranking, found, strict=True):
+            choice, figures = predicted.choice, (f"{predicted.seconds * 1e3:.0f}", spread(milliseconds))
             rows.append([model, str(choice.plan), str(choice.micro_batch), *figures])
             print(*rows[-1], file=sys.stderr)
+        measured = [median(milliseconds) for milliseconds in found]
         first = ranking[0].choice.plan
         verdicts.append(
             f"- {model}: the first choice, {first}, takes {measured[0] / min(measured):.2f} times the fastest."
@@ -139,7 +166,7 @@ def published() -> None:
         job = Job(device, "bfloat16", 64 * micro_batch, length)
         predicted = Planner(schedule, job, Fixed(micro_batch, recompute)).best_for(Plan(dp=64, zero=3))
         ours = micro_batch * length / predicted.seconds
-        setting = f"{micro_batch} x {length}", "full" if recompute else "none"
+        setting = f"{micro_batch} x {length}", recompute
         rows.append([name, *setting, str(rate), f"{ours:.0f}", f"{ours / rate - 1:+.0%}"])
     print(table(["model", "tokens a GPU", "recompute", "published, tokens/s a GPU", "predicted", "difference"], rows))
 
@@ -148,10 +175,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["memory", "times", "speed", "published"])
     parser.add_argument("--model", action="append", choices=MODELS, help="for times; by default the first three")
+    parser.add_argument("--rounds", type=positive, default=3, help="for times")
     options = parser.parse_args()
     if options.part in ("memory", "times"):
-        warm_up()
-    timed = partial(times, options.model or [*MODELS][:3])
+        warm_up(IMPORTS)
+    timed = partial(times, options.model or [*MODELS][:3], options.rounds)
     {"memory": memory, "times": timed, "speed": speed, "published": published}[options.part]()
     print(f"\n{machine()}.")
 

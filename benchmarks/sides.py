@@ -1,34 +1,36 @@
-"""Each contender of the tensor-parallel benchmark, set up to be as fast as it can be.
+"""What all sides of the benchmarks share, so that they train alike: the optimizer, the clipping and the data."""
 
-A side turns a transformers folder into a function that takes one optimizer step and returns its loss. It imports
-only its own library, so that its peak memory is its own.
-"""
-
-import os
 from collections.abc import Callable, Iterable
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM
+from ranks import device, world
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
-Step = Callable[[Tensor], float]
+import dscc
+
+Trainer = Callable[[Tensor], float]
+"""Takes one optimizer step on rows of tokens, and returns its loss."""
 
 MAX_NORM = 1.0
 IGNORED = -100
 MODEL_OPTIONS: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "sdpa", "use_cache": False}
+# Few enough to be memorised, so that the loss falls and a wrong update shows in it.
+DISTINCT_BATCHES = 2
 
 
 def adamw(parameters: Iterable[Any]) -> torch.optim.AdamW:
     return torch.optim.AdamW(parameters, lr=3e-4, weight_decay=0.01, fused=True)
 
 
-def deepspeed_config(rows: int) -> dict[str, Any]:
-    return {"train_micro_batch_size_per_gpu": rows, "gradient_clipping": MAX_NORM, "zero_optimization": {"stage": 0}}
+def fed(trainer: Trainer, vocabulary: int, rows: int, length: int, seed: int = 0) -> Callable[[int], float]:
+    generator = torch.Generator().manual_seed(seed)
+    batches = torch.randint(vocabulary, (DISTINCT_BATCHES, rows, length), generator=generator).to(device())
+    return lambda index: trainer(batches[index % DISTINCT_BATCHES])
 
 
 def next_tokens(ids: Tensor) -> Tensor:
@@ -36,101 +38,67 @@ def next_tokens(ids: Tensor) -> Tensor:
     return F.pad(ids[:, 1:], (0, 1), value=IGNORED)
 
 
-def dscc_side(folder: Path, rows: int) -> Step:
-    import dscc
+def deepspeed_config(rows: int, micro_batches: int = 1) -> dict[str, Any]:
+    sizes = {"train_micro_batch_size_per_gpu": rows, "gradient_accumulation_steps": micro_batches}
+    return sizes | {"gradient_clipping": MAX_NORM, "zero_optimization": {"stage": 0}}
 
-    def build_model() -> LlamaForCausalLM:
-        return LlamaForCausalLM(LlamaConfig.from_pretrained(folder, **MODEL_OPTIONS))
 
-    program = dscc.compile(build_model, plan=f"tp{os.environ['WORLD_SIZE']}")
-    engine = dscc.initialize(
-        program,
-        config=deepspeed_config(rows),
-        optimizer=lambda named: adamw([parameter for _, parameter in named]),
-        weights=str(folder),
+def dscc_engine(program: dscc.Program, config: dict[str, Any], weights: Any = None) -> dscc.Engine:
+    return dscc.initialize(
+        program, config=config, optimizer=lambda named: adamw([parameter for _, parameter in named]), weights=weights
     )
-    return lambda ids: float(engine.train_batch(iter([{"input_ids": ids, "labels": ids}])))
 
 
-def autotp_side(folder: Path, rows: int, *, loss_backend: str = "torch", overlap: bool = True) -> Step:
+def without_shared_memory_op() -> Any:
+    """DeepSpeed, without an extension that training never calls and that takes a minute to build."""
     import deepspeed
 
-    # Training never calls this extension, and building it takes a minute.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    tensor_parallel = {
-        "autotp_size": int(os.environ["WORLD_SIZE"]),
-        "vocab_parallel_lm_head": True,
-        "vocab_parallel_embedding": True,
-        "vocab_parallel_ce_backend": loss_backend,
-        "tp_overlap_comm": overlap,
-    }
-    model = LlamaForCausalLM.from_pretrained(folder, **MODEL_OPTIONS).train()
-    # Given as a function, the optimizer is built after AutoTP has replaced the parameters.
-    engine, *_ = deepspeed.initialize(
-        model=model, optimizer=adamw, config=deepspeed_config(rows) | {"tensor_parallel": tensor_parallel}
-    )
-
-    def step(ids: Tensor) -> float:
-        loss = engine(input_ids=ids, labels=ids, shift_labels=next_tokens(ids)).loss
-        engine.backward(loss)
-        engine.step()
-        return float(loss.detach())
-
-    return step
+    return deepspeed
 
 
-def transformers_side(folder: Path, rows: int) -> Step:
-    """The default plan keeps the embedding whole and gathers the logits; this one splits both, and the loss."""
-    from torch.distributed.tensor import DTensor, Shard
-    from torch.distributed.tensor.parallel import loss_parallel
-    from transformers.distributed.configuration_utils import DistributedConfig
+def deepspeed_step(engine: Any, loss: Tensor) -> float:
+    engine.backward(loss)
+    engine.step()
+    return float(loss.detach())
 
-    plan = {"model.embed_tokens": "embedding_rowwise", "lm_head": "colwise"}
-    distributed = DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]), tp_plan=plan)
-    model = LlamaForCausalLM.from_pretrained(folder, distributed_config=distributed, **MODEL_OPTIONS).train()
-    split = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
-    whole = [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]
+
+def mesh_of_all() -> DeviceMesh:
+    """Starts the process group too."""
+    return init_device_mesh(device().type, (world()[1],))
+
+
+def updater(model: nn.Module, *, stage: bool = False) -> Callable[[], None]:
+    """What ends a step of a side without DeepSpeed. The parameters of a pipeline's `stage` are this rank's alone."""
+    parameters = list(model.parameters())
     # One fused call cannot mix DTensors with plain tensors.
-    optimizer = adamw([{"params": split}, {"params": whole}])
-    mesh = split[0].device_mesh
+    groups = [[p for p in parameters if isinstance(p, DTensor) is kind] for kind in (True, False)]
+    optimizer = adamw([{"params": group} for group in groups if group])
+    own = [stage or (isinstance(p, DTensor) and p.placements[0].is_shard()) for p in parameters]
 
-    def loss_of(ids: Tensor) -> Any:
-        logits = DTensor.from_local(model(input_ids=ids).logits.flatten(0, 1), mesh, [Shard(1)])
-        return F.cross_entropy(logits, next_tokens(ids).flatten(), ignore_index=IGNORED)
-
-    def step(ids: Tensor) -> float:
-        with loss_parallel():
-            loss = loss_of(ids)
-            loss.backward()
-        clip([local_gradient(p) for p in split], [p.grad for p in whole if p.grad is not None])
+    def update() -> None:
+        _clip([_local_gradient(parameter) for parameter in parameters], own)
         optimizer.step()
         optimizer.zero_grad()
-        return float(loss.detach().to_local())
 
-    return step
-
-
-def local_gradient(parameter: Any) -> Any:
-    """This rank's share of a split parameter's gradient. The embedding's arrives whole, and would count twice."""
-    if parameter.grad.placements != parameter.placements:
-        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-    return parameter.grad.to_local()
+    return update
 
 
-def clip(split: list[Tensor], whole: list[Tensor]) -> None:
+def _local_gradient(parameter: Any) -> Any:
+    """This rank's share of a gradient. That of a split embedding arrives whole, and would count twice."""
+    if not isinstance(parameter, DTensor):
+        return parameter.grad
+    gradient: Any = parameter.grad
+    if gradient.placements != parameter.placements:
+        parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)
+    return gradient.to_local()
+
+
+def _clip(gradients: list[Tensor], own: list[bool]) -> None:
     """Clip by the global norm with one all-reduce; torch's own function refuses a mix of split and whole tensors."""
+    split = [gradient for gradient, alone in zip(gradients, own, strict=True) if alone]
+    whole = [gradient for gradient, alone in zip(gradients, own, strict=True) if not alone]
     squares = torch.nn.utils.get_total_norm(split).square()
     dist.all_reduce(squares)
     norm = (squares + torch.nn.utils.get_total_norm(whole).square()).sqrt()
-    torch._foreach_mul_(split + whole, (MAX_NORM / (norm + 1e-6)).clamp(max=1.0))
-
-
-SIDES: dict[str, Callable[[Path, int], Step]] = {
-    "dscc": dscc_side,
-    "autotp": autotp_side,
-    # Overlapping the backward all-reduce may cost more than it hides where no core is free for it.
-    "autotp-no-overlap": partial(autotp_side, overlap=False),
-    # Never holds the logits, and computes them twice.
-    "autotp-fused-loss": partial(autotp_side, loss_backend="fused_linear"),
-    "transformers": transformers_side,
-}
+    torch._foreach_mul_(gradients, (MAX_NORM / (norm + 1e-6)).clamp(max=1.0))
