@@ -43,24 +43,35 @@ class Slices:
     def gathered(self, part: Tensor, *, overlap: bool = False) -> Pending:
         """The whole sequence."""
         gathering = self.group.gathered(self._grid(part, self.width).contiguous(), overlap=overlap)
+        sizes = self._resized(part, self.width, self.length)
+        # Autograd forbids writes to a function's result that is a view, and a model's own code may write.
+        return lambda: self._joined(gathering()).view(sizes).detach()
 
-        def joined() -> Tensor:
-            real = [x[:, : max(self.length - rank * self.width, 0)] for rank, x in enumerate(gathering())]
-            # Autograd forbids writes to a function's result that is a view, and a model's own code may write.
-            return torch.cat(real, 1).view(self._resized(part, self.width, self.length)).detach()
-
-        return joined
+    def _joined(self, parts: Tensor) -> Tensor:
+        """The slices' real tokens, in order."""
+        if torch.compiler.is_compiling():  # Slicing would make it ask whether there are spare places.
+            return parts.transpose(0, 1).flatten(1, 2).index_select(1, torch.arange(self.length, device=parts.device))
+        return torch.cat([x[:, : max(self.length - rank * self.width, 0)] for rank, x in enumerate(parts)], 1)
 
     def _grid(self, x: Tensor, tokens: int) -> Tensor:
-        return x.reshape(math.prod(x.shape[: self.dim]) * self.blocks, tokens, -1)
+        after = self._per_token(x, tokens) * math.prod(x.shape[self.dim + 1 :])
+        return x.reshape(math.prod(x.shape[: self.dim]) * self.blocks, tokens, after)
 
     def _resized(self, x: Tensor, old: int, new: int) -> tuple[int, ...]:
-        return (*x.shape[: self.dim], x.size(self.dim) // old * new, *x.shape[self.dim + 1 :])
+        return (*x.shape[: self.dim], self.blocks * new * self._per_token(x, old), *x.shape[self.dim + 1 :])
+
+    def _per_token(self, x: Tensor, tokens: int) -> int:
+        """The entries of `dim` for each token. Quotients of free sizes would nest, and slow `torch.compile` down."""
+        return 1 if x.size(self.dim) == self.blocks * tokens else x.size(self.dim) // (self.blocks * tokens)
 
     def _dealt(self, whole: Tensor, gradient: bool) -> Tensor:
         """Each rank's slice, along a new first dim."""
         grid = self._grid(whole, self.length)
-        if spare := self.width * self.group.size - self.length:
+        if torch.compiler.is_compiling():  # One graph then serves lengths with spare places and without.
+            places = torch.arange(self.width * self.group.size, device=grid.device)
+            grid = grid.index_select(1, places.clamp(max=self.length - 1))
+            grid = grid.masked_fill((places >= self.length).unsqueeze(1), 0) if gradient else grid
+        elif spare := self.width * self.group.size - self.length:
             filler = torch.zeros_like(grid[:, -1:]) if gradient else grid[:, -1:]
             grid = torch.cat([grid, filler.expand(-1, spare, -1)], 1)
         return torch.unflatten(grid, 1, (self.group.size, self.width)).transpose(0, 1)

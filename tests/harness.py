@@ -93,15 +93,15 @@ def share(engine, batch, rows=2):
     return micro_batches(batch, dp_rank=engine.dp_rank, dp_size=engine.dp_size, rows=rows)
 
 
-def run_ranks(job, world):
+def run_ranks(job, world, timeout=TIMEOUT):
     """Each rank's result of `job()`."""
-    return launch.launch(job, world, timeout=TIMEOUT, preload=PRELOAD)
+    return launch.launch(job, world, timeout=timeout, preload=PRELOAD)
 
 
-def run_program(job, program, build):
+def run_program(job, program, build, timeout=TIMEOUT):
     """Each rank's result of `job(program)`. The program is compiled once, here, and finds its model by `build`."""
     portable = replace(program, model=replace(program.model, source=None, unchanged=None))
-    return run_ranks(partial(_reopen, job, portable, build), program.plan.world)
+    return run_ranks(partial(_reopen, job, portable, build), program.plan.world, timeout)
 
 
 def _reopen(job, program, build):

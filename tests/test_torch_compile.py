@@ -25,6 +25,10 @@ from tests.test_rewrites import llama
 from tests.test_sequence import Dropping
 from tests.test_zero3 import NOTHING_KEPT
 
+# With an empty cache, Inductor takes minutes on busy cores.
+pytestmark = pytest.mark.timeout(900)
+run_patiently = partial(run_program, timeout=420)
+
 
 def counting_graphs(program, **options):
     run = train_compiled(program, **options)
@@ -37,7 +41,7 @@ def counting_graphs(program, **options):
     [
         (llama, "tp2", "none", (2, 9, 14)),  # The first is as long as it has rows, which must not tie the two together.
         (partial(build_model, depth=2), "dp2zero3", "selective", (9, 14)),
-        (partial(build_model, depth=2), "tp2sp", "full", (9, 13)),
+        (partial(build_model, depth=2), "tp2sp", "full", (9, 12, 3)),  # tp divides 12, and 3 leaves a rank one token.
     ],
 )
 def test_a_block_is_compiled_once_for_all_layers_and_lengths(build, plan, recompute, lengths):
@@ -45,7 +49,7 @@ def test_a_block_is_compiled_once_for_all_layers_and_lengths(build, plan, recomp
     program = compiled(build, plan, tuning={"torch_compile": True, "recompute": recompute})
     start = {name: value.clone() for name, value in model.state_dict().items()}
     job = partial(counting_graphs, batches=batches, config=sgd_config(4), weights=start)
-    runs, graphs, breaks = zip(*run_program(job, program, build), strict=True)
+    runs, graphs, breaks = zip(*run_patiently(job, program, build), strict=True)
     assert_same_runs(runs, train_original(model, batches), start)
     assert breaks == ([], [])
     assert graphs == (2, 2)  # One for training, and one for evaluation.
@@ -60,7 +64,7 @@ def replicas_after_dropout(program):
 def test_replicas_stay_equal_under_dropout():
     build = partial(LM, 1, mlp=Dropping)
     program = compiled(build, "tp2sp", tuning={"torch_compile": True, "recompute": "selective"})
-    first, second = run_program(replicas_after_dropout, program, build)
+    first, second = run_patiently(replicas_after_dropout, program, build)
     assert first and all(torch.equal(first[name], second[name]) for name in first)
 
 
@@ -86,7 +90,8 @@ def test_zero3_frees_the_weights_of_a_compiled_block():
     build = partial(LM, depth=5)
     eager, inductor = (compiled(build, "dp2zero3", tuning={"torch_compile": x}) for x in (False, True))
     assert (
-        max(run_program(released_but_alive, inductor, build)) <= max(run_program(released_but_alive, eager, build)) + 2
+        max(run_patiently(released_but_alive, inductor, build))
+        <= max(run_patiently(released_but_alive, eager, build)) + 2
     )
 
 
@@ -98,6 +103,6 @@ def start_without_a_compiler(program):
 
 
 def test_a_missing_cpp_compiler_is_named_before_the_first_step():
-    assert run_program(start_without_a_compiler, compiled(llama, "tp1", tuning={"torch_compile": True}), llama) == [
+    assert run_patiently(start_without_a_compiler, compiled(llama, "tp1", tuning={"torch_compile": True}), llama) == [
         True
     ]
