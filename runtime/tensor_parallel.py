@@ -49,6 +49,8 @@ class TensorGroup(Group):
 
     def sum_grads(self, *wholes: Tensor) -> tuple[Tensor, ...]:
         """`sum_grad` for several tensors of one dtype, in one all-reduce."""
+        if not torch.is_grad_enabled():  # Dynamo would then call `forward` without `ctx`, if there are just two.
+            return wholes
         results: tuple[Tensor, ...] = _SumGrads.apply(self, *wholes)
         return results
 

@@ -41,7 +41,7 @@ def counting_graphs(program, **options):
     [
         (llama, "tp2", "none", (2, 9, 14)),  # The first is as long as it has rows, which must not tie the two together.
         (partial(build_model, depth=2), "dp2zero3", "selective", (9, 14)),
-        (partial(build_model, depth=2), "tp2sp", "full", (9, 12, 3)),  # tp divides 12, and 3 leaves a rank one token.
+        (llama, "tp2sp", "full", (9, 12, 3)),  # tp divides 12, and 3 leaves a rank one token.
     ],
 )
 def test_a_block_is_compiled_once_for_all_layers_and_lengths(build, plan, recompute, lengths):
