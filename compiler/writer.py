@@ -51,7 +51,8 @@ _NAMES = {
     **dict.fromkeys(("join", "all_gather"), "whole"),
     **dict.fromkeys(("add", "sub", "mul", "div", "to", "alias"), "x"),
 }
-_LAYERS = (aten.linear.default, linear, aten.embedding.default, embedding)
+_LINEARS = (aten.linear.default, linear)
+_LAYERS = (*_LINEARS, aten.embedding.default, embedding)
 _SEVERAL = (split_rows, linears, TensorGroup.project, TensorGroup.sum_grads)
 _SMALL_TALK = (aten.reshape.default, aten.transpose.int, aten.unsqueeze.default, aten.to.dtype)
 
@@ -131,7 +132,7 @@ class Writer:
 
     def _may_inline(self, node: Node) -> bool:
         record = info(node)
-        named = record.label or record.own_chance or node.target in _LAYERS[:2] or record.dtype is None
+        named = record.label or record.own_chance or node.target in _LINEARS or record.dtype is None
         if self._uses[node] != 1 or named or self._is_part(node) or any(map(is_data_dependent, record.shape)):
             return False
         return not info(next(iter(node.users))).own_chance
