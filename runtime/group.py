@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dscc.runtime.board import Board
+from dscc.runtime.compat import all_gather_single, reduce_scatter_single
 
 Pending = Callable[[], Tensor]
 """Waits for a collective, and returns its result."""
@@ -36,7 +37,7 @@ class Group:
         part = terms.new_empty(terms.shape[1:])
         if board := self._board_for(terms):
             return board.post(terms, lambda posted: _add_up([x[self.rank] for x in posted], part))
-        work = dist.reduce_scatter_single(part.view(-1), terms.view(-1), group=self.processes, async_op=overlap)
+        work = reduce_scatter_single(part.view(-1), terms.view(-1), group=self.processes, async_op=overlap)
         return _pending(work, part)
 
     def gathered(self, part: Tensor, *, overlap: bool = False) -> Pending:
@@ -44,7 +45,7 @@ class Group:
         if board := self._board_for(part):
             return board.post(part, torch.stack)
         parts = part.new_empty(self.size, *part.shape)
-        work = dist.all_gather_single(parts.view(-1), part.view(-1), group=self.processes, async_op=overlap)
+        work = all_gather_single(parts.view(-1), part.view(-1), group=self.processes, async_op=overlap)
         return _pending(work, parts)
 
     def _board_for(self, x: Tensor) -> Board | None:

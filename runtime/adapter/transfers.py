@@ -14,6 +14,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import AllGatherHandle, MultipleAllGatherHandles, ZeroParamStatus
 from torch import Tensor
 
+from dscc.runtime.compat import all_gather_single
 from dscc.runtime.config_zero import least_alone
 from dscc.runtime.group import Group
 
@@ -89,7 +90,7 @@ class _Transfers:
             whole[self.group.rank] = mine
             works = [dist.broadcast(x, group_src=rank, group=processes, async_op=True) for rank, x in enumerate(whole)]
         else:
-            works = [dist.all_gather_single(whole.view(-1), mine, group=processes, async_op=True)]
+            works = [all_gather_single(whole.view(-1), mine, group=processes, async_op=True)]
         parameter.data = whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
         parameter.ds_status = ZeroParamStatus.INFLIGHT
         return AllGatherHandle(_Pending(works), parameter)

@@ -15,12 +15,12 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from dscc.runtime.accumulation import Lent, Shaping
 from dscc.runtime.adapter.transfers import move_directly
+from dscc.runtime.compat import all_gather_single
 from dscc.runtime.layout import Layout
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.rank_module import RankModule
@@ -83,7 +83,7 @@ class Partitioned(Store):
     def gathered(self, parameter: Any) -> Tensor:
         mine = parameter.ds_tensor.to(self._mesh.device)
         whole: Tensor = mine.new_empty(self._mesh.dp.size * len(mine))
-        dist.all_gather_single(whole, mine, group=self._mesh.dp.processes)
+        all_gather_single(whole, mine, group=self._mesh.dp.processes)
         return whole[: parameter.ds_numel].view(parameter.ds_shape)
 
     @contextmanager
