@@ -1,17 +1,19 @@
 """What a compiled program records beside its source."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Deal, Layout, Spread
+from dscc.runtime.migration import migrated
 from dscc.runtime.origin import Origin
 from dscc.runtime.plan import Plan
 from dscc.runtime.rewrites import Tuning
 from dscc.runtime.token_format import TokenFormat
 
-FORMAT, VERSION = "dscc-program", 1
+FORMAT, VERSION = "dscc-program", 2
 
 
 @dataclass(frozen=True)
@@ -105,17 +107,21 @@ class Manifest:
 
         return "{\n" + ",\n".join(f" {json.dumps(key)}: {text(value)}" for key, value in entries.items()) + "\n}\n"
 
-    @classmethod
-    def from_json(cls, text: str, where: str) -> "Manifest":
-        try:
-            entries = _tuples(json.loads(text))
-            if entries.pop("format") != FORMAT:
-                raise ValueError("its format is another")
-            if (version := entries.pop("version")) != VERSION:
-                raise DsccError(f"{where} has format version {version}, and this dscc reads {VERSION}", "upgrade dscc")
-            return cls(**{key: _READERS.get(key, lambda value: value)(value) for key, value in entries.items()})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DsccError(f"{where} is no manifest of a dscc program: {error}", "compile the model again") from error
+
+def read_program(text: str, where: str, read_source: Callable[[str], str]) -> tuple[Manifest, dict[str, str]]:
+    """A manifest of any format so far, and the sources that it names, both in the present format."""
+    try:
+        entries = json.loads(text)
+        if entries["format"] != FORMAT:
+            raise ValueError("its format is another")
+        if (version := entries["version"]) not in range(1, VERSION + 1):
+            raise DsccError(f"{where} has format version {version}, and this dscc reads 1 to {VERSION}", "upgrade dscc")
+        files = {code["file"] for code in (*entries["training"], *entries["evaluation"])}
+        entries, sources = migrated(entries, {file: read_source(file) for file in files})
+        fields = {key: value for key, value in _tuples(entries).items() if key not in ("format", "version")}
+        return Manifest(**{key: _READERS.get(key, lambda x: x)(value) for key, value in fields.items()}), sources
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DsccError(f"{where} is no manifest of a dscc program: {error}", "compile the model again") from error
 
 
 def _tuples(value: Any) -> Any:

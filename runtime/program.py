@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from dscc.runtime.errors import DsccError
-from dscc.runtime.manifest import Code, Manifest
+from dscc.runtime.manifest import Code, Manifest, read_program
 from dscc.runtime.plan import Plan
 from dscc.runtime.text_file import read_text
 
@@ -239,11 +239,13 @@ def is_program(folder: str | os.PathLike[str]) -> bool:
 def read_folder(folder: Path) -> tuple[Manifest, dict[str, str], dict[str, Tensor]]:
     if not is_program(folder):
         raise DsccError(f"{folder} is no compiled program: it needs {MANIFEST}, {TRAINING} and {BUFFERS}")
-    manifest = Manifest.from_json(read_text(folder / MANIFEST, "manifest"), str(folder / MANIFEST))
-    files = {code.file for code in (*manifest.training, *manifest.evaluation)}
-    if not all(map(_OWN_FILE.fullmatch, files)):
-        raise DsccError(f"{folder / MANIFEST} names a source file that is no part of a program")
-    sources = {name: read_text(folder / name, "source") for name in files}
+
+    def read_source(name: str) -> str:
+        if not _OWN_FILE.fullmatch(name):
+            raise DsccError(f"{folder / MANIFEST} names a source file that is no part of a program")
+        return read_text(folder / name, "source")
+
+    manifest, sources = read_program(read_text(folder / MANIFEST, "manifest"), str(folder / MANIFEST), read_source)
     return manifest, sources, read_tensors(folder / BUFFERS)
 
 
