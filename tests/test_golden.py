@@ -15,6 +15,7 @@ from dscc.schedules.package import package
 from examples import llama_schedule
 from tests.harness import tokens
 from tests.models import routed, tiny
+from tests.versions import unpinned
 
 TESTS = Path(__file__).parent
 
@@ -26,6 +27,10 @@ def llama():
 
 @pytest.fixture
 def check(request):
+    # These two decide which ops a model's code becomes.
+    if others := unpinned("torch", "transformers"):
+        pytest.skip(f"the golden graphs are those of the releases in constraints.txt, not of {others}")
+
     def check(name, schedule, plan, *, derive=True, first="capture"):
         """Compare the graphs from the pass `first` on, and the source, with the folder `name`."""
         graphs = {}
