@@ -21,6 +21,7 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Deal
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.routing import Tally
+from dscc.runtime.sdpa import scaled_dot_product_attention
 
 Expression = cst.BaseExpression
 
@@ -53,7 +54,6 @@ _SPELLINGS = {
     **{getattr(aten, name): f"torch.{name}" for name in ("cat", "arange", "full", "where", "einsum", "relu", "diff")},
     **{getattr(aten, name): f"F.{name}" for name in ("linear", "silu", "gelu", "layer_norm", "rms_norm", "pad")},
     **{getattr(aten, name): f".{name}" for name in _METHODS.split()},
-    aten.scaled_dot_product_attention: "F.scaled_dot_product_attention",
     aten.split_with_sizes: ".split",
     aten.to: ".to",
 }
@@ -138,6 +138,8 @@ class Syntax:
         spelling = _SPELLINGS.get(op.overloadpacket, f"torch.ops.{op}")
         if op.namespace != "aten" and (definition := fake.definition_of(op)):
             self._original(definition)  # Looking it up runs the file that registers the op.
+        if op.overloadpacket is aten.scaled_dot_product_attention:
+            return call(self._original(scaled_dot_product_attention), values, named | kwargs)
         if spelling.startswith(".") and isinstance(args[0], Node):
             return call(attribute(values[0], spelling[1:]), values[1:], named | kwargs)
         return call(dotted(f"torch.ops.{op}" if spelling.startswith(".") else spelling), values, named | kwargs)

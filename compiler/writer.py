@@ -30,6 +30,7 @@ _TAKEN = {
     *"attend is_causal hides_a_row flex linear_cross_entropy grouped_linear largest".split(),
     *"pack unpack require_indices watch linear linears embedding rms_norm rotate".split(),
     *"dispatch combine split_rows join_rows row_counts group_sizes hand_out hand_out_as".split(),
+    *"count_true nonzero scaled_dot_product_attention".split(),
 }
 _NAMES = {
     "scaled_dot_product_attention": "attention",
@@ -44,6 +45,7 @@ _NAMES = {
     "rms_norm": "normed",
     "rotate": "rotated",
     "dispatch": "routed",
+    "nonzero": "places",
     "send": "arrived",
     **dict.fromkeys(("fetch", "join_rows"), "results"),
     "combine": "combined",
@@ -202,6 +204,8 @@ def _context_name(need: Context) -> str:
 def _stem(node: Node) -> str:
     if node.op != "call_function":
         return str(node.target).rpartition(".")[2]
+    if node.target is TensorGroup.agree:
+        return _stem(arguments(node)[1])
     if node.target in _SMALL_TALK and isinstance(source := node.args[0], Node):
         return info(source).label or _stem(source)
     module = info(node).path.rpartition(".")[2]

@@ -31,6 +31,7 @@ _TABLE: dict[Any, Collective] = {
         "tp", None, REDUCE, "a whole value enters split ops, so each rank has one term of its gradient", True
     ),
     TensorGroup.sum_shared_grad: Collective("tp", None, REDUCE, "several ranks hold parts of this weight", True),
+    TensorGroup.agree: Collective("tp", REDUCE, None, "the ranks may round differently, and must decide alike"),
     TensorGroup.gather: Collective("tp", GATHER, None, "the next op needs all of a split dim"),
     TensorGroup.assemble: Collective("tp", REDUCE, None, "a split weight is needed whole"),
     TensorGroup.reduce_scatter: Collective(

@@ -21,6 +21,7 @@ from dscc.passes.cost import Costs
 from dscc.runtime.attention import attend
 from dscc.runtime.head import chunk_rows, linear_cross_entropy
 from dscc.runtime.outputs import hand_out, hand_out_as
+from dscc.runtime.sdpa import suits_flash
 from dscc.runtime.tensor_parallel import TensorGroup
 
 _ATTENTION = (aten.scaled_dot_product_attention.default, attend)
@@ -122,8 +123,20 @@ class Footprints:
         found = Footprint(None, everything, bool(everything), 4 * self._cost.elements(node) / width * bool(everything))
         if len(sizes) != 3:
             return found
+        if everything and (copies := self._repeated_for(node)):
+            saves = tuple(index for index, x in enumerate(node.all_input_nodes) if x not in copies)
+            repeated = sum(self._cost.bytes(x) * sizes[1] / self._shape(x)[1] for x in copies)
+            found = replace(found, saves=saves, hidden=found.hidden + repeated)
         _, heads, length = sizes
         return replace(found, strides=(length * heads * width, width, heads * width, 1))
+
+    def _repeated_for(self, node: Node) -> tuple[Node, ...]:
+        """The keys and values of an attention, if the kernel that it gets needs them repeated for each query head."""
+        query, key, value, mask, *_ = arguments(node)
+        masked = mask is not None and "causal" not in node.kwargs  # A mask that may be causal mostly is.
+        flash = suits_flash(info(query).dtype, self._shape(query)[-1], self._shape(value)[-1], masked=masked)
+        grouped = self._shape(key)[1] != self._shape(query)[1]
+        return (key, value) if self._accelerator and grouped and not flash else ()
 
     def _head(self, node: Node, everything: tuple[int, ...]) -> Footprint:
         """It works in chunks of logits. It keeps the input's gradient, and the logits' or, in fp32, the weight's."""
@@ -131,8 +144,8 @@ class Footprints:
         classes, width = self._shape(weight)
         tokens, rows = cost.elements(hidden) / width, chunk_rows(classes, width, accelerator=self._accelerator)
         logits, itemsize = classes * (tokens - (tokens - rows) * (tokens > rows)), cost.bytes(weight) / classes / width
-        # In a narrow dtype, the logits and a chunk's term of the weight's gradient exist in that one too.
-        scratch = 4 * logits + (itemsize < 4) * (itemsize * logits + cost.bytes(weight))
+        # In a narrow dtype the logits exist in that one too, as on a CPU does a chunk's term of the weight's gradient.
+        scratch = 4 * logits + (itemsize < 4) * (itemsize * logits + cost.bytes(weight) * (not self._accelerator))
         if node.kwargs.get("per_token"):
             return Footprint(None, everything, scratch=scratch)
         few = (tokens <= width) * (weight in self._learning)

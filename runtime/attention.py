@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dscc.runtime.attention_kernels import Kernel, call_kernel, is_flash_style
+from dscc.runtime.sdpa import scaled_dot_product_attention
 
 HIDDEN = -1e4
 """A score this far below its row's largest gets a weight of exactly zero."""
@@ -49,12 +50,10 @@ def attend(
     if kernel and not by_hand and (used is None or not is_flash_style(kernel)):
         return call_kernel(kernel, query, key, value, used, dropout, causal, scale)
     repeats = query.size(-3) // key.size(-3)
-    # With a mask, CUDA's fast kernels take only as many key heads as query heads.
-    if repeats > 1 and not causal and (by_hand or query.device.type != "cpu"):
-        key, value, repeats = key.repeat_interleave(repeats, -3), value.repeat_interleave(repeats, -3), 1
     if by_hand and mask is not None:
+        key, value = key.repeat_interleave(repeats, -3), value.repeat_interleave(repeats, -3)
         scores = query @ key.mT * (1 / math.sqrt(query.size(-1)) if scale is None else scale)
         scores = mask + (scores if replaced is None else scores.masked_fill(replaced, 0))
         weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
         return F.dropout(weights.to(value.dtype), dropout) @ value
-    return F.scaled_dot_product_attention(query, key, value, used, dropout, causal, scale=scale, enable_gqa=repeats > 1)
+    return scaled_dot_product_attention(query, key, value, used, dropout, causal, scale=scale, enable_gqa=repeats > 1)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from dscc.runtime import inductor
@@ -16,6 +16,7 @@ from dscc.runtime.linears import SavingOnly
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.routing import Tally
 from dscc.runtime.store import Store
+from dscc.runtime.tensor_parallel import AgreeGrad
 
 
 class Block(nn.Module):
@@ -68,6 +69,10 @@ class Block(nn.Module):
         (original,) = self._original
         for part, mode in self._modes:  # The user may keep some parts in evaluation mode throughout.
             part.training = training and mode
+        # Its code may route or branch by values that tensor-parallel ranks round differently, so the first one's
+        # results and gradients count.
+        if self.tp.size > 1:
+            args, kwargs = tree_map_only(Tensor, lambda x: AgreeGrad.apply(x, self.tp), (args, kwargs))
         # Which parameters the code uses may depend on the batch, and ZeRO needs the same gradients in the same order
         # on every rank. So they enter and leave through one node each, which fills in zeros.
         leaves, structure = tree_flatten((lent, args, kwargs))
@@ -78,7 +83,7 @@ class Block(nn.Module):
         exits = _joined([*tensors, *anchor], everything=bool(anchor))
         if anchor:  # For the same reason, ZeRO-3 cannot wait to see which of them backward reads.
             self._store.lend_in_backward(exits[-1], leaves)
-        return exits[: len(tensors)]
+        return [self.tp.agree(x) if self.tp.size > 1 else x for x in exits[: len(tensors)]]
 
     def recomputed(self, *args: Any) -> Any:
         """Call it, keeping only the arguments for backward. Dropout draws the same masks the second time."""

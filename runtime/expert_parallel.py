@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
+from dscc.runtime.counts import on_device, remember
 from dscc.runtime.group import Group
 
 Counts = list[list[int]]
@@ -45,6 +46,7 @@ class Route:
         tables = counts.long().view(1, group.size, -1).repeat(2, 1, 1)
         dist.all_to_all_single(tables[1], tables[0], group=group.processes)
         sent, received = tables.tolist()
+        remember(counts, [count for line in sent for count in line])
         return cls(group, sent, received, counts.device)
 
     @property
@@ -69,12 +71,12 @@ class Route:
 
     def ends(self) -> Tensor:
         """Where the rows of each of this rank's experts end."""
-        return torch.tensor([*accumulate(self.loads)], dtype=torch.int32, device=self.device)
+        return on_device([*accumulate(self.loads)], self.device, torch.int32)
 
     def experts(self) -> Tensor:
         """Which of this rank's experts each row is for."""
         loads = self.loads
-        return torch.repeat_interleave(torch.tensor(loads, device=self.device), output_size=sum(loads))
+        return torch.repeat_interleave(on_device(loads, self.device), output_size=sum(loads))
 
     def _exchange(self, pieces: list[list[Tensor]], expected: Counts) -> list[list[Tensor]]:
         """Line `r` of `pieces` goes to rank `r`. A rank's own line stays out of the collective, and is not copied."""

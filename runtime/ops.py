@@ -8,15 +8,32 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional as F
 
+from dscc.runtime.counts import on_host
 from dscc.runtime.derivatives import first_order
+
+ALIGNMENT = 16
+"""The bytes to which `grouped_mm` needs the start of each row aligned."""
 
 
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """The rows of `x` up to `ends[e]` times `weight[e].T`. The last end is the number of rows."""
-    aligned = all(size % 8 == 0 for size in weight.shape[1:])
-    if x.is_cuda and x.dtype is torch.bfloat16 and aligned and torch.cuda.get_device_capability(x.device) >= (8, 0):
-        return F.grouped_mm(x.contiguous(), weight.mT, offs=ends)
-    return _GroupedLinear.apply(x, weight, [0, *ends[:-1].tolist(), len(x)])  # type: ignore[no-any-return]
+    if _has_grouped_kernel(x, weight):
+        return F.grouped_mm(_aligned(x.contiguous()), _aligned(weight).mT, offs=ends)
+    return _GroupedLinear.apply(x, weight, [0, *on_host(ends)[:-1], len(x)])  # type: ignore[no-any-return]
+
+
+def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
+    """On other GPUs and dtypes, `grouped_mm` is a loop too, which waits for `ends` in each call and in backward."""
+    if not (x.is_cuda and x.dtype is torch.bfloat16 and len(x)):
+        return False
+    rows_align = all(size * x.itemsize % ALIGNMENT == 0 for size in weight.shape[1:])
+    return rows_align and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """A parameter may lie anywhere in one of ZeRO's flat buffers. Inductor aligns its inputs itself."""
+    is_aligned = torch.compiler.is_compiling() or x.data_ptr() % ALIGNMENT == 0
+    return x if is_aligned else x.clone()
 
 
 class _GroupedLinear(Function):

@@ -47,6 +47,11 @@ class TensorGroup(Group):
         result: Tensor = _SumGrad.apply(whole, self)
         return result
 
+    def agree(self, whole: Tensor) -> Tensor:
+        """Forward: the first rank's bits on all, so that they decide alike. Backward: nothing."""
+        result: Tensor = _Agree.apply(whole, self)
+        return result
+
     def sum_grads(self, *wholes: Tensor) -> tuple[Tensor, ...]:
         """`sum_grad` for several tensors of one dtype, in one all-reduce."""
         if not torch.is_grad_enabled():  # Dynamo would then call `forward` without `ctx`, if there are just two.
@@ -158,6 +163,35 @@ class _SumGrad(Function):
         return ctx.group.summed(grads[0].clone(memory_format=torch.contiguous_format))(), None
 
 
+class _Agree(Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: TensorGroup) -> Tensor:
+        return _of_first(whole, group)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return grads[0], None
+
+
+class AgreeGrad(Function):
+    """Forward: nothing. Backward: the first rank's bits on all."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: TensorGroup) -> Tensor:
+        ctx.group = group
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return _of_first(grads[0], ctx.group), None
+
+
+def _of_first(x: Tensor, group: TensorGroup) -> Tensor:
+    """As a sum with zeros, which unlike a broadcast can stay inside a graph of `torch.compile`."""
+    term = x.new_zeros(x.shape) if group.rank else x.clone(memory_format=torch.contiguous_format)
+    return group.summed(term)()
+
+
 class _SumGrads(Function):
     @staticmethod
     def forward(ctx: Any, group: TensorGroup, *wholes: Tensor) -> tuple[Tensor, ...]:
@@ -179,12 +213,16 @@ class _SumSharedGrad(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (grad,), dim = grads, ctx.dim
-        count, here, slots = _shared(ctx.deal, ctx.group.rank, grad.device)
-        shared = grad.new_zeros((*grad.shape[:dim], count, *grad.shape[dim + 1 :]))
-        shared.index_copy_(dim, slots, grad.index_select(dim, here))
-        ctx.group.summed(shared)()
-        return grad.index_copy(dim, here, shared.index_select(dim, slots)), None, None, None
+        return sum_among_holders(grads[0], ctx.dim, ctx.deal, ctx.group), None, None, None
+
+
+def sum_among_holders(held: Tensor, dim: int, deal: Deal, group: Group) -> Tensor:
+    """A copy of `held`, in which each index that `deal` gives to several ranks has the sum of theirs."""
+    count, here, slots = _shared(deal, group.rank, held.device)
+    shared = held.new_zeros((*held.shape[:dim], count, *held.shape[dim + 1 :]))
+    shared.index_copy_(dim, slots, held.index_select(dim, here))
+    group.summed(shared)()
+    return held.index_copy(dim, here, shared.index_select(dim, slots))
 
 
 @cache

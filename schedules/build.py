@@ -9,6 +9,7 @@ from dscc.compiler.capture import sealed_layers
 from dscc.compiler.emit import Emitted, emit
 from dscc.compiler.ir import Call, Mode, Stored, Trace
 from dscc.passes.accumulation import accumulate_in_place
+from dscc.passes.agreement import agree_on_decisions
 from dscc.passes.attention import replace_attention
 from dscc.passes.cost import training_flops
 from dscc.passes.cuts import balanced_cuts, layers_of
@@ -17,6 +18,7 @@ from dscc.passes.experts.fusion import fuse_routes
 from dscc.passes.experts.layers import find_layers, named_counts
 from dscc.passes.experts.reports import add_reports
 from dscc.passes.experts.spread import Spreads, spread_experts
+from dscc.passes.experts.waits import count_rows_first
 from dscc.passes.head import fuse_head
 from dscc.passes.kernels import fuse_norms, fuse_rotations
 from dscc.passes.loss import weigh_loss
@@ -134,6 +136,8 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
         observe("experts", trace.graph)
 
     deals = shard(trace, plan.tp, wishes, given.deals if given else None) if plan.tp > 1 else {}
+    if plan.tp > 1:
+        agree_on_decisions(trace)
     observe("sharding", trace.graph)
 
     if not options.probe:  # A diagnosis names the model's own ops.
@@ -143,6 +147,9 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
         slice_sequence(trace, plan.tp)
         observe("sequence", trace.graph)
 
+    if layers:
+        count_rows_first(trace.graph)
+        observe("waits", trace.graph)
     if schedule.tuning.recompute is Recompute.SELECTIVE:
         recompute_cheap_ops(trace, layers_of(trace))
         observe("selective", trace.graph)

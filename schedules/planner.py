@@ -13,6 +13,7 @@ from dscc.compiler.collector import uncollected
 from dscc.compiler.dataflow import written
 from dscc.compiler.example import token_format
 from dscc.compiler.ir import ROWS, Call, Trace, info, shape
+from dscc.passes.agreement import agree_on_decisions
 from dscc.passes.cuts import layers_of
 from dscc.passes.experts.batched import sort_batched_experts
 from dscc.passes.experts.layers import find_layers
@@ -237,6 +238,7 @@ class Planner:
             spreads = spread_experts(trace, layers, counts, plan.ep) if plan.ep > 1 else {}
         if plan.tp > 1:
             shard(trace, plan.tp, self._wishes)
+            agree_on_decisions(trace)
         fuse_kernels(trace, self._schedule.tuning)
         batches, accelerator = self._batches(trace), self.job.device.accelerator
         ledger = partial(Ledger, trace, batches, spreads, self._layers, accelerator=accelerator)

@@ -1,0 +1,69 @@
+"""Brings attention's arguments into a form that one of CUDA's fused kernels takes.
+
+Given any other, torch silently falls back on a kernel that stores all of the scores. The flash kernel takes grouped
+heads and any width up to 256, but only 16 bits and no mask. The memory-efficient one takes fp32, masks and any aligned
+width, but needs a key head for each query head.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_FLASH_WIDTH, _FLASH_WIDTH_ON_SMALL_GPUS = 256, 192
+_LARGE_GPUS = ((8, 0), (9, 0), (10, 0))
+"""The capabilities that have the shared memory for the flash kernel's backward at every width."""
+_ALIGNMENT = 8
+
+
+def suits_flash(
+    dtype: torch.dtype | None, width: int, value_width: int, *, masked: bool, capability: tuple[int, int] = (9, 0)
+) -> bool:
+    """A causal mask between equal lengths does not count as `masked`."""
+    widest = _FLASH_WIDTH if capability in _LARGE_GPUS else _FLASH_WIDTH_ON_SMALL_GPUS
+    is_narrow = dtype in (torch.bfloat16, torch.float16)
+    return is_narrow and not masked and capability >= (8, 0) and width == value_width <= widest
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As torch's own."""
+    if not query.is_cuda:
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    width, value_width = query.size(-1), value.size(-1)
+    masked = attn_mask is not None or (is_causal and query.size(-2) != key.size(-2))
+    capability = torch.cuda.get_device_capability(query.device)
+    suits = suits_flash(query.dtype, width, value_width, masked=masked, capability=capability)
+    if not (suits and torch.backends.cuda.flash_sdp_enabled()):
+        if enable_gqa:
+            key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+        scale, enable_gqa = 1 / math.sqrt(width) if scale is None else scale, False
+        query, key, value = map(_padded, (query, key, value))
+    mask = None if attn_mask is None else _dense_rows(attn_mask)
+    query, key, value = map(_dense_rows, (query, key, value))
+    result = F.scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    return result if result.size(-1) == value_width else result[..., :value_width]
+
+
+def _padded(x: Tensor) -> Tensor:
+    """Zeros add nothing to a score."""
+    spare = -x.size(-1) % _ALIGNMENT
+    return F.pad(x, (0, spare)) if spare else x
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
