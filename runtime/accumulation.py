@@ -15,6 +15,7 @@ from torch.autograd import Function
 from torch.nn import functional as F
 
 from dscc.runtime.derivatives import first_order
+from dscc.runtime.matmul import add_matmul
 
 _open: set[int] = set()
 """The ids of the parameters whose gradients are added in place. Backward may run on another thread."""
@@ -98,17 +99,26 @@ class Sink:
         term = term if factor is None else term.mul_(factor)
         if self.parameter is None:
             return term
-        grad = (term.T if self.transposed else term).to(self.parameter.dtype).contiguous()
+        grad = (term.T if self.transposed else term).to(self.parameter.grad_dtype).contiguous()
         Shaping(self.parameter, grad.shape)()
         self.parameter.grad = grad
         return None
 
     def add_product(self, left: Tensor, right: Tensor) -> Tensor | None:
-        if (so_far := self.so_far) is not None and so_far.dtype is left.dtype:
-            so_far.addmm_(left, right)
-            return None
         # In the layout of the parameter, so that nothing has to copy it.
-        return self.add((right.T @ left.T).T if self.transposed else left @ right)
+        left, right = (right.T, left.T) if self.transposed else (left, right)
+        if self.parameter is not None and self.parameter.grad is not None:
+            add_matmul(self.parameter.grad, left, right)
+            return None
+        term = self.product(left, right)
+        return self.add(term.T if self.transposed else term)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right`, in the dtype that the gradient is summed in."""
+        if self.parameter is None or self.parameter.grad_dtype is left.dtype:
+            return left @ right
+        total = left.new_empty(len(left), right.size(1), dtype=self.parameter.grad_dtype)
+        return add_matmul(total, left, right, overwrite=True)
 
 
 def embedding(ids: Tensor, table: Tensor, padding: int | None = None) -> Tensor:
@@ -129,7 +139,7 @@ class _Embedding(Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
         ids, so_far = ctx.saved_tensors[0].flatten(), ctx.sink.so_far
-        grad = grad.reshape(len(ids), grad.size(-1))
+        grad = grad.reshape(len(ids), grad.size(-1)).to(ctx.sink.parameter.grad_dtype)
         if ctx.padding is not None:
             grad = grad.masked_fill((ids == ctx.padding).unsqueeze(1), 0)
         if so_far is None or len(ids) >= ctx.entries:

@@ -10,7 +10,7 @@ from typing import Any
 from dscc.runtime.config_entries import AUTO, checked, flatten, nest, show
 from dscc.runtime.config_file import read_config
 from dscc.runtime.config_keys import OPEN_SECTIONS
-from dscc.runtime.config_precision import with_dtype
+from dscc.runtime.config_precision import is_fp32, with_dtype, with_sums
 from dscc.runtime.config_zero import STAGE, with_zero
 from dscc.runtime.errors import DsccError, nearest
 from dscc.runtime.manifest import Manifest
@@ -46,6 +46,11 @@ class Resolved:
     notes: tuple[str, ...]
     """What was filled in, renamed or dropped, a line each."""
 
+    @property
+    def sums_wider(self) -> bool:
+        """Whether the micro-batches' gradients are summed in fp32, though `dtype` has 16 bits."""
+        return self.dtype != "float32" and is_fp32(self.values.get("data_types", {}).get("grad_accum_dtype"))
+
 
 def resolve_config(
     config: Mapping[str, Any], plan: Plan, *, dtype: str, auto: Mapping[str, Any] = MappingProxyType({})
@@ -61,6 +66,7 @@ def resolve_config(
     entries = with_zero(entries, plan, notes)
     degrees = _agreeing_degrees(entries, plan)
     entries |= _batch_sizes(entries, plan.dp or 1)
+    entries = with_sums(entries, dtype, micro_batches=entries[_STEPS], dp=plan.dp or 1)
     entries.setdefault(_CLIPPING, 1.0)
     notes += [f'{key}: "auto" is {show(entries[key]) if key in entries else "the default"}' for key in automatic]
     notes += [f"{key} agrees with the plan, which does the splitting" for key in degrees]

@@ -1,4 +1,4 @@
-"""The dtype that a config and a program settle on."""
+"""The dtypes that a config and a program settle on: that of the model, and those of its gradients' sums."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from dscc.runtime.config_entries import show
 from dscc.runtime.errors import DsccError
 
 _FLAGS = {"bfloat16": "bf16.enabled", "float16": "fp16.enabled"}
+_ACCUMULATION, _COMMUNICATION = "data_types.grad_accum_dtype", "communication_data_type"
 _SPELLINGS = {
     "float32": ("fp32", "float32", "float", "torch.float32"),
     "bfloat16": ("bf16", "bfloat16", "torch.bfloat16"),
@@ -36,6 +37,21 @@ def with_dtype(entries: Mapping[str, Any], program: str) -> tuple[dict[str, Any]
     return {**entries, **{flag: dtype == name for name, flag in _FLAGS.items()}}, dtype
 
 
+def with_sums(entries: Mapping[str, Any], dtype: str, *, micro_batches: int, dp: int) -> dict[str, Any]:
+    """The entries with gradients summed in fp32, unless they say otherwise.
+
+    A sum in 16 bits rounds away more of each term the more there are, be they of micro-batches or of ranks.
+    """
+    if dtype == "float32" or entries.get(_ACCUMULATION) in _SPELLINGS[dtype]:
+        return dict(entries)
+    terms = {_ACCUMULATION: micro_batches, _COMMUNICATION: dp}
+    return {key: "fp32" for key, count in terms.items() if count > 1} | dict(entries)
+
+
+def is_fp32(spelling: str | None) -> bool:
+    return spelling in _SPELLINGS["float32"]
+
+
 def has_fp16() -> bool:
     """DeepSpeed's test for a CPU, which can be made before launch. Each rank asks it about any other device."""
     import torch  # Only now, as most configs are checked without it.
@@ -47,9 +63,9 @@ def has_fp16() -> bool:
 
 def _refuse_other_dtypes(entries: Mapping[str, Any], dtype: str) -> None:
     allowed = {
-        "data_types.grad_accum_dtype": _SPELLINGS[dtype],
+        _ACCUMULATION: (*_SPELLINGS[dtype], *_SPELLINGS["float32"]),
         "data_types.param_dtype": _SPELLINGS[dtype],
-        "communication_data_type": (_SPELLINGS[dtype][0], "fp32"),
+        _COMMUNICATION: (_SPELLINGS[dtype][0], "fp32"),
     }
     for key, spellings in allowed.items():
         if key in entries and entries[key] not in spellings:

@@ -10,10 +10,13 @@ from dscc.runtime.plan import Plan
 
 _ZERO = "zero_optimization"
 STAGE = f"{_ZERO}.stage"
-BUCKET = 50_000_000
-"""The elements that ZeRO reduces at once, unless the config says otherwise."""
 # Each section, the flag that it has replaced, and the least stage at which DeepSpeed heeds it.
 _OFFLOADS = (("offload_optimizer", "cpu_offload", 1), ("offload_param", "cpu_offload_param", 3))
+
+
+def default_bucket(dp: int) -> int:
+    """The elements that ZeRO reduces at once. NCCL's rings need about a million for each rank to keep a link busy."""
+    return max(50, dp) * 1_000_000
 
 
 def least_alone(*, accelerator: bool) -> int:

@@ -46,15 +46,15 @@ class Gradients:
         return [Piece(p, 0, p.grad.flatten()) for p in first if p.grad is not None]
 
     def measure(self, pieces: Iterable[Piece], *, scale: float = 1.0, may_overflow: bool = False) -> Tensor:
-        """The norm of the model's gradient, on every rank. Each element is counted by its one owner.
+        """The norm of the model's gradient, on every rank's host. Each element is counted by its one owner.
 
         The pieces are `scale` times the gradient. With `may_overflow`, a norm that is not finite is no error.
         """
-        mine, device = [piece for piece in pieces if piece.parameter in self._layouts], self._mesh.device
-        squares = torch.zeros((), dtype=torch.float64, device=device)
+        mine, counted = [piece for piece in pieces if piece.parameter in self._layouts], list[Tensor]()
         for piece in mine:
             if (owned := self._layouts[piece.parameter].owned_locally(self._mesh.place)) is not None:
-                squares += _squared_norm((select(self._padded(piece), owned) if owned else piece.values).flatten())
+                counted.append((select(self._padded(piece), owned) if owned else piece.values).flatten())
+        squares = _squared_norm(counted).to(self._mesh.device, non_blocking=True)
         total, loss = self._mesh.sum(torch.stack([squares, self._loss.double()])).tolist()
         norm = torch.tensor(math.sqrt(total) / scale, dtype=self._dtype)
         self.norm = norm.item()
@@ -66,7 +66,7 @@ class Gradients:
             self.norm = math.inf
         if self.keep:
             self._kept = {piece.parameter: replace(piece, values=piece.values.float() / scale) for piece in mine}
-        return norm.to(device)
+        return norm
 
     def full(self, layouts: Iterable[Layout]) -> dict[str, Tensor]:
         """The last step's gradients, before clipping, on rank 0."""
@@ -88,9 +88,18 @@ class Gradients:
         return torch.nn.functional.pad(piece.values, (piece.start, after)).view(shape)
 
 
-def _squared_norm(values: Tensor) -> Tensor:
-    if values.dtype is torch.float32 and values.device.type == "cpu":
-        # The CPU's `vector_norm` adds in one long fp32 chain, which loses 0.1% over ten million elements.
+def _squared_norm(vectors: list[Tensor]) -> Tensor:
+    """Of all together, in fp64. They lie on one device."""
+    if not vectors:
+        return torch.zeros((), dtype=torch.float64)
+    if vectors[0].is_cpu:
+        return torch.stack([*map(_squared_norm_on_cpu, vectors)]).sum()
+    wide = torch.float64 if any(x.dtype is torch.float64 for x in vectors) else torch.float32
+    return torch.stack(torch._foreach_norm(vectors, 2, wide)).double().square().sum()
+
+
+def _squared_norm_on_cpu(values: Tensor) -> Tensor:
+    if values.dtype is torch.float32:
+        # Its `vector_norm` adds in one long fp32 chain, which loses 0.1% over ten million elements.
         return torch.stack([chunk @ chunk for chunk in values.split(2**18)]).sum(dtype=torch.float64)
-    wide = torch.float64 if values.device.type == "cpu" else torch.float32
-    return torch.linalg.vector_norm(values, dtype=wide).double().square()  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(values, dtype=torch.float64).square()  # type: ignore[no-any-return]

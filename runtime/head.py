@@ -12,11 +12,14 @@ from torch.nn import functional as F
 from dscc.runtime.accumulation import Sink
 from dscc.runtime.derivatives import first_order
 from dscc.runtime.layout import Deal
+from dscc.runtime.matmul import add_matmul
 from dscc.runtime.tensor_parallel import TensorGroup
 
-# Logits in a chunk: what a CPU's cache holds, and what keeps an accelerator busy between two collectives.
-CPU_CHUNK, ACCELERATOR_CHUNK = 2**22, 2**26
-MIN_ROWS = 128
+CPU_CHUNK, ACCELERATOR_CHUNK = 2**22, 2**28
+"""The logits in a chunk: what a CPU's cache holds, and 1 GiB of an accelerator's memory."""
+MIN_ROWS, ACCELERATOR_ROWS = 128, 1024
+"""A chunk reads and writes the weight's fp32 gradient: 8 bytes an element, for 2 FLOPs a row. A GPU does some 250
+FLOPs in the time that it moves a byte, so with fewer rows than the second it would be waiting for its memory."""
 
 
 def linear_cross_entropy(
@@ -53,6 +56,8 @@ def linear_cross_entropy(
 def chunk_rows(classes: int, width: int, *, accelerator: bool) -> int:
     """Each chunk reads the whole weight, so where that is the larger of the two, a chunk has more rows."""
     fitting = (ACCELERATOR_CHUNK if accelerator else CPU_CHUNK) // classes // MIN_ROWS * MIN_ROWS
+    if accelerator:
+        return max(fitting, ACCELERATOR_ROWS)
     return max(fitting, 2 * MIN_ROWS if width >= 2 * MIN_ROWS else MIN_ROWS)
 
 
@@ -144,10 +149,8 @@ def _sweep(
         grad = room[: len(logits)].copy_(logits) if any(wanted) and room.dtype is not wide else logits
         if grad_hidden is not None:
             torch.mm(grad, weight, out=grad_hidden[chunk])
-        if grad_weight is not None and grad.dtype is wide:
-            torch.addmm(grad_weight, grad.T, hidden[chunk], beta=min(start, 1), out=grad_weight)
-        elif grad_weight is not None:
-            (grad_weight.add_ if start else grad_weight.copy_)(grad.T @ hidden[chunk])
+        if grad_weight is not None:
+            add_matmul(grad_weight, grad.T, hidden[chunk], overwrite=not start)
         del logits, grad  # Or two chunks would be alive while the next is made.
     return losses, [grad_hidden, grad_weight, grad_bias]
 

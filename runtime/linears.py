@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from dscc.runtime.accumulation import Sink, is_accumulating
 from dscc.runtime.derivatives import first_order
 from dscc.runtime.group import Group, Pending
+from dscc.runtime.matmul import add_matmul
 from dscc.runtime.slices import Slices
 
 _saving_only = ContextVar("saving_only", default=False)
@@ -131,7 +132,8 @@ def _start_sum(ctx: Any, grads: list[Tensor], weights: list[Tensor]) -> Pending:
 
 def _add_stacked(sinks: list[Sink], grad: Tensor, rows: Tensor, sizes: list[int]) -> list[Tensor | None]:
     """The parts of one product lie back to back in turn, so later micro-batches add to them in one product too."""
-    if (so_far := stacked([sink.so_far for sink in sinks])) is not None and so_far.dtype is grad.dtype:
-        so_far.addmm_(grad.T, rows)
+    if (so_far := stacked([sink.so_far for sink in sinks])) is not None:
+        add_matmul(so_far, grad.T, rows)
         return [None] * len(sinks)
-    return [sink.add(part) for sink, part in zip(sinks, (grad.T @ rows).split(sizes), strict=True)]
+    parts = sinks[0].product(grad.T, rows).split(sizes)
+    return [sink.add(part) for sink, part in zip(sinks, parts, strict=True)]

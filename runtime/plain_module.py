@@ -1,14 +1,15 @@
 """A rank's share of a program as an ordinary module, for a training loop without DeepSpeed's engine."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from dscc.runtime.assemble import state_dict
+from dscc.runtime.buckets import in_buckets
 from dscc.runtime.chance import seeded
 from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
@@ -17,10 +18,9 @@ from dscc.runtime.mesh import Mesh
 from dscc.runtime.plain_calls import Calls
 from dscc.runtime.program import Program
 from dscc.runtime.rank_module import RankModule
+from dscc.runtime.replicas import equalize
 from dscc.runtime.routing import Routing
 from dscc.runtime.weights import agreed, checked_weights
-
-BUCKET_BYTES = 2**25
 
 
 class PlainModule(nn.Module):
@@ -86,7 +86,7 @@ class PlainModule(nn.Module):
         """Clip by the norm of the whole model's gradient, and return that norm."""
         norm = self._rank.gradients.measure(self._rank.gradients.unpartitioned())
         nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
-        return norm
+        return norm.to(self.device)
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """On rank 0, the original model's state dict, on the CPU. On the other ranks, an empty dict."""
@@ -99,7 +99,7 @@ class _Rank:
         self.calls, self.gradients = Calls(program, module, mesh), Gradients(module.held, module.layouts, mesh)
         self._last_backward = -1
         for name, parameter in module.held.items():
-            if parameter.requires_grad and mesh.dp.size > 1:
+            if parameter.requires_grad and mesh.plan.world > 1:
                 parameter.register_post_accumulate_grad_hook(self._reduce_afterwards)
                 if module.layouts[name].spread:  # Its gradient is a sum over the rows of all of ep's ranks.
                     parameter.register_hook(lambda grad: grad / mesh.ep.size)
@@ -111,27 +111,22 @@ class _Rank:
 
     def _reduce(self) -> None:
         """What earlier backward passes left is equal on all replicas, so averaging it again changes nothing."""
-        alike = defaultdict[tuple[Group, torch.dtype], list[Tensor]](list)
-        for name, parameter in self.module.held.items():
-            if parameter.grad is not None and (replicas := self.mesh.replicas(self.module.layouts[name])).size > 1:
-                alike[replicas, parameter.dtype].append(parameter.grad)
-        for (replicas, _), grads in alike.items():
-            for bucket in _buckets(grads):
-                flat = torch.cat([grad.flatten() for grad in bucket]).div_(replicas.size)
-                dist.all_reduce(flat, group=replicas.processes)
-                for grad, mean in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
-                    grad.copy_(mean.view(grad.shape))
+        layouts, alike = self.module.layouts, defaultdict[Group, list[Tensor]](list)
+        grads = [(layouts[name], x.grad) for name, x in self.module.held.items() if x.grad is not None]
+        for layout, grad in grads:
+            if (replicas := self.mesh.replicas(layout)).size > 1:
+                alike[replicas].append(grad)
+        for replicas, members in alike.items():
+            in_buckets(partial(_average, replicas), members, self.mesh.device)
+        equalize(grads, self.mesh)  # The optimizer is the user's, so equal gradients are what keeps replicas equal.
         with torch.no_grad():
             self.module.average_buffers()
 
 
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket, size = list[Tensor](), 0
-    for tensor in tensors:
-        bucket.append(tensor)
-        if (size := size + tensor.nbytes) >= BUCKET_BYTES or tensor is tensors[-1]:
-            yield bucket
-            bucket, size = [], 0
+def _average(replicas: Group, flat: Tensor) -> None:
+    """The ranks' terms are summed in fp32 at least."""
+    mean = flat.to(torch.promote_types(flat.dtype, torch.float32)).div_(replicas.size)
+    flat.copy_(replicas.summed(mean)())
 
 
 def _register(root: nn.Module, path: str, parameter: nn.Parameter) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dscc.passes.collectives import EXCHANGE, GATHER, REDUCE, SCATTER, SEND, sent_share
 from dscc.passes.ledger import BYTES, FLOPS, OPS, Array, Work
-from dscc.runtime.config_zero import BUCKET, least_alone
+from dscc.runtime.config_zero import default_bucket, least_alone
 from dscc.runtime.plan import Plan
 from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import Device
@@ -28,7 +28,8 @@ class Job:
     batch: int
     length: int | None
     """None for a model that takes no tokens."""
-    bucket: int = BUCKET
+    bucket: int | None = None
+    """The elements that ZeRO reduces at once, if not the default."""
     accumulates: bool = True
 
 
@@ -107,6 +108,11 @@ class _Rank:
         self._in_place = job.accumulates and self._zero < 2
         """Whether a micro-batch's gradients are added to the earlier ones as they are made. ZeRO-2 takes those away."""
         self._itemsize = 4 if job.dtype == "float32" else 2
+        self._bucket = job.bucket or default_bucket(self._dp)
+        self._summed = 4 // self._itemsize if count > 1 else 1
+        """How much larger than its parameter a gradient is, which several micro-batches are summed into in fp32."""
+        self._sent_wider = 4 // self._itemsize if self._dp > 1 else 1
+        """The same, while the replicas sum it."""
         self._traffic: dict[tuple[str, str], Traffic] = {}
         least = least_alone(accelerator=job.device.accelerator)
         self._small = sum(x.elements * x.itemsize for x in work.parameters if x.trainable and x.elements < least)
@@ -125,7 +131,7 @@ class _Rank:
         times = [self._computing(work.forward), self._computing(work.backward)]
         trained = self._trained.total()
         # Adding a micro-batch's gradients to the earlier ones, and ZeRO's copies into and out of its bucket.
-        adding = trained * (1 if self._in_place else 3) * (self._count - 1) / self._count
+        adding = trained * self._summed * (1 if self._in_place else 3) * (self._count - 1) / self._count
         copying = {2: 6 * trained, 3: 2 * trained + 2 * self._small}.get(self._zero, 0)
         times[1] += (adding + copying) / device.bandwidth
         for (axis, kind, backward), entry in work.messages.items():
@@ -160,7 +166,7 @@ class _Rank:
         return gathering + hooks, reducing + self._replicas(GATHER, again, self._count) + 2 * hooks
 
     def _update(self) -> float:
-        seconds = self._send("pp", REDUCE, self._work.tied, 1, 1) if self._work.tied else 0
+        seconds = self._send("pp", REDUCE, self._work.tied * self._summed, 1, 1) if self._work.tied else 0
         seconds += self._replicas(REDUCE, self._trained, 1) if self._zero < 2 else 0
         seconds += self._replicas(GATHER, self._trained, 1) if self._zero in (1, 2) else 0
         # Gradients are flattened, scaled and copied back; ZeRO also moves its share to and from fp32.
@@ -169,10 +175,11 @@ class _Rank:
         return seconds + (copies + elements * (_ADAM_TRAFFIC + 24 * bool(self._zero))) / self._job.device.bandwidth
 
     def _replicas(self, kind: str, sizes: Counter[str], times: int) -> float:
-        bucket = (self._job.bucket if self._zero else _PLAIN_BUCKET) * self._itemsize
-        return sum(
-            self._send(axis, kind, size, math.ceil(size / bucket), times) for axis, size in sizes.items() if size
-        )
+        """The seconds that it takes to gather parameters of these `sizes`, or to sum their gradients."""
+        bucket = (self._bucket if self._zero else _PLAIN_BUCKET) * self._itemsize
+        wider = 1 if kind == GATHER else self._sent_wider
+        messages = ((axis, size * wider, math.ceil(size / bucket)) for axis, size in sizes.items() if size)
+        return sum(self._send(axis, kind, payload, count, times) for axis, payload, count in messages)
 
     def _group(self, axis: str) -> tuple[int, int]:
         """How many ranks it has, and how far apart their numbers are."""
@@ -203,8 +210,9 @@ class _Rank:
         """The memory at the worst op of backward, while gradients are reduced, and while the optimizer steps."""
         work, zero, share, itemsize = self._work, self._zero, self._share, self._itemsize
         held, trained, wide = self._held.total(), self._trained.total(), 4 * share / itemsize
-        bucket = self._job.bucket * itemsize if zero > 1 or (zero and self._dp > 1) else 0
+        bucket = self._bucket * itemsize if zero > 1 or (zero and self._dp > 1) else 0
         filled = min(trained, bucket or _PLAIN_BUCKET * itemsize) * (self._dp > 1)
+        summed, sent_wider = self._summed, self._sent_wider
         masters = zero > 0 and (zero, itemsize) != (3, 4)  # ZeRO-3 updates fp32 parameters where they lie.
 
         def moment(gradients: float, buffers: float, activations: float = 0, gathered: float = 0) -> dict[str, float]:
@@ -220,31 +228,38 @@ class _Rank:
         terms = work.terms + work.late[:, self._column] * (zero < 3)
         live = work.live[:, self._column] + waiting + terms * (self._count == 1 or not self._in_place)
         if zero < 2:
-            gradients = work.unread if self._count == 1 else work.unread * 0 + trained
+            gradients = work.unread if self._count == 1 else work.unread * 0 + trained * summed
             worst = (live + gradients).argmax()
-            yield moment(gradients[worst], bucket, live[worst])
-            yield moment(trained + share * bool(bucket), bucket * (1 + (self._plan.pp > 1)) + (0 if zero else filled))
+            yield moment(gradients[worst], bucket * summed, live[worst])
+            buckets = bucket * (summed + sent_wider * (self._plan.pp > 1))
+            yield moment((trained + share * bool(bucket)) * summed, buckets + (0 if zero else filled))
         else:
             most = min(held, _REUSED * itemsize) * (zero == 3)
             gathered = (held - work.unread).clip(max=most)
+            kept = share * summed * (zero == 3 or self._count > 1)
+            # ZeRO-2 makes its bucket at the first gradient. Once that is full it makes a tensor for this pass's share,
+            # unless it is adding to a wider one.
+            passing = share * (zero == 2 and summed == 1)
             if zero == 3:  # Going forwards, it also has what comes next.
                 ahead, forward = (gathered + _PREFETCHED * itemsize).clip(max=most), work.live[:, self._column]
                 worst = (forward + ahead).argmax()
-                yield moment(share, 0, forward[worst], ahead[worst])
-            # ZeRO-2 makes its bucket at the first gradient, and a tensor for this pass's share once that is full.
+                yield moment(kept, 0, forward[worst], ahead[worst])
             begun, flushed = work.unread > 0, work.unread > bucket
-            gradients = share * (flushed * (zero == 2) + int(zero == 3 or self._count > 1))
+            gradients = kept + passing * flushed
             # ZeRO-3 has no bucket: the gradients themselves wait until they would fill one.
             pending = work.unread.clip(max=bucket) if zero == 3 else bucket * begun
             copied = min(filled, self._small) if zero == 3 else filled
+            copied += filled * sent_wider * (sent_wider > 1)
             buffers = pending + copied * flushed
             worst = (live + gathered + gradients + buffers).argmax()
             yield moment(gradients[worst], buffers[worst], live[worst], gathered[worst])
-            yield moment(share * (1 + (zero == 2 and self._count > 1)), pending.max() + copied)
+            yield moment(kept + passing, pending.max() + copied)
         if zero == 3:
-            yield moment(share + min(wide, 4 * _SUB_GROUP) * (itemsize < 4), 0)
+            yield moment(share * summed + min(wide, 4 * _SUB_GROUP) * (itemsize * summed < 4), 0)
+        elif zero == 2 and summed > 1:  # That sum is the flat tensor that the optimizer takes.
+            yield moment(wide, 0)
         elif zero:  # The share is flattened, and then widened.
-            yield moment(2 * share + wide * (itemsize < 4), 0)
+            yield moment(2 * share * summed + wide * (itemsize * summed < 4), 0)
 
 
 def timeline(prediction: Prediction) -> list[list[tuple[float, float, bool]]]:

@@ -174,7 +174,7 @@ def test_what_repeats_the_plan_or_is_off_never_reaches_deepspeed() -> None:
         ({"torch_autocast": {"enabled": True}}, "dp1", "torch_autocast .* not supported"),
         ({"quantization": {"subchannel": {"enabled": True}}}, "dp1", "rewrite"),
         ({"gradient_allreduce_op": "sum"}, "dp2", 'set it to "mean"'),
-        ({"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}, "dp1", "trains in bfloat16"),
+        ({"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp16"}}, "dp1", "trains in bfloat16"),
         ({"communication_data_type": "fp16"}, "dp2", "trains in float32"),
         ({"optimizer": {"params": {"lr": 0.1}}}, "dp1", "optimizer has no type"),
         ({"optimizer": {"type": "Adam", "params": {"lr": "1e-4"}}}, "dp1", 'must be a number, 0 or more, not "1e-4"'),

@@ -15,14 +15,18 @@ from torch import Tensor
 from dscc.runtime.adapter.experts import Experts
 from dscc.runtime.adapter.norm import measure_partitions, measure_whole
 from dscc.runtime.adapter.pipeline import Pipeline, tied_groups
+from dscc.runtime.adapter.precision import sum_in_fp32
+from dscc.runtime.adapter.replicas import equalize_after_updates
+from dscc.runtime.adapter.streams import order_on_device
 from dscc.runtime.adapter.transfers import leave_in_place
 from dscc.runtime.adapter.world import join_world, mesh_of, quietly, require_one_plan
 from dscc.runtime.adapter.zero3 import Partitioned
 from dscc.runtime.config import Resolved
-from dscc.runtime.config_zero import BUCKET
+from dscc.runtime.config_zero import default_bucket
 from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
 from dscc.runtime.manifest import Manifest
+from dscc.runtime.mesh import Mesh
 from dscc.runtime.plan import Plan
 from dscc.runtime.rank_module import RankModule
 from dscc.runtime.rewrites import Tuning
@@ -51,7 +55,7 @@ class Adapter:
             raise DsccError(f"DeepSpeed cannot train in fp16 on this {self.mesh.device.type}", "train in bf16 or fp32")
         if config.zero == 3:
             with quietly():
-                settings = _engine_config(config, pipelined=False)
+                settings = _engine_config(config, self.mesh)
                 self._partitioned = Partitioned(manifest.parameters, self.mesh, self._grid, settings)
         return self._partitioned or Store()
 
@@ -64,7 +68,7 @@ class Adapter:
         scheduler: Any,
         gradients: Gradients,
     ) -> None:
-        experts, settings = Experts(module, self.mesh), _engine_config(config, pipelined=bool(self._pipeline))
+        experts, settings = Experts(module, self.mesh), _engine_config(config, self.mesh)
         if scheduler is None and "scheduler" in config.values:
             scheduler = _scheduler_from(config.values["scheduler"], optimizer)
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -76,8 +80,9 @@ class Adapter:
         if settings["zero_optimization"]["stage"]:
             optimizer.state.clear()  # Adagrad has made it for whole parameters, and ZeRO makes its own.
             scheduler = experts.regroup(optimizer, scheduler, module)
+        tied = tied_groups(module, manifest, self.mesh)
         if self._pipeline:
-            self._pipeline.adopt(module, tied_groups(module, manifest, self.mesh))
+            self._pipeline.adopt(module, tied)
         if self._partitioned:
             self._partitioned.expose(module)
         with quietly():
@@ -90,6 +95,10 @@ class Adapter:
             )
         if self._partitioned:
             self._partitioned.connect(self.engine.optimizer)
+            order_on_device(self.engine.optimizer)
+        equalize_after_updates(self.engine, module, tied, self.mesh)
+        if config.sums_wider and config.zero < 2:
+            sum_in_fp32(self.engine.optimizer)
         if self.engine.zero_optimization_stage() in (1, 2) and self.mesh.dp.size == 1:
             leave_in_place(self.engine.optimizer)
         if self.engine.zero_optimization():
@@ -156,18 +165,26 @@ def _scheduler_from(section: Mapping[str, Any], optimizer: Any) -> Any:
         raise DsccError(f"the config's scheduler.params do not suit {section['type']}: {error}") from error
 
 
-def _engine_config(config: Resolved, *, pipelined: bool) -> dict[str, Any]:
+def _engine_config(config: Resolved, mesh: Mesh) -> dict[str, Any]:
     values = {key: value for key, value in config.values.items() if key not in ("optimizer", "scheduler")}
     zero = dict(values["zero_optimization"])
     if config.dtype != "float32":
         # At ZeRO-0, its bf16 wrapper takes a hidden optimizer step when it starts, and its fp16 one has its own norm.
         zero["stage"] = max(config.zero, 1)
     # The default bucket is allocated in full, 2 GB in fp32, on every step.
-    zero.setdefault("reduce_bucket_size", BUCKET)
+    zero.setdefault("reduce_bucket_size", default_bucket(mesh.dp.size))
+    if mesh.device.type != "cpu":
+        # ZeRO-1 and 2 would lay the parameters end to end, and a GPU's fastest products need aligned weights.
+        zero.setdefault("parameter_alignment", True)
+    if config.zero < 2:
+        values["data_types"] = values.get("data_types", {}) | {"grad_accum_dtype": None}  # See `sum_in_fp32`.
+    # Its meter of samples a second would wait for the device twice for each micro-batch.
+    timers = values.get("timers", {})
+    values["timers"] = timers | {"throughput": {"synchronized": False} | timers.get("throughput", {})}
     if config.zero == 3:
         # It would copy each gradient into a bucket, and then out of it to interleave the ranks' parts.
         zero.setdefault("contiguous_gradients", not zero.get("reduce_scatter", True))
-    if pipelined:
+    if mesh.plan.pp > 1:
         # Tied gradients are summed across stages before they are reduced, so nothing may reduce them earlier.
         zero["overlap_comm"] = False
         # Splitting activations over the tensor-parallel ranks for the trip hangs when their shapes change.

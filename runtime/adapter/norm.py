@@ -38,6 +38,7 @@ def measure_partitions(engine: Any, gradients: Gradients) -> None:
     pieces = _of_stage_3 if engine.zero_optimization_partition_weights() else _of_stages_1_and_2
 
     def scaled_norm() -> Tensor:
+        """On the host, where ZeRO can branch on it without a wait, and scale gradients on either side by it."""
         scale, scaler = float(zero.loss_scale), zero.loss_scaler
         may_overflow = engine.fp16_enabled() and not (scaler.dynamic and scale <= scaler.min_scale)
         return gradients.measure(pieces(zero), scale=scale, may_overflow=may_overflow) * scale
@@ -62,8 +63,13 @@ def _of_stages_1_and_2(zero: Any) -> Iterator[Piece]:
 
 
 def _of_stage_3(zero: Any) -> Iterator[Piece]:
-    for parameter in (parameter for group in zero.fp16_groups for parameter in group):
-        values, _ = zero._get_fp32_grad_state_partition(parameter, release_swap_buffers=False)
-        start = len(values) * parameter.ds_zero_partition_rank
-        if start < parameter.ds_numel:  # What lies beyond is padding.
-            yield Piece(parameter, start, values[: parameter.ds_numel - start])
+    """DeepSpeed's own accessor would wait for the device once for each parameter."""
+    for group, parameters in enumerate(zero.fp16_groups):
+        if zero.offload_optimizer:
+            partitions = zero.fp32_partitioned_groups_flat[group].grad.split([x.partition_numel() for x in parameters])
+        else:
+            partitions = zero.averaged_gradients[group]
+        for parameter, values in zip(parameters, partitions, strict=True):
+            start = len(values) * parameter.ds_zero_partition_rank
+            if start < parameter.ds_numel:  # What lies beyond is padding.
+                yield Piece(parameter, start, values[: parameter.ds_numel - start])

@@ -43,7 +43,7 @@ class Pipeline(PipelineModule):  # type: ignore[misc]
         tied = [(weight, group) for weight, group in self._tied if weight.requires_grad]
         for weight, _ in tied:
             if weight.grad is None:  # DeepSpeed would skip the all-reduce that the other stages wait in.
-                weight.grad = torch.zeros_like(weight)
+                weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
         return tied
 
 

@@ -34,13 +34,10 @@ def leave_in_place(zero: Any) -> None:
 def move_directly(zero: Any, parameters: Iterable[Any], group: Group, device: torch.device) -> None:
     """Has ZeRO-3 move large tensors one by one, from and to where they lie. `parameters` include the frozen ones."""
     zero._prepare_fp32_grad_for_sub_group = partial(_unflattened, zero, zero._prepare_fp32_grad_for_sub_group)
-    if group.size == 1:
-        setattr(zero, _SCATTER, lambda parameters, _: [parameter.grad.view(-1) for parameter in parameters])
-    else:
-        transfers = _Transfers(group, device, dist.get_backend(group.processes) == dist.Backend.GLOO)
-        setattr(zero, _SCATTER, partial(transfers.scatter, getattr(zero, _SCATTER)))
-        for parameter in parameters:
-            parameter.all_gather_coalesced = partial(transfers.gather, parameter.all_gather_coalesced)
+    transfers = _Transfers(group, device)
+    setattr(zero, _SCATTER, partial(transfers.scatter, getattr(zero, _SCATTER)))
+    for parameter in parameters:
+        parameter.all_gather_coalesced = partial(transfers.gather, parameter.all_gather_coalesced)
 
 
 def _unflattened(zero: Any, prepare: Callable[[int], None], sub_group: int) -> None:
@@ -63,8 +60,11 @@ class _Pending:
 class _Transfers:
     group: Group
     device: torch.device
-    gloo: bool
-    """Its all-gather goes through a copy of the result, and its reduce-scatter is an all-reduce of a copy."""
+
+    @property
+    def on_cpu(self) -> bool:
+        """There, gloo's all-gather goes through a copy of the result, and its reduce-scatter all-reduces a copy."""
+        return self.device.type == "cpu"
 
     def gather(self, together: Callable[..., Any], parameters: Iterable[Any], **options: Any) -> Any:
         large, small = self._by_size(sorted(parameters, key=lambda parameter: parameter.ds_id))
@@ -73,20 +73,25 @@ class _Transfers:
 
     def scatter(self, together: Callable[..., list[Tensor]], parameters: list[Any], dtype: torch.dtype) -> list[Tensor]:
         """This rank's part of each parameter's mean gradient. The ranks exchange them in `dtype`."""
+        if self.group.size == 1:
+            return [parameter.grad.view(-1) for parameter in parameters]
         large, small = self._by_size(parameters)
         parts = dict(zip(small, together(small, dtype) if small else (), strict=True))
         for parameter in large:
-            parts[parameter] = self._mean(parameter.grad.to(dtype)) if self.gloo else together([parameter], dtype)[0]
+            parts[parameter] = self._mean(parameter.grad.to(dtype)) if self.on_cpu else together([parameter], dtype)[0]
         return [parts[parameter] for parameter in parameters]
 
     def _by_size(self, parameters: list[Any]) -> tuple[list[Any], list[Any]]:
-        least = least_alone(accelerator=self.device.type != "cpu")
+        # For a lone replica, DeepSpeed would wait for the device in the place of each gather.
+        least = least_alone(accelerator=not self.on_cpu) if self.group.size > 1 else 0
         return [p for p in parameters if p.ds_numel >= least], [p for p in parameters if p.ds_numel < least]
 
     def _gather_alone(self, parameter: Any) -> Any:
-        mine, processes = parameter.ds_tensor.to(self.device), self.group.processes
-        whole = mine.new_empty(self.group.size, len(mine))
-        if self.gloo:
+        mine, processes = parameter.ds_tensor.detach().to(self.device, non_blocking=True), self.group.processes
+        whole = mine.new_empty(self.group.size, len(mine)) if self.group.size > 1 else mine
+        if self.group.size == 1:
+            works = []
+        elif self.on_cpu:
             whole[self.group.rank] = mine
             works = [dist.broadcast(x, group_src=rank, group=processes, async_op=True) for rank, x in enumerate(whole)]
         else:
