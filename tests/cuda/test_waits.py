@@ -1,0 +1,70 @@
+"""How often the host waits for the device in a step. Meanwhile it queues nothing, and the device then runs dry."""
+
+from collections import Counter
+from functools import partial
+
+import pytest
+
+import dscc
+from tests.cuda_standin import host_syncs
+from tests.harness import compiled, run_ranks, sgd_config, share, tokens
+from tests.models import routed
+from tests.models.tiny import LM, MLP, Attention
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("standin")]
+
+MICRO_BATCHES = 4
+
+
+def third_step(build, plan, options):
+    """By then DeepSpeed has recorded its order of parameters, and started its timers."""
+    program = compiled(build, plan, **options)
+    rows, some_stay_whole = 2 * MICRO_BATCHES * program.plan.world, {"stage3_param_persistence_threshold": 99}
+    engine = dscc.initialize(program, config=sgd_config(rows, zero_optimization=some_stay_whole))
+    for _ in range(3):
+        before = host_syncs()
+        engine.train_batch(share(engine, tokens(rows)))
+    return host_syncs() - before
+
+
+def waits(build, plan, **options):
+    return max(run_ranks(partial(third_step, build, plan, options), dscc.Plan.parse(plan).world), key=Counter.total)
+
+
+@pytest.mark.parametrize("replicas", ["dp1", "dp2"])
+def test_zero3_waits_no_more_than_zero1(replicas):
+    build = partial(LM, attention=Attention, mlp=MLP)
+    first, third = (waits(build, f"{replicas}zero{stage}") for stage in (1, 3))
+    assert third.total() <= first.total(), (first, third)
+    assert not first["synchronize"]
+
+
+def mixtral(depth):
+    return routed.mixtral(num_hidden_layers=depth)
+
+
+def new_experts(schedule):
+    schedule.replace_moe("mlp", experts=4, top_k=2)
+
+
+class ByMask(routed.Masked):
+    def __init__(self):
+        super().__init__(top_k=1)
+
+
+@pytest.mark.parametrize(
+    ("build", "plan", "options", "most"),
+    [
+        (mixtral, "ep2", {}, 1),
+        (mixtral, "tp1", {}, 1),
+        (mixtral, "ep2", {"dtype": "bf16"}, 1),
+        (mixtral, "tp1", {"dtype": "bf16"}, 0),
+        (partial(routed.lm, routed.SkipsIdle), "ep2", {}, 1),
+        (partial(routed.lm, ByMask), "tp1", {}, 1),
+        (LM, "tp1", {"schedule": new_experts}, 1),
+    ],
+    ids=["stacked ep2", "stacked", "bf16 ep2", "bf16", "where ep2", "masks", "new"],
+)
+def test_an_expert_layer_waits_once_at_most(build, plan, options, most):
+    one, two = (waits(partial(build, depth), plan, **options) for depth in (1, 2))
+    assert two.total() - one.total() <= most * MICRO_BATCHES, two - one
