@@ -24,10 +24,15 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
     """On other GPUs and dtypes, `grouped_mm` is a loop too, which waits for `ends` in each call and in backward."""
-    if not (x.is_cuda and x.dtype is torch.bfloat16 and len(x)):
+    if not (x.is_cuda and x.dtype is torch.bfloat16 and x.size(0) > 0):
         return False
     rows_align = all(size * x.itemsize % ALIGNMENT == 0 for size in weight.shape[1:])
-    return rows_align and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    return rows_align and _is_hopper_or_blackwell(x.device)
+
+
+@torch.compiler.assume_constant_result
+def _is_hopper_or_blackwell(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _aligned(x: Tensor) -> Tensor:

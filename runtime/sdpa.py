@@ -18,12 +18,10 @@ _ALIGNMENT = 8
 
 
 def suits_flash(
-    dtype: torch.dtype | None, width: int, value_width: int, *, masked: bool, capability: tuple[int, int] = (9, 0)
+    dtype: torch.dtype | None, width: int, value_width: int, *, masked: bool, widest: int = _FLASH_WIDTH
 ) -> bool:
     """A causal mask between equal lengths does not count as `masked`."""
-    widest = _FLASH_WIDTH if capability in _LARGE_GPUS else _FLASH_WIDTH_ON_SMALL_GPUS
-    is_narrow = dtype in (torch.bfloat16, torch.float16)
-    return is_narrow and not masked and capability >= (8, 0) and width == value_width <= widest
+    return dtype in (torch.bfloat16, torch.float16) and not masked and width == value_width and width <= widest
 
 
 def scaled_dot_product_attention(
@@ -44,9 +42,7 @@ def scaled_dot_product_attention(
         )
     width, value_width = query.size(-1), value.size(-1)
     masked = attn_mask is not None or (is_causal and query.size(-2) != key.size(-2))
-    capability = torch.cuda.get_device_capability(query.device)
-    suits = suits_flash(query.dtype, width, value_width, masked=masked, capability=capability)
-    if not (suits and torch.backends.cuda.flash_sdp_enabled()):
+    if not suits_flash(query.dtype, width, value_width, masked=masked, widest=_widest_flash_head(query.device)):
         if enable_gqa:
             key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
         scale, enable_gqa = 1 / math.sqrt(width) if scale is None else scale, False
@@ -57,6 +53,14 @@ def scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
     return result if result.size(-1) == value_width else result[..., :value_width]
+
+
+@torch.compiler.assume_constant_result  # Dynamo would end its graph at each of these questions.
+def _widest_flash_head(device: torch.device) -> int:
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (8, 0) or not torch.backends.cuda.flash_sdp_enabled():
+        return 0
+    return _FLASH_WIDTH if capability in _LARGE_GPUS else _FLASH_WIDTH_ON_SMALL_GPUS
 
 
 def _padded(x: Tensor) -> Tensor:

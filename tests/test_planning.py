@@ -25,7 +25,8 @@ from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import parse_bytes, profiles, read_device
 from dscc.schedules.planner import Fixed, Planner
 from dscc.schedules.prediction import Job, timeline
-from tests.harness import run_ranks
+from tests.harness import run_ranks, tokens
+from tests.models import tiny
 from tests.test_cli import TESTS, TINY, dscc  # noqa: F401
 
 # ruff: noqa: F811
@@ -292,3 +293,14 @@ def test_names_stay_text_in_a_page_that_needs_no_other_file(dscc, tmp_path):
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     assert f"<code>{escape(name)}.weight</code>" in shown and "<img" not in shown
     assert shown.count('class="pass ') == 2 * (2 * 4 + 1)
+
+
+@pytest.mark.parametrize(("dtype", "repeated"), [("float32", True), ("bfloat16", False)])
+def test_keys_that_a_gpus_kernel_needs_repeated_are_counted(dtype, repeated):
+    def kept(key_heads):
+        build = partial(tiny.LM, attention=partial(tiny.Attention, 4, key_heads))
+        schedule = api.create_schedule(build, example=tokens(2), dtype=dtype)
+        planner = Planner(schedule, Job(read_device("h100"), dtype, batch=8, length=64), Fixed(8))
+        return planner.ledger(Plan()).stages([], Recompute.NONE)[0].kept[-1]
+
+    assert (kept(1) == kept(4)) == repeated

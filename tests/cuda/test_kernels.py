@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dscc
 from dscc.runtime.matmul import add_matmul
+from dscc.runtime.ops import grouped_linear
 from dscc.runtime.sdpa import scaled_dot_product_attention
 from tests import harness
 from tests.harness import compiled, noisy, run_program, run_ranks, sgd_config, share, tokens
@@ -56,6 +57,20 @@ def key_heads_kept(dtype):
 
 def test_keys_are_not_repeated_for_the_kernel_that_takes_groups():
     assert run_ranks(partial(key_heads_kept, torch.bfloat16), 1) == [2]
+
+
+def traced_in_one_graph():
+    """The shapes that the ops give, which choose their kernels by the device."""
+    query, key = (torch.randn(1, heads, 8, 6, device="cuda") for heads in (4, 2))
+    attention = torch.compile(scaled_dot_product_attention, backend="eager", fullgraph=True, dynamic=True)
+    rows, weight = (torch.randn(sizes, dtype=torch.bfloat16, device="cuda") for sizes in ((5, 8), (2, 16, 8)))
+    experts = torch.compile(grouped_linear, backend="eager", fullgraph=True, dynamic=True)
+    ends = torch.tensor([2, 5], dtype=torch.int32, device="cuda")
+    return attention(query, key, key, is_causal=True, enable_gqa=True).shape, experts(rows, weight, ends).shape
+
+
+def test_choosing_a_kernel_does_not_end_a_graph_of_torch_compile():
+    assert run_ranks(traced_in_one_graph, 1) == [((1, 4, 8, 6), (5, 16))]
 
 
 def with_fused_kernels(job, program):
