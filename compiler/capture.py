@@ -1,8 +1,10 @@
 """A model, run once on fake tensors, as a graph from its batch to its loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import sympy
@@ -11,36 +13,61 @@ from torch import Tensor, nn
 
 from dscc.compiler import fake
 from dscc.compiler.aliasing import LoopOverSize, Owner, Untraceable
+from dscc.compiler.autocast import autocast_on
 from dscc.compiler.blocks import Blocks
 from dscc.compiler.calling import Batch, LossFunction, Returning, loss_of
 from dscc.compiler.collector import uncollected
+from dscc.compiler.counts import count_integers
 from dscc.compiler.dataflow import is_opaque, remove_dead
+from dscc.compiler.device_kernels import loaded_packages, named_packages
 from dscc.compiler.effects import read_before_writing, run_watched
 from dscc.compiler.emptiness import ALTERNATING, EMPTY, FULL, SkipsMore, TestsEmptiness
 from dscc.compiler.enclosing import lift_modes
 from dscc.compiler.frames import user_line
 from dscc.compiler.ir import ROWS, Info, Stored, Trace, annotate, info
-from dscc.compiler.opaque import Leaks
+from dscc.compiler.opaque import Leaks, try_function
 from dscc.compiler.outputs import record_outputs
+from dscc.compiler.portable import Run, device_use
 from dscc.compiler.recorder import Recorder
+from dscc.compiler.references import References
 from dscc.compiler.sizes import named_trace
 from dscc.compiler.skeleton import weightless_copy
 from dscc.compiler.snapshot import Snapshot
 from dscc.runtime.block import Block
+from dscc.runtime.device import local_device
+from dscc.runtime.device_kernels import Kernel
 from dscc.runtime.errors import DsccError
 from dscc.runtime.expert_parallel import OwnDispatch
 
+_UNTRACEABLE = (Untraceable, *fake.DATA_DEPENDENT)
 _WAY_OUT = "use torch.where or clamp(min=1), keep state in buffers, and move checks or logging into a submodule"
 _IF_IT_RAISES = "check that it runs on the example in plain PyTorch; TorchScript and autograd.grad cannot be traced"
 
 
 @uncollected()
-def capture(model: nn.Module, example: Batch, *, loss: LossFunction | None, dtype: torch.dtype) -> tuple[Trace, Trace]:
+def capture(
+    model: nn.Module, example: Batch, *, loss: LossFunction | None, dtype: torch.dtype, device: str | None = None
+) -> tuple[Trace, Trace]:
     """The graphs for training and for evaluation, with every size of `example` above 1 left free.
 
-    The model is as it was afterwards.
+    They are the model on a type of `device`: by default this machine's, or a GPU if the model runs nowhere else. The
+    model is as it was afterwards.
     """
-    attempt = _Attempt({path: layer.remark for path, layer in sealed_layers(model).items()})
+    target = device or local_device().type
+    try:
+        return _capture_conceding(model, example, loss, dtype, _Attempt(target, any_error=target == "cuda"))
+    except DsccError as refusal:
+        raised = refusal.__cause__ is not None and not isinstance(refusal.__cause__, _UNTRACEABLE)
+        if raised and device is None and target == "cpu":
+            with suppress(DsccError):
+                return _capture_conceding(model, example, loss, dtype, _Attempt("cuda"))
+        raise
+
+
+def _capture_conceding(
+    model: nn.Module, example: Batch, loss: LossFunction | None, dtype: torch.dtype, attempt: "_Attempt"
+) -> tuple[Trace, Trace]:
+    attempt.opaque = {path: layer.remark for path, layer in sealed_layers(model).items()}
     while True:
         try:
             return _capture_with(model, example, loss, dtype, attempt)
@@ -69,6 +96,9 @@ class _Selections(Enum):
 class _Attempt:
     """What capture has given up so far."""
 
+    device: str
+    any_error: bool = False
+    """Whether a module that raises may run its own code. A CUDA kernel refuses fake tensors in its own way."""
     opaque: dict[str, str] = field(default_factory=dict)
     """The modules that run their own code, each with the note that says why."""
     unroll: bool = False
@@ -90,11 +120,12 @@ class _Attempt:
         if isinstance(error, Leaks) and isinstance(self.cause, LoopOverSize):
             self.opaque, self.unroll = {}, True
             return True
-        if isinstance(error, (Untraceable, *fake.DATA_DEPENDENT)):
+        if isinstance(error, _UNTRACEABLE):
             return self._make_opaque(model, error)
-        # A library such as NumPy takes no symbolic size.
-        retry, self.fix_sizes = not self.fix_sizes and "Sym" in str(error), True
-        return retry
+        if not self.fix_sizes and "Sym" in str(error):  # A library such as NumPy takes no symbolic size.
+            self.fix_sizes = True
+            return True
+        return self.any_error and self._make_opaque(model, error)
 
     def _make_opaque(self, model: nn.Module, error: Exception) -> bool:
         """Choose the innermost module that is not opaque yet, with all others of its class."""
@@ -116,9 +147,15 @@ def _capture_with(
 ) -> tuple[Trace, Trace]:
     world, opaque = fake.FakeWorld(), {path: weightless_copy(model.get_submodule(path)) for path in attempt.opaque}
     shapes, sizes = _free_shapes(world, example, only_rows=attempt.fix_sizes)
+    # Code for calls is compiled on a rank, inside the caller's autocast, and is never saved.
+    for_calls = isinstance(loss, Returning)
+    autocast = autocast_on(attempt.device) if for_calls else None
+    references = References(model.modules(), [loss.loss if isinstance(loss, Returning) else loss])
 
-    def record(training: bool, answers: Sequence[bool]) -> Recorder:
-        recorder, before = Recorder(world, dtype, answers), Snapshot(model)
+    def record(device: str, training: bool, answers: Sequence[bool]) -> Recorder:
+        recorder, before = Recorder(world, dtype, device, answers), Snapshot(model)
+        if device == local_device().type == "cuda":
+            recorder.try_on_gpu = partial(try_function, recorder)
         batch = {key: recorder.add_input(key, shapes[key], tensor.dtype) for key, tensor in example.items()}
 
         def run() -> Tensor:
@@ -131,32 +168,48 @@ def _capture_with(
             if not (training and model.training):  # A model in training mode may keep some parts in evaluation.
                 model.train(training)
             blocks = Blocks(recorder, opaque, unroll=attempt.unroll)
-            with blocks.following(model), torch.enable_grad(), recorder.recording():
+            # Where a kernel only makes the model faster, the other device's run has the slow form.
+            recording = recorder.recording(references, kernels=device == attempt.device, autocast=autocast)
+            with blocks.following(model), torch.enable_grad(), recording:
                 result = run_watched(recorder, blocks, model, run)
             annotate(recorder.graph.output(result), Info())
         finally:
             before.restore()
         return recorder
 
-    def trace(*, training: bool) -> Trace:
+    def trace(device: str, *, training: bool) -> Run:
         answered = attempt.selections is _Selections.ANSWERED
-        recorder = record(training, FULL if answered else ())
-        for other in (record(training, answers) for answers in (EMPTY, ALTERNATING) if answered):
+        recorder = record(device, training, FULL if answered else ())
+        for other in (record(device, training, answers) for answers in (EMPTY, ALTERNATING) if answered):
             recorder.emptiness.require_harmless(recorder.graph, other.emptiness, other.graph)
+        count_integers(recorder.graph)
         remove_dead(recorder.graph)
         lift_modes(recorder.graph)
         read_before_writing(recorder.graph)
         traced = named_trace(recorder, sizes, type(model).__name__, training=training)
         for node in filter(is_opaque, traced.graph.nodes):
-            function = f"{node.target.__name__} stays one op, as it has its own backward ({info(node).line})"
-            traced.note(attempt.opaque[info(node).path] if node.target is Block.call_original else function)
-        return traced
+            if node.target is Block.call_original:
+                traced.note(attempt.opaque[info(node).path])
+            elif not issubclass(node.target.function, Kernel):
+                traced.note(f"{node.target.__name__} stays one op, as it has its own backward ({info(node).line})")
+        return Run(traced, recorder)
 
-    return trace(training=True), trace(training=False)
+    def both_modes(device: str) -> tuple[Run, Run]:
+        return trace(device, training=True), trace(device, training=False)
+
+    training, evaluation = runs = both_modes(attempt.device)
+    spared = named_packages(references) - (loaded_packages() if attempt.device == "cuda" else set())
+    use = replace(device_use(runs, None if for_calls else both_modes), spared=tuple(sorted(spared)))
+    training.trace.device = evaluation.trace.device = use
+    return training.trace, evaluation.trace
 
 
 def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, Untraceable) else "forward branches on a tensor's value"
+    if isinstance(error, fake.DATA_DEPENDENT):
+        return "forward branches on a tensor's value"
+    return (
+        str(error) if isinstance(error, Untraceable) else f"on tensors without memory it raises {type(error).__name__}"
+    )
 
 
 def _free_shapes(
@@ -207,7 +260,7 @@ def _lend_fakes(recorder: Recorder, model: nn.Module) -> None:
 
 def _explain(error: Exception, model: nn.Module) -> DsccError:
     where = next((call.path for call in reversed(getattr(error, "scope", ()))), type(model).__name__)
-    if isinstance(error, (Untraceable, *fake.DATA_DEPENDENT)):
+    if isinstance(error, _UNTRACEABLE):
         return DsccError(f"cannot trace {where}: {_cause(error)}", user_line(error), _WAY_OUT)
     message = f"{where} raised {type(error).__name__} while it was traced: {str(error).strip()[:500]}"
     return DsccError(message, user_line(error), _IF_IT_RAISES)

@@ -1,13 +1,16 @@
 """Tensors with symbolic sizes and no memory. The private parts of torch that capture needs are all named here."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from functools import cache, partial
+from types import FrameType
+from typing import Any, Self
 from unittest.mock import patch
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._export.utils import _compiling_state_context
@@ -29,6 +32,7 @@ DATA_DEPENDENT = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputEx
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
+_AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
 # Their shape functions ask about strides, which says nothing of the sizes that the graph is valid for.
 _ASK_OF_STRIDES = {aten.view, aten.reshape, aten.contiguous, aten.clone, aten.to, aten.scaled_dot_product_attention}
 
@@ -110,7 +114,7 @@ class FakeWorld:
             _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             _compiling_state_context(),
             enable_python_dispatcher(),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            whole_ops(),
             self._mode,
             _SymbolicIndexing(),
             patch("builtins.len", _length),
@@ -216,6 +220,66 @@ def is_fake(tensor: object) -> bool:
 def on_real_tensors() -> Iterator[None]:
     with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
         yield
+
+
+@contextmanager
+def answering_for_devices(answer: Callable[[torch.Tensor, FrameType], torch.device | None]) -> Iterator[None]:
+    """`answer(tensor, caller)` may give a fake tensor's `device`, which no function mode is asked for."""
+    real: Any = fake_tensor.FakeTensor.device
+
+    def device(tensor: torch.Tensor) -> Any:
+        return answer(tensor, sys._getframe(1)) or real.__get__(tensor)
+
+    with patch.object(fake_tensor.FakeTensor, "device", property(device)):
+        yield
+
+
+def whole_ops() -> AbstractContextManager[Any]:
+    """A dispatch mode sees composite ops, which autograd would take apart."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def present_dispatch() -> Callable[[], AbstractContextManager[Any]]:
+    """Makes contexts in which ops are dispatched as they are now: through autograd, if that is on."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return partial(torch._C._ForceDispatchKeyGuard, *keys)
+
+
+@cache
+def is_composite(op: Any) -> bool:
+    return _has_kernel(op, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def has_autocast(op: Any, device: str) -> bool:
+    return _has_kernel(op, _AUTOCAST_KEYS[device])
+
+
+def run_autocast_kernel(op: Any, device: str, args: Any, kwargs: Any) -> None:
+    with on_real_tensors(), no_python_dispatcher(), whole_ops():
+        op._op_dk(_AUTOCAST_KEYS[device], *args, **kwargs)
+
+
+def _has_kernel(op: Any, key: Any) -> bool:
+    return op.namespace != "prim" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+class Claiming(torch.Tensor):
+    """A tensor without values, whose `__torch_dispatch__` is asked for its device."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def with_dtype(cls, dtype: torch.dtype) -> Self:
+        return torch.Tensor._make_subclass(cls, torch.empty((), dtype=dtype, device="meta"), dispatch_device=True)
+
+
+def on_meta(value: Any) -> Any:
+    """A tensor on the meta device, or a number, with the example's sizes. One that depends on values is 2."""
+    if isinstance(value, torch.Tensor):
+        return torch.empty([*map(on_meta, value.shape)], dtype=value.dtype, device="meta")
+    if isinstance(value, SYMBOLIC):
+        return 2 if value.node.hint is None else value.node.hint
+    return value
 
 
 def floor_divided(size: Any, divisor: int) -> Any:

@@ -1,5 +1,6 @@
 """Finds the user's own line in a traceback."""
 
+import linecache
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -23,9 +24,13 @@ def is_user_file(path: str) -> bool:
     if path.startswith("<"):
         return False
     file = Path(path).resolve()
-    if any(file.is_relative_to(library) for library in _LIBRARIES):
-        return False
-    return is_installed(file) or not file.is_relative_to(_STANDARD_LIBRARY)
+    return not is_library_file(path) and (is_installed(file) or not file.is_relative_to(_STANDARD_LIBRARY))
+
+
+@cache
+def is_library_file(path: str) -> bool:
+    """Whether `path` is torch's or dscc's. Code that was typed at a prompt has no file, and is the user's."""
+    return not path.startswith("<") and any(Path(path).resolve().is_relative_to(x) for x in _LIBRARIES)
 
 
 def is_installed(file: Path) -> bool:
@@ -42,6 +47,10 @@ def user_line(error: BaseException) -> str | None:
 def cite(path: str, number: int | None, text: str | None) -> str:
     """A source line as errors show it."""
     return f"{Path(path).name}:{number}   {(text or '').strip()}".rstrip()
+
+
+def cite_line(path: str, number: int) -> str:
+    return cite(path, number, linecache.getline(path, number))
 
 
 @contextmanager

@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from dscc.compiler import fake
+from dscc.compiler.counts import count_integers
 from dscc.compiler.dataflow import remove_dead
 from dscc.compiler.frames import blamed
 from dscc.compiler.ir import Info, Trace, annotate, arguments, aten, info, substitute, symbols
+from dscc.compiler.portable import Run, device_use
 from dscc.compiler.recorder import Recorder
+from dscc.compiler.references import References
 from dscc.compiler.sizes import named_trace
 from dscc.runtime.errors import DsccError
 
@@ -25,24 +28,31 @@ def trace_function(function: Callable[..., Any], inputs: Sequence[Info], host: T
     if not set(wanted) <= host.hints.keys():
         raise DsccError(f"cannot trace {name} on a tensor whose size depends on the data")
     sizes = {symbol.name: world.free_size(symbol.name, host.hints[symbol]) for symbol in wanted}
-    recorder = Recorder(world, max((x.dtype for x in inputs if x.dtype), key=lambda dtype: dtype.is_floating_point))
-    tensors = []
-    for index, record in enumerate(inputs):
-        assert record.dtype is not None
-        shape = [eval(fake.python_text(sympy.sympify(size)), {"math": math}, sizes) for size in record.shape]
-        tensors.append(
-            recorder.add_input(str(index), shape, record.dtype).requires_grad_(record.dtype.is_floating_point)
-        )
-    with blamed(f"trace {name}"), recorder.recording():
-        result = function(*tensors)
-        if not isinstance(result, Tensor):
-            raise DsccError(f"{name} must return one tensor, not a {type(result).__name__}")
-        annotate(recorder.graph.output(recorder.node(result)), Info())
-    for dropout in [] if host.training else recorder.graph.find_nodes(op="call_function", target=aten.dropout.default):
-        substitute(dropout, arguments(dropout)[0])
-    remove_dead(recorder.graph)
+    shapes = [[eval(fake.python_text(sympy.sympify(size)), {"math": math}, sizes) for size in x.shape] for x in inputs]
     examples = {fake.expression(sizes[symbol.name]): (symbol.name, host.hints[symbol]) for symbol in wanted}
-    return named_trace(recorder, examples, name, training=host.training)
+    dtype = max((x.dtype for x in inputs if x.dtype), key=lambda dtype: dtype.is_floating_point)
+    references = References([], [function])
+
+    def trace_for(device: str) -> list[Run]:
+        recorder, tensors = Recorder(world, dtype, device), []
+        for index, (record, dims) in enumerate(zip(inputs, shapes, strict=True)):
+            assert record.dtype is not None
+            tensor = recorder.add_input(str(index), dims, record.dtype)
+            tensors.append(tensor.requires_grad_(record.dtype.is_floating_point))
+        with blamed(f"trace {name}"), recorder.recording(references, kernels=device == host.device.type):
+            result = function(*tensors)
+            if not isinstance(result, Tensor):
+                raise DsccError(f"{name} must return one tensor, not a {type(result).__name__}")
+            annotate(recorder.graph.output(recorder.node(result)), Info())
+        dropouts = recorder.graph.find_nodes(op="call_function", target=aten.dropout.default)
+        for dropout in [] if host.training else dropouts:
+            substitute(dropout, arguments(dropout)[0])
+        count_integers(recorder.graph)
+        remove_dead(recorder.graph)
+        return [Run(named_trace(recorder, examples, name, training=host.training), recorder)]
+
+    runs = trace_for(host.device.type)
+    return replace(runs[0].trace, device=device_use(runs, trace_for))
 
 
 def splice(host: Trace, before: Node, function: Callable[..., Any], inputs: Sequence[Node]) -> Node:
@@ -55,5 +65,6 @@ def splice(host: Trace, before: Node, function: Callable[..., Any], inputs: Sequ
                 copy = host.graph.node_copy(node, copies.__getitem__)
                 copies[node] = annotate(copy, replace(info(node), scope=info(before).scope, serial=None))
     host.stored = host.stored | traced.stored
+    host.device = host.device.joined(traced.device)
     host.guards = tuple(dict.fromkeys((*host.guards, *traced.guards)))
     return copies[traced.loss]

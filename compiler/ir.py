@@ -18,6 +18,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from dscc.runtime.device_use import DeviceUse
 from dscc.runtime.layout import Deal
 
 aten: Any = torch.ops.aten
@@ -137,13 +138,15 @@ class Stored:
 
 @dataclass(frozen=True)
 class Opaque:
-    """The target of a node that calls the original code: a custom `autograd.Function`."""
+    """The target of a node that calls the original code: a custom `autograd.Function`, or what applies alike."""
 
-    function: type[torch.autograd.Function]
+    function: Any
+    name: str = ""
+    """What the model calls it, if `function` is one of dscc's that stands for that."""
 
     @property
     def __name__(self) -> str:
-        return self.function.__name__
+        return self.name or str(self.function.__name__)
 
     def __call__(self, *args: Any) -> Any:
         return self.function.apply(*args)
@@ -178,6 +181,7 @@ class Trace:
     """What to expect of sizes that depend on values."""
     notes: list[str] = field(default_factory=list)
     """What the user should know of the result."""
+    device: DeviceUse = field(default_factory=DeviceUse)
 
     @property
     def loss(self) -> Node:

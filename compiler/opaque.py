@@ -14,10 +14,13 @@ from torch.func import functional_call
 
 from dscc.compiler import fake
 from dscc.compiler.aliasing import Untraceable
+from dscc.compiler.autocast import only_autocast
+from dscc.compiler.disguise import CPU, Disguise
 from dscc.compiler.ir import symbols
 from dscc.compiler.recorder import Recorder
 from dscc.compiler.snapshot import Snapshot
 from dscc.runtime.block import lent_tensors
+from dscc.runtime.device import local_device
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, *fake.SYMBOLIC)
 Sizes = dict[sympy.Symbol, int]
@@ -38,6 +41,26 @@ class _Sample:
 def call_opaque(recorder: Recorder, module: nn.Module, pristine: nn.Module, args: Any, kwargs: Any) -> Any:
     """Record a call of the original code of `module`, of which `pristine` is a copy without weights."""
     inputs = args, kwargs, lent_tensors(module)
+    results, first = _learn(recorder, pristine, inputs, training=module.training)
+    tensors = [x for x in results if x is not None]
+    recorder.record_original(inputs, tensors, training=module.training, random=first.random)
+    return fake.unflatten(results, first.structure)
+
+
+def try_function(recorder: Recorder, function: Any, args: Any) -> Any:
+    """Fake tensors like the results of an `autograd.Function` whose own code takes none."""
+    results, first = _learn(recorder, _Applying(function), (args, {}, {}), training=True)
+    return fake.unflatten(results, first.structure)
+
+
+class _Applying(nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.forward = function.apply
+
+
+def _learn(recorder: Recorder, pristine: nn.Module, inputs: Any, *, training: bool) -> tuple[list[Any], _Sample]:
+    """A fake tensor for each result of a call on `inputs`, and the run at the example's sizes."""
     leaves, structure = fake.flatten(inputs)
     if not all(isinstance(leaf, (Tensor, *_CONSTANTS)) for leaf in leaves) or not _is_plain(inputs):
         raise Leaks("it cannot be traced, and takes arguments that are neither tensors nor constants")
@@ -50,13 +73,21 @@ def call_opaque(recorder: Recorder, module: nn.Module, pristine: nn.Module, args
         for x in leaves
     ]
     constants = [fake.expression(leaf) for leaf in leaves]
+    questions, autocast = recorder.questions, recorder.autocast
+    # Only a GPU can run the kernels that the code may call there. Without one, the CPU stands in for it.
+    on_gpu = questions.device == "cuda" and local_device().type == "cuda"
+    device = local_device() if on_gpu else CPU
 
     def sample(sizes: Sizes) -> _Sample:
-        trial = copy.deepcopy(pristine)
-        if trial.training != module.training:
-            trial.train(module.training)
-        values = [_made_up(*form, sizes) if form else _at(x, sizes) for form, x in zip(forms, constants, strict=True)]
-        return _run(trial, sizes, *fake.unflatten(values, structure))
+        trial = _copy_on(pristine, device)
+        if trial.training != training:
+            trial.train(training)
+        pairs = zip(forms, constants, strict=True)
+        values = [_made_up(*form, sizes, device) if form else _at(x, sizes) for form, x in pairs]
+        if on_gpu:
+            torch.cuda.set_device(device)
+        with only_autocast(autocast), questions.truthfully() if on_gpu else Disguise(questions):
+            return _run(trial, sizes, device, *fake.unflatten(values, structure))
 
     # A new thread has none of the tracing modes, which are all thread-local.
     with recorder.paused(), ThreadPoolExecutor(1) as thread:
@@ -67,7 +98,14 @@ def call_opaque(recorder: Recorder, module: nn.Module, pristine: nn.Module, args
                 recorder.world.fix(symbol)
             else:
                 samples.append(varied.result())
-    return _record(recorder, module, inputs, samples, free)
+    return _results(recorder, samples, free), samples[0]
+
+
+def _copy_on(pristine: nn.Module, device: torch.device) -> nn.Module:
+    """Its parameters stay without values, as each call is lent others."""
+    holders = (holder for part in pristine.modules() for holder in (part._buffers, vars(part)))
+    tensors = (x for holder in holders for x in holder.values() if isinstance(x, Tensor) and not x.is_meta)
+    return copy.deepcopy(pristine, {id(x): x.detach().to(device, copy=True) for x in tensors})
 
 
 def _is_plain(value: Any) -> bool:
@@ -89,28 +127,33 @@ def _at(value: Any, sizes: Sizes) -> Any:
     return (int if (known := value.subs(sizes)).is_Integer else float)(known)
 
 
-def _made_up(shape: tuple[Any, ...], dtype: torch.dtype, requires_grad: bool, sizes: Sizes) -> Tensor:
+def _made_up(
+    shape: tuple[Any, ...], dtype: torch.dtype, requires_grad: bool, sizes: Sizes, device: torch.device
+) -> Tensor:
     """Weights repeat one row, so that they take no memory."""
     real = [_at(size, sizes) for size in shape]
     if not dtype.is_floating_point:
-        return torch.ones(real, dtype=dtype)
+        return torch.ones(real, dtype=dtype, device=device)
     repeated = requires_grad and not symbols(shape)
     values = torch.randn(real[-1:] if repeated else real, generator=torch.Generator().manual_seed(0))
-    return (0.1 * values).to(dtype).requires_grad_(requires_grad).expand(real)
+    return (0.1 * values).to(device, dtype).requires_grad_(requires_grad).expand(real)
 
 
-def _run(module: nn.Module, sizes: Sizes, args: Any, kwargs: Any, lent: dict[str, Tensor]) -> _Sample:
+def _run(
+    module: nn.Module, sizes: Sizes, device: torch.device, args: Any, kwargs: Any, lent: dict[str, Tensor]
+) -> _Sample:
     given, state = [x for x in fake.flatten((args, kwargs))[0] if isinstance(x, Tensor)], Snapshot(module)
     swapped = dict(lent)
-    with torch.random.fork_rng([]):
-        chance = torch.get_rng_state()
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        before = _rng_state(gpus)
         try:
             result = functional_call(module, swapped, args, kwargs)
         except Exception as error:
             raise Leaks(
                 f"it cannot be traced, and on made-up inputs it raises {type(error).__name__}: {error}"
             ) from error
-        random = not torch.equal(chance, torch.get_rng_state())
+        random = not torch.equal(before, _rng_state(gpus))
     if any(x._version for x in given) or any(swapped[name] is not lent[name] for name in lent):
         raise Leaks("it cannot be traced, and changes its inputs or replaces its buffers")
     if any(isinstance(x, Tensor) and x.grad_fn for *_, x in state.additions()):
@@ -121,7 +164,11 @@ def _run(module: nn.Module, sizes: Sizes, args: Any, kwargs: Any, lent: dict[str
     return _Sample(sizes, leaves, structure, random)
 
 
-def _record(recorder: Recorder, module: nn.Module, inputs: Any, samples: list[_Sample], free: list[Any]) -> Any:
+def _rng_state(gpus: list[torch.device]) -> Tensor:
+    return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)])
+
+
+def _results(recorder: Recorder, samples: list[_Sample], free: list[Any]) -> list[Any]:
     first = samples[0]
     if any(sample.structure != first.structure for sample in samples):
         raise Leaks("it cannot be traced, and the form of its result changes with the batch")
@@ -137,11 +184,7 @@ def _record(recorder: Recorder, module: nn.Module, inputs: Any, samples: list[_S
                 return candidate * int(ratio)
         raise Leaks("it cannot be traced, and the size of its result does not follow from its inputs")
 
-    results = [
+    return [
         None if x is None else recorder.world.tensor([size_of(i, dim) for dim in range(x.ndim)], x.dtype)
         for i, x in enumerate(first.leaves)
     ]
-    recorder.record_original(
-        inputs, [x for x in results if x is not None], training=module.training, random=first.random
-    )
-    return fake.unflatten(results, first.structure)

@@ -4,8 +4,8 @@ import hashlib
 import inspect
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -19,7 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dscc.compiler import canonical, fake
 from dscc.compiler.aliasing import Cell, Owner, Untraceable, functional_twin
+from dscc.compiler.autocast import autocast_on, only_autocast
 from dscc.compiler.canonical import Site
+from dscc.compiler.device_kernels import recording_kernels
+from dscc.compiler.disguise import CPU, Disguise
 from dscc.compiler.emptiness import Emptiness
 from dscc.compiler.enclosing import enclose, mark_call
 from dscc.compiler.frames import is_user_file
@@ -31,6 +34,7 @@ from dscc.compiler.ir import (
     Line,
     Mode,
     Opaque,
+    Original,
     Stored,
     annotate,
     arguments,
@@ -38,7 +42,12 @@ from dscc.compiler.ir import (
     common_scope,
     info,
 )
+from dscc.compiler.questions import Questions
+from dscc.compiler.references import References
+from dscc.runtime.autocast import Autocast, UnderAutocast
 from dscc.runtime.block import Block
+from dscc.runtime.device import TRACED_TYPES
+from dscc.runtime.device_kernels import Kernel
 
 _NEED_ONE_DTYPE = {
     *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum),
@@ -50,9 +59,17 @@ _ASSERTIONS = {aten._assert_async, aten._assert_scalar, aten._assert_tensor_meta
 
 
 class Recorder(fake.DispatchMode):
-    def __init__(self, world: fake.FakeWorld, dtype: torch.dtype, answers: Sequence[bool] = ()) -> None:
+    def __init__(self, world: fake.FakeWorld, dtype: torch.dtype, device: str, answers: Sequence[bool] = ()) -> None:
         """`answers` are given in turn whenever the model asks whether a selection holds any rows."""
         super().__init__()
+        self.questions = Questions(device)
+        self._disguise = Disguise(self.questions)
+        self.asked_before: dict[Line | None, Line | None] = {}
+        """For each line, where the model had last asked for the device when that line first ran."""
+        self.kernels: dict[str, Line | None] = {}
+        """The packages whose kernels have been recorded, with the first call of each."""
+        self.try_on_gpu: Callable[[Any, Any], Any] | None = None
+        """Gives fake tensors like a Function's results, where there is a GPU to run it on."""
         self.emptiness = Emptiness(answers)
         world.ask_of_emptiness(self._has_rows)
         self.world, self.graph, self.dtype = world, Graph(), dtype
@@ -72,12 +89,19 @@ class Recorder(fake.DispatchMode):
         self._paused = False
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, references: References, *, kernels: bool, autocast: Autocast | None = None) -> Iterator[None]:
+        """With `kernels`, a GPU's code calls those of other packages. `autocast` is on around the model."""
+        with_kernels = kernels and self.questions.device == "cuda"
         self._callers = {frame for frame, _ in traceback.walk_stack(None)}
         with (
+            only_autocast(autocast),
+            self.questions.answering(references),
+            recording_kernels(references, self._kernel) if with_kernels else nullcontext(),
+            fake.answering_for_devices(self._disguise.device_of),
             self.world.running(),
             fake.intercept_autograd(self._function, self._checkpointed),
             TensorMethods(self.world),
+            self._disguise,
             self,
         ):
             yield
@@ -89,6 +113,20 @@ class Recorder(fake.DispatchMode):
             yield
         finally:
             self._paused = False
+
+    @property
+    def autocast(self) -> Autocast | None:
+        """What acts on the device's tensors at this point."""
+        return autocast_on(self.questions.device)
+
+    def device_state(self, tensors: Sequence[Tensor]) -> Hashable:
+        """What code can find out about autocast, and about where `tensors` are."""
+        dtypes = tuple(map(torch.get_autocast_dtype, TRACED_TYPES))
+        return dtypes, *map(autocast_on, TRACED_TYPES), *map(self.is_on_host, tensors)
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        """Whether the model keeps it on the CPU, beside a GPU."""
+        return self._disguise.is_on_host(tensor)
 
     def add_input(self, name: str, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
         node = self.graph.placeholder("input")
@@ -123,6 +161,7 @@ class Recorder(fake.DispatchMode):
         inner = takewhile(lambda frame: frame not in self._callers, (frame for frame, _ in traceback.walk_stack(None)))
         frames = [frame for frame in inner if is_user_file(frame.f_code.co_filename)]
         self._line = Line(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None
+        self.asked_before.setdefault(self._line, self.questions.last)
         for frame in reversed(frames):
             for name, value in frame.f_locals.items() if frame.f_code.co_flags & inspect.CO_OPTIMIZED else ():
                 cell = self.cells.get(value) if fake.is_fake(value) else None
@@ -148,6 +187,9 @@ class Recorder(fake.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(kwargs.get("device"), "type", None) == "cuda":  # As a default device, it gets past the disguise.
+            self.questions.note(inspect.currentframe())
+            kwargs = {**kwargs, "device": CPU}
         if self._paused and op._schema.is_mutable and args[0] in self.cells:
             raise Untraceable("an autograd.Function writes to its input")
         if self._paused or op.namespace == "prim" or op.overloadpacket in _ASSERTIONS:
@@ -174,14 +216,15 @@ class Recorder(fake.DispatchMode):
             return self._write(op, args, kwargs)
         return self._record(op, args, kwargs, self.world.run_op(op, args, kwargs))
 
-    def _record(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    def _record(self, op: Any, args: Any, kwargs: Any, result: Any, *, strided: bool = True) -> Any:
+        """`strided` says whether an opaque `op` may depend on its arguments' strides."""
         several = isinstance(result, tuple | list)
         results = [item for item in (result if several else [result]) if isinstance(item, Tensor)]
         if not results:
             return result
         site = self.site(*results)
         if isinstance(op, Opaque):
-            nodes = canonical.call(site, op, *self._arguments(site, args, kwargs, strided=True), several=several)
+            nodes = canonical.call(site, op, *self._arguments(site, args, kwargs, strided=strided), several=several)
         else:
             converted = self._arguments(site, args, kwargs, strided=op in _SEE_STRIDES)
             nodes = canonical.lower(site, op, *converted, several=several)
@@ -271,8 +314,39 @@ class Recorder(fake.DispatchMode):
         self.read_frames()
         with self.paused():
             args = map_aggregate(args, lambda x: self._known(x) if isinstance(x, Tensor) else x)
-            result = map_aggregate(run(), lambda x: self.world.tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x)
+        result = self._results_of(function, run, args)
+        with self.paused():
+            result = map_aggregate(
+                result, lambda x: self.world.tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x
+            )
+            if state := self.autocast:
+                return self._record(
+                    Opaque(UnderAutocast, function.__name__), (state, Original(function), *args), {}, result
+                )
             return self._record(Opaque(function), args, {}, result)
+
+    def _results_of(self, function: Any, run: Callable[[], Any], args: Any) -> Any:
+        try:
+            with self.paused():
+                return run()
+        except Exception:
+            if self.try_on_gpu:  # It may launch a kernel, which needs memory.
+                with suppress(Untraceable):
+                    return self.try_on_gpu(function, args)
+            raise
+
+    def _kernel(self, kernel: type[Kernel], like: Tensor, *args: Any) -> Any:
+        """One node for a call of another package's kernel, whose result has the shape and the dtype of `like`."""
+        if not fake.is_fake(like):  # A module's own code is being tried for its shapes, and there is no GPU.
+            return like * 1
+        result = self.world.tensor(like.shape, like.dtype)
+        if self._paused:
+            return result
+        self.read_frames()
+        self.kernels.setdefault(kernel.package(), self._line)
+        with self.paused():
+            args = map_aggregate(args, lambda x: self._known(x) if isinstance(x, Tensor) else x)
+            return self._record(Opaque(kernel, kernel.name), args, {}, result, strided=False)
 
     @contextmanager
     def _checkpointed(self) -> Iterator[None]:
@@ -290,7 +364,8 @@ class Recorder(fake.DispatchMode):
         """One node for a call of the present module's own code on `inputs`: its args, kwargs and tensors."""
         site = self.site(*results)
         known = map_aggregate(inputs, lambda x: self._known(x) if isinstance(x, Tensor) else x)
-        args = Ambient.MODULE, *self._arguments(site, known, {}, strided=True)[0], training, random
+        args: tuple[Any, ...] = Ambient.MODULE, *self._arguments(site, known, {}, strided=True)[0], training, random
+        args += (self.autocast,) if self.autocast else ()
         # The sample runs cannot tell: another batch may take a branch that has a gradient.
         learns = _needs_gradient(known)
         for tensor, node in zip(

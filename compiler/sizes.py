@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate
 
 from dscc.compiler.ir import Trace, annotate, info, settle, shape
 from dscc.compiler.recorder import Recorder
+from dscc.runtime.device_use import DeviceUse
 
 
 def named_trace(recorder: Recorder, sizes: dict[sympy.Symbol, tuple[str, int]], name: str, *, training: bool) -> Trace:
@@ -31,6 +32,5 @@ def named_trace(recorder: Recorder, sizes: dict[sympy.Symbol, tuple[str, int]], 
     guards = tuple(guard for guard in dict.fromkeys(map(resolve, recorder.world.guards())) if guard is not sympy.true)
     guards = tuple(g for g in guards if not (isinstance(g, sympy.Ne) and sympy.Gt(*g.args) in guards))
     hints = {names[old]: example for old, (_, example) in sizes.items()}
-    return Trace(
-        name, recorder.graph, recorder.stored, guards, hints, training, rows_escaped=recorder.world.rows_escaped
-    )
+    escaped, device = recorder.world.rows_escaped, DeviceUse(recorder.questions.device)
+    return Trace(name, recorder.graph, recorder.stored, guards, hints, training, rows_escaped=escaped, device=device)

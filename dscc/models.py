@@ -3,12 +3,13 @@
 import importlib
 import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +18,13 @@ from dscc.compiler.calling import LossFunction, Returning
 from dscc.compiler.example import infer_example
 from dscc.compiler.frames import blamed
 from dscc.compiler.lora import with_lora
+from dscc.compiler.questions import overheard
 from dscc.compiler.skeleton import seeded, weightless_copy
 from dscc.compiler.source import ModelLike, ModelSource, open_model
 from dscc.compiler.stored import stored_tensors
 from dscc.compiler.weights import read_weights, weights_of
+from dscc.runtime.device import TRACED_TYPES
+from dscc.runtime.device_use import Answer, DeviceUse
 from dscc.runtime.dtypes import FULL_NAMES, full_name
 from dscc.runtime.errors import DsccError
 from dscc.runtime.manifest import Manifest
@@ -42,10 +46,20 @@ from dscc.schedules.schedule import History, Schedule
 from dscc.schedules.steps import Step
 from dscc.schedules.traced import Traced
 
+_BUILT_WITH = WeakKeyDictionary[nn.Module, tuple[Answer, ...]]()
+"""What each model's file and constructor were told of this machine's GPUs."""
+
 
 def open_source(model: ModelLike, args: Mapping[str, Any] | None, lora: Mapping[str, Any] | None = None) -> ModelSource:
-    source = _open_base(model, args)
-    return source if lora is None else with_lora(source, lora)
+    return _opened(partial(_open_base, model, args), lora)
+
+
+def _opened(open_base: Callable[[], ModelSource], lora: Mapping[str, Any] | None) -> ModelSource:
+    with overheard() as answers:
+        source = open_base()
+        source = source if lora is None else with_lora(source, lora)
+    _BUILT_WITH[source.module] = tuple(dict.fromkeys(answers))
+    return source
 
 
 def _open_base(model: ModelLike, args: Mapping[str, Any] | None) -> ModelSource:
@@ -70,21 +84,28 @@ def example_of(source: ModelSource) -> dict[str, Tensor]:
 
 
 def schedule_of(
-    source: ModelSource, example: Mapping[str, Any] | None, loss: LossFunction | None, dtype: torch.dtype | str | None
+    source: ModelSource,
+    example: Mapping[str, Any] | None,
+    loss: LossFunction | None,
+    dtype: torch.dtype | str | None,
+    device: str | None = None,
 ) -> Schedule:
     """The model traced, with the steps of its file's own `schedule`."""
     if loss is not None and (not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss"):
         raise DsccError("loss must be a function of the model's output and the batch", "write loss(output, batch)")
+    if device not in (None, *TRACED_TYPES):
+        raise DsccError(f"dscc does not trace for the device {device!r}", 'pass "cpu" or "cuda" as device')
     batch = example_of(source) if example is None else tensors_of(example)
     if all(value.shape[:1] == (1,) for value in batch.values()):  # A size of 1 would be taken as fixed.
         batch = {key: value.expand(2, *value.shape[1:]) for key, value in batch.items()}
-    return _scheduled(source, batch, loss or source.loss, _training_dtype(source.module, dtype))
+    return _scheduled(source, batch, loss or source.loss, _training_dtype(source.module, dtype), device)
 
 
 def retraced(schedule: Schedule, example: Mapping[str, Tensor]) -> Schedule:
     """The same schedule, traced for another example."""
     history, traced = schedule.history, schedule.traced
-    again = _scheduled(history.original, example, traced.loss, traced.dtype, history.steps[history.from_file :])
+    steps = history.steps[history.from_file :]
+    again = _scheduled(history.original, example, traced.loss, traced.dtype, traced.device, steps)
     return replace(again, tuning=schedule.tuning)
 
 
@@ -93,9 +114,10 @@ def _scheduled(
     example: Mapping[str, Tensor],
     loss: LossFunction | None,
     dtype: torch.dtype,
+    device: str | None,
     steps: Iterable[Step] = (),
 ) -> Schedule:
-    history = History(source, Traced.of(source, example, loss, dtype))
+    history = History(source, Traced.of(source, example, loss, dtype, device))
     schedule = Schedule(history)
     if source.schedule:
         with blamed("apply the file's schedule"):
@@ -153,14 +175,16 @@ class LiveModel(_TakesWeights):
         history, source = schedule.history, schedule.traced.source
         unchanged = None if source is history.original else history.original
         model = cls(source, schedule.traced.loss, built.originals, history.steps[history.from_file :], unchanged)
-        return Program(built.manifest, built.sources, built.buffers, model)
+        use, answers = built.manifest.device, _BUILT_WITH.get(history.original.module, ())
+        manifest = replace(built.manifest, device=use and use.joined(DeviceUse(answers=answers)))
+        return Program(manifest, built.sources, built.buffers, model)
 
     @property
     def original_source(self) -> ModelSource:
         return self.unchanged or self.source
 
-    def schedule(self, example: Mapping[str, Tensor], dtype: str) -> Schedule:
-        return _scheduled(self.original_source, example, self.loss, dtype_of(dtype), self.steps)
+    def schedule(self, example: Mapping[str, Tensor], dtype: str, device: str | None = None) -> Schedule:
+        return _scheduled(self.original_source, example, self.loss, dtype_of(dtype), device, self.steps)
 
     def weights(self, seed: int) -> Mapping[str, Tensor]:
         return weights_of(self.source.materialize, seed)
@@ -180,8 +204,14 @@ class LiveModel(_TakesWeights):
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
         recipe, layouts = manifest.recipe, (*manifest.parameters, *manifest.buffers)
         placement = Placement(recipe.cuts, {x.name: (x.dim, x.deal) for x in layouts if x.deal})
-        schedule = replace(self.schedule(example, dtype), tuning=recipe.tuning)
+        schedule = replace(self.schedule(example, dtype, manifest.device_type), tuning=recipe.tuning)
         return self.compile(schedule, manifest.plan, derive=recipe.derive, placement=placement)
+
+    def compile_for_device(self, manifest: Manifest, device: str) -> Program:
+        schedule = self.schedule(example_like(manifest.training[0]), manifest.dtype, device)
+        return self.compile(
+            replace(schedule, tuning=manifest.recipe.tuning), manifest.plan, derive=manifest.recipe.derive
+        )
 
     def compile_for_calls(self, manifest: Manifest, example: Mapping[str, Tensor], keep_logits: bool) -> Program:
         return replace(self, loss=Returning(self.loss, keep_logits)).compile_again(manifest, example, manifest.dtype)
@@ -208,12 +238,15 @@ class SavedModel(_TakesWeights):
                 f"{self.folder} was compiled from a Python object, so its model cannot be built again",
                 "compile from a file or a transformers name; for weights, pass weights= to initialize",
             )
+        return _opened(partial(self._open_base, origin), origin.lora)
+
+    def _open_base(self, origin: Origin) -> ModelSource:
         source, base = open_model(origin.model, origin.args), replace(origin, lora=None)
         if ".py:" in origin.model and base == _builder_origin(origin.model, origin.args):
             source = ModelSource(source.module, source.materialize, base)  # The file's hooks had no part in it.
         if source.origin != base:
             raise DsccError(f"{origin.model} has changed since {self.folder} was compiled", "compile it again")
-        return source if origin.lora is None else with_lora(source, origin.lora)
+        return source
 
     def weights(self, seed: int) -> Mapping[str, Tensor]:
         file = self.folder / WEIGHTS
@@ -232,8 +265,11 @@ class SavedModel(_TakesWeights):
     def module(self, path: str) -> nn.Module:
         return weightless_copy(self.source.module.get_submodule(path))
 
-    def schedule(self, example: Mapping[str, Tensor], dtype: str) -> Schedule:
-        return self._live().schedule(example, dtype)
+    def schedule(self, example: Mapping[str, Tensor], dtype: str, device: str | None = None) -> Schedule:
+        return self._live().schedule(example, dtype, device or self.manifest.device_type)
+
+    def compile_for_device(self, manifest: Manifest, device: str) -> Program:
+        return self._live().compile_for_device(manifest, device)
 
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
         return self._live().compile_again(manifest, example, dtype)

@@ -13,11 +13,13 @@ from dscc.runtime.assemble import state_dict
 from dscc.runtime.checkpoint.folder import Folder
 from dscc.runtime.checkpoint.keeper import Keeper, members
 from dscc.runtime.config import auto_sizes, read_config, resolve_config
+from dscc.runtime.device import local_device
 from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
 from dscc.runtime.optimizer import OptimizerFactory, build_optimizer, from_config
 from dscc.runtime.program import Program
 from dscc.runtime.rank_module import RankModule
+from dscc.runtime.retarget import require_fit
 from dscc.runtime.routing import Routing
 from dscc.runtime.steps import Steps
 from dscc.runtime.timeout import naming_timeouts
@@ -51,7 +53,7 @@ class Engine:
         auto = auto_sizes(program.manifest)
         self.config = resolve_config(read_config(config), plan, dtype=program.manifest.dtype, auto=auto)
         """The DeepSpeed config, with nothing left open."""
-        program = program.in_dtype(self.config.dtype)
+        program = program.for_device().in_dtype(self.config.dtype)
         factory = optimizer or from_config(self.config.values.get("optimizer"))
         tensors = checked_weights(program, program.model.weights(seed) if weights is None else weights)
 
@@ -60,6 +62,8 @@ class Engine:
 
         self._adapter = Adapter(plan, program.manifest.recipe.tuning)
         self._mesh, self._manifest = self._adapter.mesh, program.manifest
+        if self._mesh.device.type != local_device().type:
+            require_fit(program, self._mesh.device)
         store = self._adapter.store(self._manifest, self.config)
         self._module = RankModule(program, agreed(tensors, self._mesh), self._mesh, store)
         del tensors

@@ -1,10 +1,12 @@
 """What a compiled program records beside its source."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dscc.runtime.device_use import Answer, DeviceUse
 from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Deal, Layout, Spread
 from dscc.runtime.migration import migrated
@@ -58,6 +60,8 @@ class Code:
     """Whether some term pools over a micro-batch, as batch norm does."""
     experts: dict[str, int]
     """How many experts each routed layer has, by the path of its module."""
+    digest: str | None
+    """Of the source as it was emitted, by which an edit is noticed. None if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,13 @@ class Manifest:
     evaluation: tuple[Code, ...]
     """For each mode, the code for the example, then any for batches that it does not accept."""
     recipe: Recipe
+    device: DeviceUse | None
+    """None for a program of format 1, which was traced for a CPU and says no more."""
     notes: tuple[str, ...]
+
+    @property
+    def device_type(self) -> str:
+        return self.device.type if self.device else "cpu"
 
     def to_json(self) -> str:
         """An entry a line, which keeps a diff of two builds short."""
@@ -106,6 +116,10 @@ class Manifest:
             return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]" if tall else json.dumps(value)
 
         return "{\n" + ",\n".join(f" {json.dumps(key)}: {text(value)}" for key, value in entries.items()) + "\n}\n"
+
+
+def digest_of(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def read_program(text: str, where: str, read_source: Callable[[str], str]) -> tuple[Manifest, dict[str, str]]:
@@ -151,6 +165,10 @@ def _recipe(entry: Any) -> Recipe:
     return Recipe(**entry | parts)
 
 
+def _device(entry: Any) -> DeviceUse | None:
+    return entry and DeviceUse(**entry | {"answers": tuple(Answer(**answer) for answer in entry["answers"])})
+
+
 _READERS: dict[str, Any] = {
     "plan": lambda entry: Plan(**entry),
     "parameters": _layouts,
@@ -158,4 +176,5 @@ _READERS: dict[str, Any] = {
     "training": _codes,
     "evaluation": _codes,
     "recipe": _recipe,
+    "device": _device,
 }

@@ -43,6 +43,19 @@ def row_counts(*parts: Tensor) -> Tensor:
     return torch.tensor([*map(len, parts)], device=parts[0].device)
 
 
+def count_in_bins(values: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    """`torch.histc`, for integers too. It is deterministic on every device, and the host does not wait for it."""
+    values = values.flatten()
+    start, stop = values.aminmax() if low == high else (low, high)
+    if low == high:  # Then the values give the range, which is widened if they are all one.
+        widening = start == stop
+        start, stop = start - 1 * widening, stop + 1 * widening
+    places = ((values - start) * bins // (stop - start)).sort().values
+    # The last bin takes its upper edge too, so it ends where the values above that begin.
+    edges = torch.searchsorted(places, torch.arange(bins, device=values.device, dtype=places.dtype))
+    return edges.diff(append=(values <= stop).sum()[None]).to(values.dtype)
+
+
 def group_sizes(ends: Tensor, total: int) -> Tensor:
     """The rows in each group of a `grouped_linear`, whose last group takes all that remain."""
     return torch.diff(ends[:-1], prepend=ends.new_zeros(1), append=ends.new_full((1,), total))

@@ -16,9 +16,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from dscc.runtime.device import local_device
+from dscc.runtime.device_use import DeviceUse
 from dscc.runtime.errors import DsccError
 from dscc.runtime.manifest import Code, Manifest, read_program
 from dscc.runtime.plan import Plan
+from dscc.runtime.retarget import fitted
 from dscc.runtime.text_file import read_text
 
 if TYPE_CHECKING:
@@ -50,6 +53,9 @@ class Model(Protocol):
 
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> "Program":
         """The same schedule and cuts, for another example or dtype."""
+
+    def compile_for_device(self, manifest: Manifest, device: str) -> "Program":
+        """The same schedule for a type of device, with whatever layouts suit the code there."""
 
     def compile_for_calls(self, manifest: Manifest, example: Mapping[str, Tensor], keep_logits: bool) -> "Program":
         """The same again, as code that hands out what `forward` returns."""
@@ -123,7 +129,7 @@ class Program:
         """
         from dscc.runtime.plain_module import PlainModule
 
-        return PlainModule(self, None if weights is None else self.model.given(self, weights, seed), seed)
+        return PlainModule(self.for_device(), None if weights is None else self.model.given(self, weights, seed), seed)
 
     def on(self, plan: Plan) -> "Program":
         """The code depends on tp, pp, ep and sp alone, so it serves any plan that agrees on those."""
@@ -140,6 +146,14 @@ class Program:
             raise DsccError(f"the program was compiled for {manifest.dtype}, not {dtype}", str(error)) from error
         return replace(program, manifest=replace(program.manifest, recipe=manifest.recipe))
 
+    def for_device(self, device: torch.device | str | None = None) -> "Program":
+        """This program if its code is the model on `device`, by default this process's; or else one whose code is."""
+        return fitted(self, local_device() if device is None else torch.device(device))
+
+    def as_traced(self) -> "Program":
+        """The same code for every device: the caller's word that the model does not depend on which."""
+        return replace(self, manifest=replace(self.manifest, device=DeviceUse()))
+
     def _joined(self, other: "Program") -> "Program":
         old, new = self.manifest, other.manifest
         _require_same_layouts(old, new)
@@ -150,6 +164,7 @@ class Program:
             evaluation=(*old.evaluation, replace(new.evaluation[0], file=files[new.evaluation[0].file])),
             buffers=tuple(({x.name: x for x in new.buffers} | {x.name: x for x in old.buffers}).values()),
             assumed=tuple(sorted({*old.assumed, *new.assumed})),
+            device=old.device and new.device and old.device.joined(new.device),
             notes=tuple(dict.fromkeys((*old.notes, *new.notes))),
         )
         sources = {**self.sources, **{files[name]: source for name, source in other.sources.items()}}

@@ -16,7 +16,7 @@ from dscc.passes.siblings import neighbours
 from dscc.runtime.block import Block
 from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Layout
-from dscc.runtime.manifest import Code, Input, Manifest, Recipe
+from dscc.runtime.manifest import Code, Input, Manifest, Recipe, digest_of
 from dscc.runtime.outputs import hand_out
 from dscc.runtime.plan import Plan
 from dscc.runtime.program import EVALUATION, TRAINING, dtype_name
@@ -72,6 +72,7 @@ def package(
         training=(codes[0],),
         evaluation=(codes[-1],),
         recipe=_recipe(schedule, derive, training),
+        device=training.trace.device.joined(traced.evaluation.device),
         notes=tuple(dict.fromkeys((*training.trace.notes, *evaluation.trace.notes))),
     )
     buffers = {name: x.value for name, x in stored.items() if x.value is not None and not x.value.is_meta}
@@ -124,6 +125,7 @@ def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
         any(map(is_random, nodes)),
         pools,
         lowered.experts,
+        digest_of(lowered.emitted.source),
     )
 
 

@@ -41,12 +41,22 @@ class Traced:
 
     @classmethod
     def of(
-        cls, source: ModelSource, example: Mapping[str, Tensor], loss: LossFunction | None, dtype: torch.dtype
+        cls,
+        source: ModelSource,
+        example: Mapping[str, Tensor],
+        loss: LossFunction | None,
+        dtype: torch.dtype,
+        device: str | None = None,
     ) -> Self:
         source = with_deepspeed_layers(source)
-        training, evaluation = capture(source.module, example, loss=loss, dtype=dtype)
+        training, evaluation = capture(source.module, example, loss=loss, dtype=dtype, device=device)
         modules = [path for path, _ in source.module.named_modules(remove_duplicate=False) if path]
         return cls(source, example, loss, dtype, training, evaluation, modules)
+
+    @property
+    def device(self) -> str:
+        """The type of device that the graphs are for."""
+        return self.training.device.type
 
     def modules_of(self, step: Step) -> list[str]:
         """The modules that a step names, or else the one that it is narrowed to."""
@@ -56,7 +66,7 @@ class Traced:
     def after(self, step: Step) -> "Traced":
         """The result of a step. Those that depend on the plan change nothing yet."""
         if step.replaces_modules:
-            traced = Traced.of(self._replaced(step), self.example, self.loss, self.dtype)
+            traced = Traced.of(self._replaced(step), self.example, self.loss, self.dtype, self.device)
             for edit in self.edits:
                 traced = traced.after(edit)
             return traced

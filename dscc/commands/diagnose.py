@@ -11,6 +11,7 @@ from dscc import api
 from dscc.commands.reference import reference_of
 from dscc.models import LiveModel, model_of
 from dscc.passes.probes import Probe
+from dscc.runtime.device import local_device
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.parts import select
 from dscc.runtime.plan import Plan
@@ -33,9 +34,9 @@ def first_difference(
     batch: dict[str, Tensor], seed: int, training: bool, tolerance: float, program: Program
 ) -> str | None:
     """A job for the ranks of one stage. Both sides are compiled again with probes, and run on one micro-batch."""
-    model, manifest = model_of(program), program.manifest
-    changed, source = model.schedule(batch, manifest.dtype), reference_of(program)
-    plain = Schedule(History(source, Traced.of(source, batch, changed.traced.loss, dtype_of(manifest.dtype))))
+    model, manifest, device = model_of(program), program.manifest, local_device().type
+    changed, source = model.schedule(batch, manifest.dtype, device), reference_of(program)
+    plain = Schedule(History(source, Traced.of(source, batch, changed.traced.loss, dtype_of(manifest.dtype), device)))
     plan = Plan(tp=manifest.plan.tp, sp=manifest.plan.sp)
     probed, probes = _with_probes(changed, plan, manifest.recipe.derive, training)
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "SGD", "params": {"lr": 0.0}}}

@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
+import torch
 
 from dscc.commands.request import Request
 from dscc.models import source_of
+from dscc.runtime.device import local_device
 from dscc.runtime.errors import DsccError
 from dscc.runtime.program import Program
 
@@ -18,7 +20,7 @@ COPIES = 6
 
 def fitting(program: Program, request: Request, scratch: Path) -> Program:
     """`program`, or else that of a copy with as few layers as the plan allows and random weights."""
-    free = psutil.virtual_memory().available
+    free = _free_bytes(program)
     if _bytes(program) <= free:
         return program
     model = source_of(program).module
@@ -42,6 +44,15 @@ def fitting(program: Program, request: Request, scratch: Path) -> Program:
         f"note: {problem}; verifying a copy with {fewer} of its {layers} layers, random weights and a derived schedule"
     )
     return smaller
+
+
+def _free_bytes(program: Program) -> float:
+    """On GPUs the first holds the original as well as its rank's share, so that may be what runs out."""
+    host, device = float(psutil.virtual_memory().available), local_device()
+    if device.type != "cuda":
+        return host
+    on_first = 2 + (COPIES - 2) / (program.plan.tp * program.plan.pp)
+    return min(host, float(torch.cuda.get_device_properties(device).total_memory) * COPIES / on_first)
 
 
 def _bytes(program: Program) -> int:

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dscc import api
 from dscc.commands.diagnose import first_difference
@@ -21,6 +23,7 @@ from dscc.compiler.calling import loss_of
 from dscc.compiler.frames import blamed
 from dscc.models import source_of
 from dscc.runtime.data import micro_batches
+from dscc.runtime.errors import DsccError
 from dscc.runtime.launch import launched, warm_up
 from dscc.runtime.program import Program
 
@@ -39,6 +42,8 @@ class Step:
     loss: float
     norm: float
     gradients: Mapping[str, Tensor]
+    narrow: bool = False
+    """Whether the model's own code computed in 16 bits, as under autocast."""
 
 
 def run(request: Request, *, steps: int, length: int | None, seed: int) -> bool:
@@ -46,7 +51,7 @@ def run(request: Request, *, steps: int, length: int | None, seed: int) -> bool:
     if not launched():
         warm_up()
     with tempfile.TemporaryDirectory(prefix="dscc") as scratch:
-        return _verify(fitting(request.program(), request, Path(scratch)), steps, length, seed)
+        return _verify(fitting(request.program().for_device(), request, Path(scratch)), steps, length, seed)
 
 
 def _verify(program: Program, steps: int, length: int | None, seed: int) -> bool:
@@ -65,7 +70,6 @@ def _verify(program: Program, steps: int, length: int | None, seed: int) -> bool
         print("note: a term pools over each micro-batch, so all micro-batches get the same rows")
     if code.random:
         print("note: the model draws random numbers when it trains, so both sides run in evaluation mode")
-        program = replace(program, manifest=replace(program.manifest, training=program.manifest.evaluation))
     if on_ranks(partial(_compare, batches, seed, not code.random), program):
         return True
     if not launched():
@@ -83,38 +87,73 @@ def _compare(batches: list[Batch], seed: int, training: bool, program: Program) 
         "gradient_clipping": CLIP,
         "optimizer": {"type": "SGD", "params": {"lr": RATE}},
     }
+    program = program.for_device()
+    if not training:
+        program = replace(program, manifest=replace(program.manifest, training=program.manifest.evaluation))
+    torch.backends.cudnn.allow_tf32 = False  # Or fp32 convolutions would round as fp16 does.
     engine = api.initialize(program, config=config, seed=seed)
     engine.keep_gradients()
-    original, same = _original_steps(program, batches, seed, training), True
-    tolerance = TOLERANCE[program.manifest.dtype]
+    original, same = _original_steps(program, batches, seed, training, engine.device), True
     for number, batch in enumerate(batches, 1):
         loss = engine.train_batch(micro_batches(batch, dp_rank=engine.dp_rank, dp_size=engine.dp_size, rows=MICRO_ROWS))
         got = Step(float(loss), engine.grad_norm or 0.0, engine.full_gradients())
         if engine.rank == 0 and same:
-            same = _report(number, next(original), got, tolerance)
+            want = next(original)
+            same = _report(number, want, got, TOLERANCE["bfloat16" if want.narrow else program.manifest.dtype])
     if engine.rank == 0:
         verdict = "trains like the original" if same else "DIFFERS from the original"
         print(f"{program.manifest.model} at {program.plan} {verdict}", flush=True)
     return same
 
 
-def _original_steps(program: Program, batches: list[Batch], seed: int, training: bool) -> Iterator[Step]:
-    """The unmodified model in fp32 on the CPU, with each whole batch at once."""
+def _original_steps(
+    program: Program, batches: list[Batch], seed: int, training: bool, device: torch.device
+) -> Iterator[Step]:
+    """The steps of the unmodified model on `device`, or on the CPU if it was written for that alone."""
+    steps, use = _steps_on(device, program, batches, seed, training), program.manifest.device
+    try:
+        yield next(steps)
+    except DsccError as error:
+        if device.type == "cpu" or use is None or use.difference:
+            raise
+        print(f"note: the original runs on the CPU, which it does not tell from a GPU. On the GPU, {error}")
+        steps = _steps_on(torch.device("cpu"), program, batches, seed, training)
+    yield from steps
+
+
+def _steps_on(
+    device: torch.device, program: Program, batches: list[Batch], seed: int, training: bool
+) -> Iterator[Step]:
+    """With parameters in fp32, and each whole batch at once."""
     source = reference_of(program)
-    model = source.materialize(seed).float()
+    model = source.materialize(seed).float().to(device)
     if not (training and model.training):
         model.train(training)
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     for batch in batches:
         optimizer.zero_grad()
         with blamed("run the original model"):
-            loss = loss_of(model, batch, source.loss)
+            with _Precision() as precision:
+                loss = loss_of(model, {key: x.to(device) for key, x in batch.items()}, source.loss)
             loss.backward()
-        gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+        named = model.named_parameters()
+        gradients = {name: p.grad.to("cpu", copy=True) for name, p in named if p.grad is not None}
         norm = math.hypot(*(_norm(gradient) for gradient in gradients.values()))
         torch.nn.utils.clip_grads_with_norm_(model.parameters(), CLIP, torch.tensor(norm))
         optimizer.step()
-        yield Step(loss.item(), norm, gradients)
+        yield Step(loss.item(), norm, gradients, precision.narrow)
+
+
+class _Precision(TorchFunctionMode):
+    """Notices a value with a gradient in 16 bits, whose rounding depends on how the batch is divided."""
+
+    narrow = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.narrow |= result.dtype in (torch.bfloat16, torch.float16)
+        return result
 
 
 def _report(number: int, want: Step, got: Step, tolerance: float) -> bool:

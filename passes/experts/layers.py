@@ -12,7 +12,7 @@ from dscc.compiler.dataflow import Dataflow, analyse, ancestors
 from dscc.compiler.ir import Call, Size, Trace, arguments, aten, common_scope, info, is_data_dependent, shape, symbols
 from dscc.runtime.block import Block
 from dscc.runtime.expert_parallel import OwnDispatch
-from dscc.runtime.moe_ops import split_rows
+from dscc.runtime.moe_ops import count_in_bins, split_rows
 from dscc.runtime.ops import grouped_linear
 
 
@@ -129,7 +129,7 @@ def _stacked(trace: Trace, flow: Dataflow) -> Iterator[Stacked]:
 def _sorted_ids(ends: Node) -> Node | None:
     """The sorted values whose counts `ends` adds up."""
     counts = arguments(ends)[0] if ends.target is aten.cumsum.default else None
-    if counts is None or counts.target is not aten.histc.default or counts.args[2:] != (0, shape(ends)[0] - 1):
+    if counts is None or counts.target is not count_in_bins or counts.args[2:] != (0, shape(ends)[0] - 1):
         return None
     ids = arguments(counts)[0]
     ids = arguments(ids)[0] if ids.target is aten.to.dtype else ids

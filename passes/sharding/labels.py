@@ -15,12 +15,16 @@ from dscc.compiler import fake
 from dscc.compiler.canonical import is_pointwise
 from dscc.compiler.ir import Opaque, arguments, aten, info, operands, shape
 from dscc.passes.projections import CONVOLUTIONS
+from dscc.runtime.autocast import UnderAutocast
+from dscc.runtime.device_kernels import Kernel
 from dscc.runtime.errors import DsccError
 from dscc.runtime.fused import rms_norm, rotate
 from dscc.runtime.ops import grouped_linear, largest
 
 Term = tuple[Hashable, ...]
 WHOLE = "_"
+HEADS, GROUPS = "h", "groups of heads"
+"""In a kernel's labels: a dim that can be dealt, and one with an index for each equal run of it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ Labeller = Callable[[Node], Labels | None]
 
 def labels(node: Node) -> Labels | None:
     target = node.target.function if isinstance(node.target, Opaque) else node.target
+    if target is UnderAutocast:
+        target = arguments(node)[1].function
+    if isinstance(target, type) and issubclass(target, Kernel):
+        return _kernel(node, target.dims)
     labeller = LABELLERS.get(target) or LABELLERS.get(getattr(node.target, "overloadpacket", None))
     if labeller is None and is_pointwise(node):
         labeller = along(lambda *_: ())
@@ -118,6 +126,13 @@ def _written_einsum(node: Node) -> Labels | None:
     equation = arguments(node)[0]
     repeats = any(len(set(term)) < len(term) for term in equation.replace(".", "").split("->")[0].split(","))
     return einsum(equation)(node) if "->" in equation and not repeats else None
+
+
+def _kernel(node: Node, equation: str) -> Labels:
+    inputs, _, output = equation.replace(" ", "").partition("->")
+    given = zip(inputs.split(","), node.args, strict=False)
+    terms = (letters[: len(shape(x))] for letters, x in given if isinstance(x, Node))
+    return Labels(tuple(tuple(GROUPS if x == "g" else x for x in term) for term in terms), tuple(output))
 
 
 def _convolution(node: Node) -> Labels | None:

@@ -10,7 +10,7 @@ import numpy as np
 from torch.fx import Node
 
 from dscc.compiler.ir import arguments, aten, operands, shape
-from dscc.passes.sharding.labels import WHOLE, Labels, labels
+from dscc.passes.sharding.labels import GROUPS, HEADS, WHOLE, Labels, labels
 from dscc.passes.sharding.needs import Need, dealt, everything, through_reshape, with_dim
 from dscc.runtime.attention import attend
 from dscc.runtime.layout import Deal
@@ -30,6 +30,8 @@ def localise(node: Node, need: Need, ranks: int) -> Local:
     if rule := _RULES.get(node.target):
         return rule(node, need, ranks)
     if known := labels(node):
+        if any(GROUPS in term for term in known.inputs):
+            return _grouped_heads(node, known, need)
         shared = {label for term, x in zip(known.inputs, operands(node), strict=True) for label in _spanned(term, x)}
         free = shared | set(known.output) - {WHOLE} if node.target is aten.expand.default else shared
         return by_labels(node, known, {x: deal for x, deal in zip(known.output, need, strict=True) if x in free})
@@ -117,6 +119,17 @@ def _attention(node: Node, need: Need, ranks: int) -> Local:
         return tuple(None if size == 1 else deal for size, deal in zip(shape(x), deals, strict=True))
 
     return Local(gives, tuple(take(position, x) for position, x in enumerate(operands(node))))
+
+
+def _grouped_heads(node: Node, known: Labels, need: Need) -> Local:
+    """A kernel whose heads share some operands, as query heads share keys."""
+    dim = known.output.index(HEADS)
+    terms = zip(known.inputs, operands(node), strict=True)
+    groups = next(shape(x)[term.index(GROUPS)] for term, x in terms if GROUPS in term)
+    if need[dim] is None or not isinstance(shape(node)[dim], int):
+        return on_whole_tensors(node)
+    heads, few = _head_groups(need[dim], shape(node)[dim] // groups)
+    return by_labels(node, known, {HEADS: heads, GROUPS: few})
 
 
 @cache

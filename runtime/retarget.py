@@ -1,0 +1,106 @@
+"""Gives a program the code for the device that it is about to train on, or refuses it."""
+
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from dscc.runtime.device import TRACED_TYPES, misfit, unused_kernels
+from dscc.runtime.device_use import DeviceUse
+from dscc.runtime.errors import DsccError
+from dscc.runtime.manifest import Code, digest_of
+
+if TYPE_CHECKING:
+    from dscc.runtime.program import Program
+
+
+def fitted(program: "Program", device: torch.device) -> "Program":
+    use = program.manifest.device
+    if device.type not in TRACED_TYPES:
+        require_fit(program, device)
+        return program
+    if use is None:
+        return program if device.type == "cpu" else fitted(_examined(program), device)
+    reasons, packages = misfit(use, device), unused_kernels(use, device)
+    if reasons or packages:
+        try:
+            return _with_edits(program, program.model.compile_for_device(program.manifest, device.type))
+        except DsccError as error:
+            if reasons:
+                way_out = f'compile the model on this machine, or with device="{device.type}"'
+                raise _refusal(program, device, *reasons, _why_not(error), way_out) from error
+            note = f"the kernels of {', '.join(packages)} are not used: {str(error).splitlines()[0]}"
+            logging.getLogger("dscc").warning("dscc: %s", note)
+            program = replace(program, manifest=replace(program.manifest, notes=(*program.manifest.notes, note)))
+            use = replace(use, spared=())
+    # Code for further batches and dtypes is then traced for this device.
+    return _with_use(program, replace(use, type=device.type))
+
+
+def require_fit(program: "Program", device: torch.device) -> None:
+    """For a device that the model will not be traced for."""
+    if reasons := misfit(program.manifest.device or DeviceUse(), device):
+        raise _refusal(
+            program, device, *reasons, "dscc traces for cpu and cuda only; set DS_ACCELERATOR to one of them"
+        )
+
+
+def _refusal(program: "Program", device: torch.device, *details: str) -> DsccError:
+    manifest = program.manifest
+    return DsccError(
+        f"{manifest.model} was compiled for {manifest.device_type}, and is another model on this {device.type}",
+        *details,
+    )
+
+
+def _why_not(error: DsccError) -> str:
+    return f"compiling it again fails: {error}"
+
+
+def _with_use(program: "Program", use: DeviceUse) -> "Program":
+    return (
+        program if use == program.manifest.device else replace(program, manifest=replace(program.manifest, device=use))
+    )
+
+
+def _with_edits(old: "Program", new: "Program") -> "Program":
+    """`new`, with the edited sources of `old`. An edit carries over only to the very code that it was made in."""
+    emitted, edited = {code.file: code.digest for code in _codes(new)}, {}
+    for code in _codes(old):
+        source = old.sources[code.file]
+        if digest_of(source) == code.digest:
+            continue
+        if code.digest is None or emitted.get(code.file) != code.digest:
+            raise DsccError(f"{code.file} is not as dscc writes it, and edits to it would be lost")
+        edited[code.file] = source
+    manifest = replace(new.manifest, recipe=replace(old.manifest.recipe, cuts=new.manifest.recipe.cuts))
+    return replace(new, manifest=manifest, sources={**new.sources, **edited}, folder=old.folder if edited else None)
+
+
+def _examined(program: "Program") -> "Program":
+    """A program of format 1, with what compiling its model for a CPU again tells of the device and of edits."""
+    manifest = program.manifest
+    try:
+        again = program.model.compile_for_device(manifest, "cpu")
+    except DsccError as error:
+        raise DsccError(
+            f"an earlier dscc compiled {manifest.model} for a CPU, and did not check what it computes on a GPU",
+            _why_not(error),
+            "compile the model again; or, if it has no autocast and no branch on the device, "
+            "run dscc.load(FOLDER).as_traced().save(FOLDER)",
+        ) from error
+    digests, use = {code.file: code.digest for code in _codes(again)}, again.manifest.device
+    assert use is not None
+
+    def known(codes: tuple[Code, ...]) -> tuple[Code, ...]:
+        return tuple(replace(code, digest=code.digest or digests.get(code.file)) for code in codes)
+
+    # The machine that built the model then may have told it anything.
+    answers = tuple(replace(answer, text="not recorded") if answer.building else answer for answer in use.answers)
+    manifest = replace(manifest, training=known(manifest.training), evaluation=known(manifest.evaluation))
+    return _with_use(replace(program, manifest=manifest), replace(use, answers=answers))
+
+
+def _codes(program: "Program") -> tuple[Code, ...]:
+    return *program.manifest.training, *program.manifest.evaluation
