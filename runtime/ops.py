@@ -30,7 +30,7 @@ def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
     return rows_align and _is_hopper_or_blackwell(x.device)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_hopper_or_blackwell(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] in (9, 10)
 

@@ -55,7 +55,8 @@ def scaled_dot_product_attention(
     return result if result.size(-1) == value_width else result[..., :value_width]
 
 
-@torch.compiler.assume_constant_result  # Dynamo would end its graph at each of these questions.
+# Dynamo would end its graph at each of these questions.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _widest_flash_head(device: torch.device) -> int:
     capability = torch.cuda.get_device_capability(device)
     if capability < (8, 0) or not torch.backends.cuda.flash_sdp_enabled():

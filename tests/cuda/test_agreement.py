@@ -61,10 +61,10 @@ class ByThreshold(nn.Module):
 
 
 def with_ties(model):
-    """Its weights, with routers that give all experts one score, so that the last bit decides."""
+    """Its weights, with routers that give all experts one large score, so that its last bit decides."""
     state = model.state_dict()
     return state | {
-        name: x[:1].expand_as(x).clone() for name, x in state.items() if ".router." in name or ".gate." in name
+        name: 30 * x[:1].expand_as(x) for name, x in state.items() if ".router." in name or ".gate." in name
     }
 
 
