@@ -131,7 +131,7 @@ class Blocks:
         if None in forms or not self._custom_forward.isdisjoint(parts) or any(t not in recorder.cells for t in tensors):
             return forward(*args, **kwargs)
         inputs = [recorder.node(tensor) for tensor in tensors]
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        modes = torch.is_grad_enabled(), recorder.device_state(tensors)
         key = structure, forms, tuple(map(inputs.index, inputs)), tuple(map(_outline, parts)), modes
         for template in self._templates.setdefault(key, []):
             if not template.read_state.changed() and all(
@@ -217,6 +217,7 @@ class _Run:
             or self._versions != self._input_versions()
             or self._values_read != recorder.values_read
             or not own_sizes.isdisjoint(symbols([*map(_form, leaves)]))
+            or any(map(recorder.is_on_host, made))
             or not self._is_closed(nodes, made)
         ):
             return None

@@ -30,7 +30,7 @@ _TAKEN = {
     *"attend is_causal hides_a_row flex linear_cross_entropy grouped_linear largest".split(),
     *"pack unpack require_indices watch linear linears embedding rms_norm rotate".split(),
     *"dispatch combine split_rows join_rows row_counts group_sizes hand_out hand_out_as".split(),
-    *"count_true nonzero scaled_dot_product_attention".split(),
+    *"count_true count_in_bins nonzero scaled_dot_product_attention".split(),
 }
 _NAMES = {
     "scaled_dot_product_attention": "attention",

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils.checkpoint import checkpoint
 
 from dscc.runtime import inductor
+from dscc.runtime.autocast import Autocast, autocasting
 from dscc.runtime.errors import DsccError
 from dscc.runtime.expert_parallel import OwnDispatch, Route
 from dscc.runtime.linears import SavingOnly
@@ -64,6 +65,7 @@ class Block(nn.Module):
         lent: dict[str, Tensor],
         training: bool,
         random: bool = False,
+        autocast: Autocast | None = None,
     ) -> list[Tensor]:
         """Run the model's own code for this module on this rank's tensors. `random` says that it draws numbers."""
         (original,) = self._original
@@ -78,7 +80,8 @@ class Block(nn.Module):
         leaves, structure = tree_flatten((lent, args, kwargs))
         joined = _joined(leaves)
         anchor = [x for x in joined if isinstance(x, Tensor) and x.requires_grad][:1]
-        results = tree_leaves(functional_call(original, *tree_unflatten(joined, structure)))
+        with autocasting(autocast):
+            results = tree_leaves(functional_call(original, *tree_unflatten(joined, structure)))
         tensors = [x for x in results if x is not None]
         exits = _joined([*tensors, *anchor], everything=bool(anchor))
         if anchor:  # For the same reason, ZeRO-3 cannot wait to see which of them backward reads.
