@@ -44,6 +44,7 @@ def create_schedule(
     dtype: torch.dtype | str | None = None,
     args: Mapping[str, Any] | None = None,
     lora: Mapping[str, Any] | None = None,
+    device: str | None = None,
 ) -> Schedule:
     """Trace a model, which is left untouched, and return a schedule for it.
 
@@ -51,8 +52,9 @@ def create_schedule(
     its constructor's arguments or its config's fields. `example` is one batch, as a dict of `forward`'s keyword
     arguments. `loss(output, batch)` gives the loss of a model that returns none. `dtype` is what it trains in.
     `lora` has fields of peft's `LoraConfig`, such as `{"r": 16}`, and trains adapters in place of the weights.
+    `device` is "cpu" or "cuda", by default this machine's; it matters to a model that behaves differently on the two.
     """
-    return schedule_of(open_source(model, args, lora), example, loss, dtype)
+    return schedule_of(open_source(model, args, lora), example, loss, dtype, device)
 
 
 def compile(
@@ -68,6 +70,7 @@ def compile(
     dtype: torch.dtype | str | None = None,
     args: Mapping[str, Any] | None = None,
     lora: Mapping[str, Any] | None = None,
+    device: str | None = None,
 ) -> Program:
     """Compile a schedule, or a model with the options of `create_schedule`, for a plan such as "tp4pp2".
 
@@ -77,10 +80,10 @@ def compile(
     """
     parsed, tuning = Plan.parse(plan), Tuning.of(recompute, torch_compile, disable)
     if not isinstance(model, Schedule):
-        model = create_schedule(model, example=example, loss=loss, dtype=dtype, args=args, lora=lora)
-    elif any(option is not None for option in (example, loss, dtype, args, lora)):
+        model = create_schedule(model, example=example, loss=loss, dtype=dtype, args=args, lora=lora, device=device)
+    elif any(option is not None for option in (example, loss, dtype, args, lora, device)):
         raise DsccError(
-            "a schedule has been traced already", "pass example, loss, dtype, args and lora to create_schedule"
+            "a schedule has been traced already", "pass example, loss, dtype, args, lora and device to create_schedule"
         )
     program = LiveModel.compile(replace(model, tuning=tuning), parsed, derive=derive)
     for note in program.notes if os.environ.get("RANK", "0") == "0" else ():

@@ -52,7 +52,7 @@ def run(request: Request, settings: Settings, target: Target) -> None:
     if not launched():
         warm_up()
     request, settings = settled_for_training(request, target, settings, config)
-    program = request.program()
+    program = request.program().for_device()
     resolved = _resolved(config, settings, request, program)
     if saved:
         notes += saved.changes_to_model(_model_options(program), settings.out)

@@ -41,7 +41,7 @@ class AsOnCuda(TorchDispatchMode):
 def deterministically(build, plan):
     torch.use_deterministic_algorithms(True)
     model = noisy(build)
-    program = dscc.compile(model, plan=plan, example=BATCH)
+    program = dscc.compile(model, plan=plan, example=BATCH, device="cpu")
     with AsOnCuda():
         return engine_step(program, model, BATCH)
 
