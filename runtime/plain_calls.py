@@ -1,7 +1,8 @@
 """Calls a program as its model is called: with `forward`'s arguments, for `forward`'s results."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +24,7 @@ class Calls:
 
     def __init__(self, program: Program, module: RankModule, mesh: Mesh) -> None:
         self._program, self._module, self._mesh = program, module, mesh
-        self._compiled: dict[bool, list[Program]] = {False: [], True: []}
+        self._compiled = defaultdict[Hashable, list[Program]](list)
         self.keep_logits = False
         self.balancing_loss: Tensor | None = None
         """Of new experts in the last call, if the model returned no loss to carry it."""
@@ -40,7 +41,8 @@ class Calls:
         for index, count in enumerate(counts):
             totals[index] = count
         self._module.load([(variant, batch)], totals, 1)
-        with receiving() as outputs:
+        # The code was traced under the caller's autocast, and has its casts.
+        with receiving() as outputs, torch.autocast(self._mesh.device.type, enabled=False):
             loss = forward()
         self.balancing_loss = outputs.tensors.get(BALANCING)
         return outputs.rebuild(outputs.tensors | {LOSS: loss})
@@ -59,7 +61,9 @@ class Calls:
         return tensors_of(named | {key: value for key, value in kwargs.items() if value is not _IMPLIED.get(key)})
 
     def _variant(self, batch: Batch, training: bool) -> Variant:
-        programs = self._compiled[self.keep_logits]
+        kind = self._mesh.device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        programs = self._compiled[self.keep_logits, autocast]
         for program in programs:
             if code := program.find(batch, training=training):
                 return self._module.bind(program, code)
