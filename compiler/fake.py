@@ -16,7 +16,6 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._export.utils import _compiling_state_context
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses import fake_tensor
-from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.fx.node import map_aggregate
@@ -25,7 +24,9 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dscc.compiler.custom_functions import intercept_functions
 from dscc.compiler.ir import ROWS, Size, aten, settle
+from dscc.runtime import compat
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 DATA_DEPENDENT = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
@@ -311,15 +312,12 @@ def intercept_autograd(
     Both are caught below their public names, of which a model may have taken aliases.
     """
 
-    def apply(function: Any, *args: Any) -> Any:
-        return on_function(function, lambda: super(_SingleLevelFunction, function).apply(*args), *args)
-
     def around_checkpoint(*_: Any, **__: Any) -> Iterator[None]:
         with on_checkpoint():
             yield
 
     with (
-        patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
-        patch("torch.utils.checkpoint._checkpoint_without_reentrant_generator", around_checkpoint),
+        intercept_functions(on_function),
+        patch.object(torch.utils.checkpoint, compat.CHECKPOINT_GENERATOR, around_checkpoint),
     ):
         yield
