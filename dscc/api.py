@@ -16,6 +16,7 @@ from dscc.models import LiveModel, SavedModel, open_source, schedule_of
 from dscc.passes.sharding.labels import register_rule
 from dscc.runtime.engine import Config, Engine, SchedulerFactory
 from dscc.runtime.errors import DsccError
+from dscc.runtime.launchers import is_first
 from dscc.runtime.optimizer import OptimizerFactory
 from dscc.runtime.plan import Plan
 from dscc.runtime.program import Program, read_folder
@@ -86,7 +87,7 @@ def compile(
             "a schedule has been traced already", "pass example, loss, dtype, args, lora and device to create_schedule"
         )
     program = LiveModel.compile(replace(model, tuning=tuning), parsed, derive=derive)
-    for note in program.notes if os.environ.get("RANK", "0") == "0" else ():
+    for note in program.notes if is_first() else ():
         logging.getLogger("dscc").warning("dscc: %s", note)
     return program
 

@@ -251,7 +251,7 @@ def train(
     memory: Memory = None,
     traceback: Traceback = False,
 ) -> None:
-    """Train on local ranks, or on those that torchrun or deepspeed started."""
+    """Train on local ranks, or on those that torchrun, deepspeed, srun or mpirun started."""
     with _reporting(traceback):
         request = Request.of(model, plan, arg, dtype, derive, moe, lora, recompute, torch_compile, disable)
         settings = Settings(

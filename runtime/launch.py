@@ -21,6 +21,8 @@ from typing import Any, TypeVar
 
 from dscc.runtime import rank_process
 from dscc.runtime.errors import DsccError, RunError
+from dscc.runtime.launchers import LOOPBACK
+from dscc.runtime.launchers import launched as launched
 from dscc.runtime.rank_process import Failure
 
 T = TypeVar("T")
@@ -35,7 +37,6 @@ PRELOAD = (
     "deepspeed.ops.op_builder.all_ops",
     "torch.utils.cpp_extension",
 )
-_LOOPBACK = "127.0.0.1"
 _LOST_PEER = re.compile(r"connection (closed|reset|refused|was likely closed)|broken pipe|remote process exited", re.I)
 _SECONDS_TO_FIND_CAUSE = 3.0
 
@@ -53,9 +54,15 @@ def lost_peer(message: str) -> bool:
     return _LOST_PEER.search(message) is not None
 
 
-def launched() -> bool:
-    """Whether this process is already a rank: of torchrun, of deepspeed or of `launch`."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+@contextlib.contextmanager
+def naming_lost_peers() -> Iterator[None]:
+    """Turns a broken connection into an error that says where to look."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, RunError) or not lost_peer(str(error)):
+            raise
+        raise RunError(f"another rank has ended, and its output has the cause: {error}") from error
 
 
 def warm_up(preload: Sequence[str] = PRELOAD) -> None:
@@ -190,7 +197,7 @@ def _reserved_port() -> Iterator[int]:
     """A port that no other launch is given meanwhile. Rank 0 can bind it too, as this socket never listens."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((_LOOPBACK, 0))
+        holder.bind((LOOPBACK, 0))
         yield holder.getsockname()[1]
 
 
@@ -201,7 +208,7 @@ def _environment(rank: int, world: int, port: int) -> dict[str, str]:
         "LOCAL_RANK": rank,
         "WORLD_SIZE": world,
         "LOCAL_WORLD_SIZE": world,
-        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": port,
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or max(1, cores // world),

@@ -15,6 +15,7 @@ from dscc.runtime import report
 from dscc.runtime.data import Batches
 from dscc.runtime.engine import Engine
 from dscc.runtime.errors import DsccError, RunError
+from dscc.runtime.hosts import hosts
 from dscc.runtime.rates import keeping_rates
 from dscc.runtime.run_folder import RunFolder
 from dscc.runtime.timeout import naming_timeouts
@@ -80,8 +81,9 @@ class Loop:
         if saving and saving.resume:
             with keeping_rates(engine):
                 position = engine.load_checkpoint(saving.folder.path)["position"]
-        if saving and engine.rank == 0:
-            saving.folder.begin(engine.global_step, engine.config.values)
+        with hosts().patiently():
+            if saving and engine.rank == 0:
+                saving.folder.begin(engine.global_step, engine.config.values)
         return int(position)
 
     def _reporters(self, engine: Engine, stack: ExitStack) -> list[Callable[[report.Metrics], None]]:
@@ -106,8 +108,9 @@ def _step(engine: Engine, batches: Iterator[Mapping[str, Any]]) -> float:
 
 
 def _save(engine: Engine, saving: Saving, position: int) -> None:
-    if engine.rank == 0:
-        saving.folder.settle()
+    with hosts().patiently():
+        if engine.rank == 0:
+            saving.folder.settle()
     state = {**saving.state, "step": engine.global_step, "position": position}
     engine.save_checkpoint(saving.folder.path, state, keep=saving.keep)
     if engine.rank == 0:
@@ -122,8 +125,7 @@ def _largest(engine: Engine, *values: int) -> list[int]:
 
 
 def _require_agreement(facts: list[Any]) -> None:
-    everyones = [facts] * dist.get_world_size()
-    dist.all_gather_object(everyones, facts)
+    everyones = hosts().share(facts)
     for name, seen in zip(("data", "--seed", "--steps", "checkpoint"), zip(*everyones, strict=True), strict=True):
         if other := next((rank for rank, value in enumerate(seen) if value != seen[0]), 0):
             raise DsccError(

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from dscc.runtime.group import Group
+from dscc.runtime.hosts import Hosts
 from dscc.runtime.layout import Layout, Place
 from dscc.runtime.plan import Plan
 from dscc.runtime.tensor_parallel import TensorGroup
@@ -27,6 +28,7 @@ class Mesh:
     """Neighbours in dp that together hold one copy of the experts."""
     expert_dp: Group = field(default_factory=Group)
     """The ranks in dp that hold the same experts."""
+    hosts: Hosts = field(default_factory=Hosts, kw_only=True)
 
     @classmethod
     def alone(cls, device: torch.device) -> "Mesh":
@@ -59,7 +61,4 @@ class Mesh:
 
     def share(self, value: T) -> list[T]:
         """Every rank's `value`."""
-        values = [value] * self.plan.world
-        if self.plan.world > 1:
-            dist.all_gather_object(values, value)
-        return values
+        return self.hosts.share(value)

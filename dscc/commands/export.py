@@ -7,9 +7,13 @@ from safetensors import SafetensorError
 from dscc.runtime.checkpoint.folder import locate
 from dscc.runtime.checkpoint.output import Output
 from dscc.runtime.errors import RunError
+from dscc.runtime.launchers import is_first
 
 
 def run(run: Path, output: Path, dtype: str | None, merge: bool) -> None:
+    if not is_first():
+        print("note: the export takes one process, so this task leaves it to task 0")
+        return
     checkpoint, target = locate(run), Output(output)
     try:
         target.begin()

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +22,8 @@ from dscc.runtime.config_entries import AUTO, flatten
 from dscc.runtime.config_precision import with_dtype
 from dscc.runtime.config_zero import STAGE, stage_for_offload
 from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.launch import launched, warm_up
+from dscc.runtime.launch import warm_up
+from dscc.runtime.launchers import is_first, launched
 from dscc.runtime.program import Program, dtype_name
 from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import show_bytes, show_seconds
@@ -77,7 +77,7 @@ def settled(request: Request, target: Target, config: Mapping[str, Any] | None =
     planner = target.planner(schedule, derive=request.derive, recompute=request.recompute)
     job, best = planner.job, planner.require_fit(devices).fitting[0]
     choice = best.choice
-    if os.environ.get("RANK", "0") == "0":
+    if is_first():
         print(
             f"note: --plan auto is {choice.plan} --micro-batch {' '.join([str(choice.micro_batch), *_flag(choice)])}, "
             f"predicted to take {show_seconds(best.seconds)} "

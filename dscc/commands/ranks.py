@@ -6,9 +6,8 @@ from functools import partial
 from typing import TypeVar
 
 from dscc import api
-from dscc.runtime.engine import launched_world
-from dscc.runtime.errors import RunError
-from dscc.runtime.launch import launch, launched, lost_peer
+from dscc.runtime.launch import launch, naming_lost_peers
+from dscc.runtime.launchers import current_task, launched
 from dscc.runtime.plan import Plan
 from dscc.runtime.program import Program
 
@@ -16,7 +15,8 @@ T = TypeVar("T")
 
 
 def fitted_plan(program: Program) -> Plan:
-    return program.plan.fit(launched_world() if launched() else program.plan.world)
+    task = current_task()
+    return program.plan.fit(task.world if task else program.plan.world)
 
 
 def on_ranks(job: Callable[[Program], T], program: Program, world: int | None = None, *, polite: bool = False) -> T:
@@ -25,12 +25,8 @@ def on_ranks(job: Callable[[Program], T], program: Program, world: int | None = 
     `polite` is that of `launch`.
     """
     if launched():
-        try:
+        with naming_lost_peers():
             return job(program)
-        except RuntimeError as error:
-            if isinstance(error, RunError) or not lost_peer(str(error)):
-                raise
-            raise RunError(f"another rank has ended, and its output has the cause: {error}") from error
     with tempfile.TemporaryDirectory(prefix="dscc") as folder:
         program.save(folder)
         return launch(partial(_load_and_run, job, folder), world or program.plan.world, polite=polite)[0]

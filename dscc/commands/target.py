@@ -1,7 +1,6 @@
 """The options that say what a plan is for: the devices and the batch. Nothing here imports torch until it must."""
 
 import math
-import os
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING
 from dscc.commands.request import Request
 from dscc.commands.settings import LENGTH, ROWS
 from dscc.runtime.errors import DsccError
-from dscc.runtime.launch import launch, launched
+from dscc.runtime.launch import launch
+from dscc.runtime.launchers import current_task, launched
 from dscc.runtime.rewrites import Recompute, Rewrite
 from dscc.schedules.devices import LOCAL, Device, Link, parse_bytes, profiles, read_device
 
@@ -52,8 +52,8 @@ class Target:
         return self
 
     def count(self) -> int:
-        if self.here and launched():
-            world = int(os.environ["WORLD_SIZE"])
+        if self.here and (task := current_task()):
+            world = task.world
             if self.devices not in (None, world):
                 raise DsccError(f"--devices is {self.devices}, but the launched world has {world}", "leave it out")
             return world

@@ -20,7 +20,9 @@ from dscc.runtime.config import Resolved, auto_sizes, read_config, resolve_confi
 from dscc.runtime.data import Batches
 from dscc.runtime.data_rows import Synthetic
 from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.launch import Stopped, launched, warm_up
+from dscc.runtime.hosts import hosts
+from dscc.runtime.launch import Stopped, warm_up
+from dscc.runtime.launchers import is_first, launched
 from dscc.runtime.loop import Evaluation, Loop, Saving
 from dscc.runtime.optimizer import from_config
 from dscc.runtime.program import Program
@@ -40,7 +42,18 @@ _OWN_RATE = {
 
 
 def run(request: Request, settings: Settings, target: Target) -> None:
-    config, first = read_config(settings.config), os.environ.get("RANK", "0") == "0"
+    if launched():
+        _set_timeout(settings)
+    with ExitStack() as stack:
+        with hosts().patiently():  # One task may have to download or tokenise what the others find in a cache.
+            training = _prepared(request, settings, target, stack)
+        if training and (number := training()):
+            raise Stopped(number)
+
+
+def _prepared(request: Request, settings: Settings, target: Target, stack: ExitStack) -> Callable[[], int] | None:
+    """What trains, unless the run has ended already. `stack` takes the claim on the run's folder."""
+    config, first = read_config(settings.config), is_first()
     folder = RunFolder(settings.out.expanduser()) if settings.out else None
     checkpoint = folder.checkpoint(resume=settings.resume) if folder else None
     saved, notes = Saved.read(checkpoint) if checkpoint else None, list[str]()
@@ -60,26 +73,22 @@ def run(request: Request, settings: Settings, target: Target) -> None:
     program = program.in_dtype(resolved.dtype)
     data, evaluation = _data(program, settings, saved, notes)
     program, loop = _planned(program, settings, resolved, data, evaluation)
-    with ExitStack() as stack:
-        if folder:
-            kept = replace(
-                settings, length=data.limit, batch=resolved.values[TOTAL], seed=data.batches.seed
-            ).remembered()
-            rows = data.batches.rows.identity, data.batches.held_out
-            state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
-            state = replace(state, model=_model_options(program))
-            saving = Saving(folder, settings.save_every, settings.keep or KEEP, bool(saved), asdict(state))
-            loop = replace(loop, saving=saving)
-            if first:
-                stack.enter_context(folder.claimed())
-                if folder.checkpoint(resume=settings.resume) != checkpoint:
-                    raise DsccError(f"another run has just saved to {settings.out}", "start this one again")
+    if folder:
+        kept = replace(settings, length=data.limit, batch=resolved.values[TOTAL], seed=data.batches.seed).remembered()
+        rows = data.batches.rows.identity, data.batches.held_out
+        state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
+        state = replace(state, model=_model_options(program))
+        saving = Saving(folder, settings.save_every, settings.keep or KEEP, bool(saved), asdict(state))
+        loop = replace(loop, saving=saving)
         if first:
-            _announce(program, settings, resolved, data, saved, notes)
-        if saved and saved.step >= settings.last_step:
-            return
-        if number := _naming_what_is_left(loop, partial(_train, settings, resolved.values, loop), program):
-            raise Stopped(number)
+            stack.enter_context(folder.claimed())
+            if folder.checkpoint(resume=settings.resume) != checkpoint:
+                raise DsccError(f"another run has just saved to {settings.out}", "start this one again")
+    if first:
+        _announce(program, settings, resolved, data, saved, notes)
+    if saved and saved.step >= settings.last_step:
+        return None
+    return partial(_naming_what_is_left, loop, partial(_train, settings, resolved.values, loop), program)
 
 
 def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Program) -> int:
@@ -92,12 +101,16 @@ def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Pro
 
 
 def _train(settings: Settings, config: dict[str, Any], loop: Loop, program: Program) -> int:
-    if settings.timeout:
-        os.environ[timeout.VARIABLE] = str(settings.timeout)
+    _set_timeout(settings)
     by_flags = (settings.warmup or settings.decay) and "scheduler" not in config
     scheduler = partial(Rates, factor=settings.rate_factor()) if by_flags else None
     optimizer, seed = _own_optimizer(program), loop.data.seed
     return loop.run(api.initialize(program, config=config, optimizer=optimizer, scheduler=scheduler, seed=seed))
+
+
+def _set_timeout(settings: Settings) -> None:
+    if settings.timeout:
+        os.environ[timeout.VARIABLE] = str(settings.timeout)
 
 
 def _own_optimizer(program: Program) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 import io
 import logging
 import os
+import socket
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,8 @@ from torch.distributed import distributed_c10d
 from dscc.runtime.board import Board
 from dscc.runtime.errors import DsccError
 from dscc.runtime.group import Group
+from dscc.runtime.hosts import hosts, meeting, rank_and_world
+from dscc.runtime.launchers import current_task, local_rank, require_no_peers
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.plan import Plan
 from dscc.runtime.rewrites import Rewrite, Tuning
@@ -28,9 +31,7 @@ from dscc.runtime.timeout import timeout
 
 def require_one_plan(plan: Plan) -> None:
     """Ranks with different plans would make different groups, and wait for each other in those."""
-    plans = [str(plan)] * plan.world
-    if plan.world > 1:
-        dist.all_gather_object(plans, str(plan))
+    plans = hosts().share(str(plan))
     if len(set(plans)) > 1:
         raise DsccError(
             f"the ranks have different plans: {', '.join(sorted(set(plans)))}",
@@ -45,36 +46,74 @@ def mesh_of(plan: Plan, grid: Any, device: torch.device, tuning: Tuning) -> Mesh
     tp = TensorGroup(grid.get_slice_parallel_rank(), plan.tp, processes, device, board=board)
     dp = Group(grid.get_data_parallel_rank(), plan.dp or 1, grid.get_data_parallel_group())
     if plan.ep == 1:
-        return Mesh(plan, dist.get_rank(), device, tp, dp, expert_dp=dp)
+        return Mesh(plan, dist.get_rank(), device, tp, dp, expert_dp=dp, hosts=hosts())
     ranks = torch.arange(plan.world).view(plan.pp, -1, plan.ep, plan.tp)
 
     def along(axis: int) -> Group:
         group, _ = dist.new_subgroups_by_enumeration(ranks.movedim(axis, -1).flatten(0, -2).tolist())
         return Group(dist.get_rank(group), ranks.size(axis), group)
 
-    return Mesh(plan, dist.get_rank(), device, tp, dp, along(2), along(1))
+    return Mesh(plan, dist.get_rank(), device, tp, dp, along(2), along(1), hosts=hosts())
 
 
 def join_world() -> torch.device:
     """Start the process group from the launcher's environment, or one of a single rank, unless there is one."""
     accelerator = get_accelerator()
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
-    if accelerator.device_name() != "cpu":
-        accelerator.set_device(local_rank)
     backend = "gloo" if accelerator.device_name() == "cpu" else accelerator.communication_backend_name()
+    rank, world = rank_and_world()
+    if not dist.is_initialized() and current_task() is None:
+        require_no_peers()
+    index = _device_index(accelerator, _local_rank(rank))
+    if accelerator.device_name() != "cpu":
+        accelerator.set_device(index)
+    # DeepSpeed takes LOCAL_RANK for the device's index, and fails if Open MPI's differs.
+    os.environ["LOCAL_RANK"] = str(index)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(index)
     # DeepSpeed makes its further groups without a time-out, so they get torch's default.
     limit = timeout()
     vars(distributed_c10d).update(default_pg_timeout=limit, default_pg_nccl_timeout=limit)
     if dist.is_initialized():
         distributed_c10d._set_pg_timeout(limit)
-    elif "WORLD_SIZE" not in os.environ:
+    elif world == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    elif place := meeting().place:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR=place[0], MASTER_PORT=str(place[1]))
     # On a CPU it would probe the C++ compiler, then spend a minute building an all-reduce that training never calls.
     with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=limit)
     atexit.unregister(_let_threads_finish)
     atexit.register(_let_threads_finish)
-    return torch.device(accelerator.device_name(local_rank))
+    return torch.device(accelerator.device_name(index))
+
+
+def _local_rank(rank: int) -> int:
+    """The launcher's, else this rank's number among those with the same host name."""
+    names = hosts().share(socket.gethostname())
+    told = local_rank()
+    return names[:rank].count(names[rank]) if told is None else told
+
+
+def _device_index(accelerator: Any, place: int) -> int:
+    """A scheduler may show each task only its own devices, as with `srun --gpus-per-task=1`."""
+    if accelerator.device_name() == "cpu":
+        return place
+    index = place % accelerator.device_count()
+    is_moved = any(hosts().share(index != place))
+    # Ranks may share a device on a backend of the script's own choice, but not on NCCL.
+    if is_moved and not dist.is_initialized() and accelerator.device_name() == "cuda":
+        uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)
+        _require_own_devices(hosts().share(uuid and f"{uuid} on {socket.gethostname()}"))
+    return int(index)
+
+
+def _require_own_devices(devices: list[str | None]) -> None:
+    for rank, device in enumerate(devices):
+        if device and (first := devices.index(device)) < rank:
+            raise DsccError(
+                f"ranks {first} and {rank} would share the GPU {device}",
+                "start at most one task for each GPU, or give the tasks more GPUs",
+            )
 
 
 def _let_threads_finish() -> None:

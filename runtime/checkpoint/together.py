@@ -11,12 +11,13 @@ from dscc.runtime.mesh import Mesh
 
 @contextmanager
 def together(mesh: Mesh, action: str, way_out: str | None = None) -> Iterator[None]:
-    """Waits for all ranks, and raises the first one's error on each. The body must not communicate."""
+    """Waits for the slowest rank, and raises the first one's error on each. The body must not communicate."""
     failure, report = None, None
-    try:
-        yield
-    except Exception as error:  # Whatever it is, the other ranks are waiting.
-        failure, report = error, (isinstance(error, DsccError), _described(error, action, way_out, mesh))
+    with mesh.hosts.patiently():
+        try:
+            yield
+        except Exception as error:  # Whatever it is, the other ranks are waiting.
+            failure, report = error, (isinstance(error, DsccError), _described(error, action, way_out, mesh))
     for refused, message in filter(None, mesh.share(report)):
         raise (DsccError if refused else RunError)(message) from failure
 
