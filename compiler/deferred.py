@@ -2,11 +2,12 @@
 
 A random op is recorded with its generator's state. It also runs once on scratch memory, so that every later draw is
 what it would have been. So each weight has the values of a plain build, and no two need exist at the same time.
+`streams.py` has a faster way, with other values.
 """
 
 import copy
 import gc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -16,8 +17,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from dscc.compiler.replay import Contents, Op, View, compute
-from dscc.compiler.slicing import part
+from dscc.compiler.replay import Contents, Op, View, compute, leading_to
+from dscc.compiler.slicing import Slicer
+from dscc.compiler.tiles import Tiled
 from dscc.runtime.layout import Selection
 from dscc.runtime.weights import Lazy
 
@@ -87,12 +89,22 @@ class Deferred(Lazy):
     def fingerprint(self) -> str:
         return repr(self.now)
 
+    @property
+    def has_own_seed(self) -> bool:
+        return any(isinstance(op.func, Tiled) for op in leading_to(self._shared.contents.op))
+
     def read(self, selection: Selection, dtype: torch.dtype | None = None) -> Tensor:
         with _disable_current_modes():
-            x = part(self.now, selection).to(dtype or self.dtype)
+            x = Slicer().part(self.now, selection).to(dtype or self.dtype)
             # A view would keep the whole tensor alive.
             own = x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
             return x if own else x.clone(memory_format=torch.contiguous_format)
+
+    def read_into(self, targets: Iterable[tuple[Selection, Tensor]]) -> None:
+        slicer = Slicer()
+        with _disable_current_modes():
+            for selection, target in targets:
+                target.copy_(slicer.part(self.now, selection))
 
     @property
     def data(self) -> Tensor:

@@ -62,6 +62,8 @@ class Op:
         self.state = None if generator is None else generator.get_state()
         leaves = tree_leaves((args, kwargs))
         self.reads = {leaf.contents for leaf in leaves if isinstance(leaf, View)}
+        self.steps: int = min(1 + sum(leaf.contents.op.steps for leaf in leaves if isinstance(leaf, View)), 2**30)
+        """How many ops lead to it, with each counted as often as it is used."""
         self.digest: str = _digest([func, self.default_dtype, self.state, *leaves])
         """The same in every process that makes this call."""
 
@@ -77,7 +79,7 @@ class Op:
 
 def compute(view: View) -> Tensor:
     """The values of `view`, in new memory. Each tensor on the way is freed after its last use."""
-    ops, live = _leading_to(view.contents.op), dict[Contents, UntypedStorage]()
+    ops, live = leading_to(view.contents.op), dict[Contents, UntypedStorage]()
     uses = Counter([view.contents, *(contents for op in ops for contents in op.reads)])
 
     def replay(op: Op) -> None:
@@ -97,7 +99,7 @@ def layout_of(x: Tensor) -> tuple[Any, ...]:
     return x.dtype, x.shape, x.stride(), x.storage_offset()
 
 
-def _leading_to(last: Op) -> list[Op]:
+def leading_to(last: Op) -> list[Op]:
     found, pending = {last}, [last]
     while pending:
         new = {contents.op for contents in pending.pop().reads} - found

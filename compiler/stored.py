@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -21,7 +21,7 @@ from dscc.compiler.deferred import Deferred, Deferring
 from dscc.compiler.replay import Op
 from dscc.compiler.slicing import Stored, UnreadableFile
 from dscc.runtime.errors import DsccError
-from dscc.runtime.parts import raw_bytes
+from dscc.runtime.tensor_file import FileTensor, tensors_in
 
 INDEX = "*.safetensors.index.json"
 
@@ -33,19 +33,19 @@ def stored_tensors(files: Iterable[str | os.PathLike[str]]) -> dict[str, Tensor]
         if not file.is_file():
             raise UnreadableFile(file, "the file is missing")
         try:
-            with _disable_current_modes(), safe_open(file, framework="pt") as opened:
-                names = opened.keys()
-                tensors |= {name: _handle(file, name, opened.get_tensor(name)) for name in names}
+            with _disable_current_modes():
+                tensors |= {name: _handle(name, place) for name, place in tensors_in(file).items()}
         except (OSError, SafetensorError) as error:
             raise UnreadableFile(file, error) from error
     return tensors
 
 
-def _handle(file: Path, name: str, mapped: Tensor) -> Tensor:
-    if mapped.numel() < deferred.SMALL:
-        return mapped.clone()
-    stored = Stored(file, name, zlib.crc32(raw_bytes(mapped.flatten()[:256])))
-    return Deferred.result(Op(stored, (), {}, makes=[torch.empty_like(mapped, device="meta")]))
+def _handle(name: str, place: FileTensor) -> Tensor:
+    like = torch.empty(place.shape, dtype=place.dtype, device="meta")
+    if like.numel() < deferred.SMALL:
+        return place.read({})
+    stored = Stored(place, name, zlib.crc32(place.head(256)))
+    return Deferred.result(Op(stored, (), {}, makes=[like]))
 
 
 def files_in(folder: Path) -> list[Path]:

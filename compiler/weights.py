@@ -7,38 +7,52 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from dscc.compiler.deferred import Deferring
 from dscc.compiler.slicing import UnreadableFile
 from dscc.compiler.source import open_model
 from dscc.compiler.stored import deferring_loads, files_in, stored_tensors
+from dscc.compiler.streams import SerialStream, seed_for_each_tensor
 from dscc.runtime.checkpoint.folder import is_checkpoint, newest
 from dscc.runtime.errors import DsccError
+from dscc.runtime.init import Init
+from dscc.runtime.launchers import is_first
 from dscc.runtime.weights import real
 
 _log = logging.getLogger("dscc.weights")
 _log.setLevel(logging.WARNING)  # The commands silence "dscc" to print a program's notes, which this is not among.
 
 
-def weights_of(materialize: Callable[[int], nn.Module], seed: int) -> dict[str, Tensor]:
+def weights_of(materialize: Callable[[int], nn.Module], seed: int, init: Init = Init.SERIAL) -> dict[str, Tensor]:
     """The tensors of `materialize(seed)`. No large parameter has memory yet, if the constructor allows."""
     try:
-        with deferring_loads(), Deferring():
+        with deferring_loads(), SerialStream(_offer_seeds) if init is Init.SERIAL else seed_for_each_tensor():
             model = materialize(seed)
     except Exception as error:
         # dscc's own refusals would only come again, after loading everything.
         if isinstance(error, UnreadableFile) or (isinstance(error, DsccError) and error.__cause__ is None):
             raise
-        reason = str(error)
+        cause = "\n".join(str(error).splitlines()[:2])
+        if init is not Init.SERIAL:
+            raise DsccError(
+                f"the {init} init needs a constructor whose weights can be deferred: {cause}",
+                "change that line, or start from the serial stream, for which each rank builds the whole model",
+            ) from error
     else:
         return _tensors(model)
     model = materialize(seed)
-    if os.environ.get("RANK", "0") == "0":
-        cause = "\n".join(reason.splitlines()[:2])
+    if is_first():
         _log.warning("dscc: each rank builds the whole model, as its weights cannot be deferred: %s", cause)
     return _tensors(model)
 
 
-def read_weights(name: str | os.PathLike[str], seed: int) -> dict[str, Tensor]:
+def _offer_seeds() -> None:
+    if is_first():
+        _log.warning(
+            "dscc: each rank draws all of this model's initial weights, as they come from one serial stream. "
+            'With --init per-tensor, or init="per-tensor", it draws only its own, from the same distributions.'
+        )
+
+
+def read_weights(name: str | os.PathLike[str], seed: int, init: Init = Init.SERIAL) -> dict[str, Tensor]:
     """The tensors of a safetensors file, a folder of them, or a transformers folder or hub name."""
     path = Path(name).expanduser()
     if is_checkpoint(newest(path) or path):
@@ -52,7 +66,7 @@ def read_weights(name: str | os.PathLike[str], seed: int) -> dict[str, Tensor]:
     if files and not (path / "config.json").is_file():
         return stored_tensors(files)
     # transformers knows how a checkpoint's names map to its model's.
-    return weights_of(open_model(name).materialize, seed)
+    return weights_of(open_model(name).materialize, seed, init)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

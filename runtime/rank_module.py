@@ -18,7 +18,7 @@ from dscc.runtime.mesh import Mesh
 from dscc.runtime.program import Program, dtype_of
 from dscc.runtime.routing import Tally
 from dscc.runtime.store import Store
-from dscc.runtime.weights import part_of
+from dscc.runtime.weights import part_of, partition_of, parts_of
 
 Batch = Mapping[str, Tensor]
 
@@ -51,12 +51,7 @@ class RankModule(nn.Module):
             require_compiler(mesh.device)
         self.dtype = dtype_of(manifest.dtype)
         self.layouts = {layout.name: layout for layout in manifest.parameters if layout.held(mesh.place) is not None}
-        self.held: dict[str, nn.Parameter] = {}
-        for run in _runs(self.layouts, () if apart or self.store.partitions else manifest.neighbours):
-            parts = [part_of(layout, weights[layout.name], mesh) for layout in run]
-            parts = [*torch.cat(parts).split([len(part) for part in parts])] if len(run) > 1 else parts
-            for layout, part in zip(run, parts, strict=True):
-                self.held[layout.name] = self.store.keep(layout, nn.Parameter(part.data, layout.trainable))
+        self.held = self._partitioned(weights) if self.store.partitions else self._replicated(weights, apart)
         # Buffers reach the device when some code reads them.
         self.buffer_values = {layout.name: weights[layout.name] for layout in manifest.buffers}
         self._placed: set[str] = set()
@@ -123,6 +118,25 @@ class RankModule(nn.Module):
         """A new parameter that nothing uses."""
         self.spares.append(nn.Parameter(torch.zeros(1, dtype=self.dtype, device=self._mesh.device)))
         return self.spares[-1]  # type: ignore[no-any-return]
+
+    def _partitioned(self, weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
+        held = {}
+        with self._mesh.hosts.patiently():
+            for name, layout in self.layouts.items():
+                parameter = nn.Parameter(partition_of(layout, weights[name], self._mesh), layout.trainable)
+                held[name] = self.store.keep(layout, parameter)
+        return held
+
+    def _replicated(self, weights: Mapping[str, Tensor], apart: bool) -> dict[str, nn.Parameter]:
+        runs = list(_runs(self.layouts, () if apart else self._program.manifest.neighbours))
+        read = parts_of([layout for run in runs for layout in run], weights, self._mesh)
+        held = {}
+        for run in runs:
+            parts = [next(read) for _ in run]
+            parts = [*torch.cat(parts).split([len(part) for part in parts])] if len(run) > 1 else parts
+            for layout, part in zip(run, parts, strict=True):
+                held[layout.name] = nn.Parameter(part.data, layout.trainable)
+        return held
 
     def _bind(self, program: Program, code: Code) -> Variant:
         names, mesh = program.names(code), self._mesh

@@ -14,7 +14,7 @@ class Store:
     partitions = False
 
     def keep(self, layout: Layout, parameter: nn.Parameter) -> nn.Parameter:
-        """Take in a parameter that has just been read."""
+        """If it partitions: take in a CPU parameter of which this rank's slice has just been read."""
         return parameter
 
     def lend(self, parameter: nn.Parameter) -> Tensor:

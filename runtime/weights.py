@@ -1,14 +1,15 @@
 """From the original model's tensors to a rank's parts of them."""
 
+import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from dscc.runtime.checkpoint.boxes import box_of, flat_boxes, sizes, volume
 from dscc.runtime.errors import DsccError, nearest
-from dscc.runtime.layout import Layout, Selection
+from dscc.runtime.layout import Layout, Selection, selected_shape
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.parts import raw_bytes, select
 from dscc.runtime.program import Program, dtype_of
@@ -20,6 +21,15 @@ class Lazy(Tensor):
     @property
     def fingerprint(self) -> str:
         """Equal on ranks whose values would be."""
+        raise NotImplementedError
+
+    @property
+    def has_own_seed(self) -> bool:
+        """Whether it is drawn apart from the serial stream."""
+        raise NotImplementedError
+
+    def read_into(self, targets: Iterable[tuple[Selection, Tensor]]) -> None:
+        """Copy each part to its tensor. What cannot be had in parts is computed once for all of them."""
         raise NotImplementedError
 
     def read(self, selection: Selection, dtype: torch.dtype | None = None) -> Tensor:
@@ -57,16 +67,21 @@ def agreed(weights: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
     """Rank 0's weights. A script that builds its model on each rank without a seed counts on that."""
     if mesh.plan.world == 1:
         return weights
-    sums = mesh.share({name: _fingerprint(x) for name, x in weights.items()})
-    if any(theirs.keys() != weights.keys() for theirs in sums):
+    with mesh.hosts.patiently():
+        own = {name: _fingerprint(x) for name, x in weights.items()}
+    forms, sums = zip(*mesh.share(({name: (x.shape, x.dtype) for name, x in weights.items()}, own)), strict=True)
+    if any(theirs != forms[0] for theirs in forms):
         raise DsccError("the ranks have compiled different models", "seed torch before building the model")
 
     def first(name: str, x: Tensor) -> Tensor:
         if all(theirs[name] == sums[0][name] for theirs in sums):
             return x
-        copy = real(x).to(mesh.device, copy=True, memory_format=torch.contiguous_format)
-        dist.broadcast(copy, 0)
-        return copy.cpu()
+        copy = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+        with mesh.hosts.patiently():
+            if mesh.rank == 0:
+                copy.copy_(real(x))
+        mesh.hosts.broadcast(copy)
+        return copy
 
     return {name: first(name, weights[name]) for name in sorted(weights)}
 
@@ -81,3 +96,59 @@ def part_of(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
     if isinstance(whole, Lazy):
         return whole.read(held, dtype).to(mesh.device)
     return select(whole, held).to(mesh.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def parts_of(layouts: Sequence[Layout], weights: Mapping[str, Tensor], mesh: Mesh) -> Iterator[Tensor]:
+    """`part_of` for each, on all ranks together. Replicas share the reading, and gather what the others have read."""
+
+    def is_shared(layout: Layout) -> bool:
+        has_replicas = mesh.replicas(layout).size > 1 and layout.elements_held(mesh.place) > 0
+        return has_replicas and isinstance(weights[layout.name], Lazy)
+
+    with mesh.hosts.patiently():
+        read = {x.name: (_own_slice if is_shared(x) else part_of)(x, weights[x.name], mesh) for x in layouts}
+    return (_gathered(x, read.pop(x.name), mesh) if is_shared(x) else read.pop(x.name) for x in layouts)
+
+
+def partition_of(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
+    """`part_of` on the CPU, with only this replica's slice set. The rest is never touched, so it takes no memory."""
+    part = torch.empty(_held_shape(layout, mesh), dtype=dtype_of(layout.dtype), device="cpu")
+    size = _slice_size(layout, mesh)
+    start = size * mesh.replicas(layout).rank
+    _read_slice(layout, whole, mesh, start, part.view(-1)[start : start + size])
+    return part
+
+
+def _held_shape(layout: Layout, mesh: Mesh) -> tuple[int, ...]:
+    return selected_shape(layout.shape, layout.held(mesh.place) or {})
+
+
+def _slice_size(layout: Layout, mesh: Mesh) -> int:
+    """ZeRO-3's: a rank's part, flattened, is cut into equal slices, of which the last may end in padding."""
+    return -(-layout.elements_held(mesh.place) // mesh.replicas(layout).size)
+
+
+def _own_slice(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
+    values = torch.zeros(_slice_size(layout, mesh), dtype=dtype_of(layout.dtype), device="cpu")
+    _read_slice(layout, whole, mesh, len(values) * mesh.replicas(layout).rank, values)
+    return values.to(mesh.device)
+
+
+def _read_slice(layout: Layout, whole: Tensor, mesh: Mesh, start: int, values: Tensor) -> None:
+    """Fill `values` with the elements of this rank's part from `start` on, as far as there are any."""
+    held = box_of(layout.shape, layout.held(mesh.place))
+    targets, offset = [], 0
+    for box in flat_boxes(held, start, min(start + len(values), volume(held))):
+        targets.append((dict(enumerate(box)), values[offset : offset + volume(box)].view(sizes(box))))
+        offset += volume(box)
+    if isinstance(whole, Lazy):
+        whole.read_into(targets)
+    else:
+        for selection, target in targets:
+            target.copy_(select(whole, selection))
+
+
+def _gathered(layout: Layout, own: Tensor, mesh: Mesh) -> Tensor:
+    shape = _held_shape(layout, mesh)
+    slices = mesh.replicas(layout).gathered(own.view(torch.uint8))().view(own.dtype).view(-1)
+    return (slices if len(slices) == math.prod(shape) else slices[: math.prod(shape)].clone()).view(shape)

@@ -56,7 +56,10 @@ class Partitioned(Store):
         self._init = deepspeed.zero.Init(data_parallel_group=mesh.dp.processes, config_dict_or_path=settings, mpu=grid)
 
     def keep(self, layout: Layout, parameter: nn.Parameter) -> nn.Parameter:
-        self._init._convert_to_zero_parameters([parameter])
+        # DeepSpeed's usual way would put the whole parameter on the device, and broadcast the first replica's.
+        self._init._convert_to_deepspeed_param(parameter)
+        parameter.partition()  # type: ignore[attr-defined]
+        parameter.data = parameter.data.to(self._mesh.device)
         self._block_of[parameter] = self._blocks[self._block_names[layout.name]].append(parameter)
         setattr(parameter, _SOURCE, parameter)
         _shaping(parameter)()  # For the user's optimizer to choose its groups by.

@@ -1,6 +1,7 @@
 """Reads a checkpoint into a run under any plan. Each rank reads what it holds."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,11 @@ class Loader:
         with together(mesh, f"read {path}"):
             _require_same_model(self.index, share.manifest, path)
             self._restore_settings, self._scalars, self.state = self._small_values(path)
-            self._reader.verify(sorted(self.index.contents.files)[mesh.rank :: mesh.plan.world])
+            files = sorted(self.index.contents.files)
+            own = self._reader.measured(files, mesh.rank, mesh.plan.world)
+        measures = chain.from_iterable(mesh.share(own))
+        with together(mesh, f"read {path}"):
+            self._reader.check(files[mesh.rank :: mesh.plan.world], measures)
 
     def restore(self) -> None:
         share, values = self._share, self.index.contents.values

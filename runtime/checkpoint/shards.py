@@ -2,21 +2,23 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from dscc.runtime.checkpoint.boxes import Box, box_of, positions, sizes
+from dscc.runtime.checkpoint.checksums import joined, measure, stretches_of
 from dscc.runtime.checkpoint.folder import sync
 from dscc.runtime.checkpoint.index import File, Index, Piece, Stored, damaged
-from dscc.runtime.parts import put, select
+from dscc.runtime.parts import put
 from dscc.runtime.program import dtype_name
+from dscc.runtime.tensor_file import FileTensor, tensors_in
 
 SHARD_BYTES = 2**30
 """A file is closed at this size, which bounds the copies that a rank keeps on the host."""
@@ -65,39 +67,50 @@ def save_bytes(content: bytes, file: Path) -> File:
     return File(len(content), zlib.crc32(content))
 
 
-def measure(file: Path) -> File:
-    size = checksum = 0
-    with file.open("rb") as stream:
-        while chunk := stream.read(2**22):
-            size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
-    return File(size, checksum)
-
-
 class Reader:
     def __init__(self, folder: Path, index: Index) -> None:
         self.folder, self.index = folder, index
+        self._headers: dict[str, dict[str, FileTensor]] = {}
 
-    def verify(self, files: Iterable[str]) -> None:
-        """Refuse a file that is not as it was written, or that does not hold what the index says."""
-        expected = defaultdict(list)
+    def verify(self, files: Collection[str]) -> None:
+        """`measured` and `check` in one process."""
+        self.check(files, self.measured(files, 0, 1))
+
+    def measured(self, files: Iterable[str], rank: int, world: int) -> list[tuple[str, File]]:
+        """The measures of a rank's share of the bytes of `files`."""
+        found = []
+        for stretch in stretches_of({name: self.index.contents.files[name] for name in files}, rank, world):
+            with self._reading(stretch.name):
+                self._require_size(stretch.name)
+                found.append((stretch.name, measure(self.folder / stretch.name, stretch.start, stretch.stop)))
+        return found
+
+    def check(self, files: Iterable[str], measures: Iterable[tuple[str, File]]) -> None:
+        """Refuse a file that is not as it was written, or that does not hold what the index says.
+
+        `measures` are those of all ranks, in their order.
+        """
+        parts, expected = defaultdict(list), defaultdict(list)
+        for name, part in measures:
+            parts[name].append(part)
         for _, stored in self.index.contents.tensors():
             for piece in stored.pieces:
                 expected[piece.file].append(piece)
         for name in files:
             with self._reading(name):
-                file, want = self.folder / name, self.index.contents.files[name]
-                if (size := file.stat().st_size) != want.size:
-                    raise damaged(self.folder, f"{name} has {size} bytes, and was written with {want.size}")
-                if not file.is_file() or measure(file) != want:
+                self._require_size(name)
+                if joined(parts[name]) != self.index.contents.files[name]:
                     raise damaged(self.folder, f"{name} has changed since it was written")
-                if expected[name]:
-                    self._verify_pieces(name, expected[name])
+                for piece in expected[name]:
+                    if self._tensor(piece).shape != sizes(piece.box):
+                        raise damaged(self.folder, f"{piece.key} in {name} has another shape than the index says")
 
-    def _verify_pieces(self, name: str, pieces: Iterable[Piece]) -> None:
-        with self._open(name) as file:
-            for piece in pieces:
-                if tuple(file.get_slice(piece.key).get_shape()) != sizes(piece.box):
-                    raise damaged(self.folder, f"{piece.key} in {name} has another shape than the index says")
+    def _require_size(self, name: str) -> None:
+        file, want = self.folder / name, self.index.contents.files[name]
+        if (size := file.stat().st_size) != want.size:
+            raise damaged(self.folder, f"{name} has {size} bytes, and was written with {want.size}")
+        if not file.is_file():
+            raise damaged(self.folder, f"{name} has changed since it was written")
 
     @torch.no_grad()
     def fill(self, target: Tensor, box: Box, stored: Stored) -> None:
@@ -113,12 +126,15 @@ class Reader:
         return whole
 
     def _read(self, piece: Piece, selection: dict[int, Any]) -> Tensor:
-        # A handle that stays open keeps all that was read through it in memory.
-        with self._reading(piece.file), self._open(piece.file) as file:
-            return select(file.get_tensor(piece.key), selection)
+        with self._reading(piece.file):
+            return self._tensor(piece).read(selection)
 
-    def _open(self, name: str) -> Any:
-        return safe_open(self.folder / name, "pt")
+    def _tensor(self, piece: Piece) -> FileTensor:
+        if piece.file not in self._headers:
+            self._headers[piece.file] = tensors_in(self.folder / piece.file)
+        if piece.key not in self._headers[piece.file]:
+            raise damaged(self.folder, f"cannot read {piece.file}: it does not contain the tensor {piece.key}")
+        return self._headers[piece.file][piece.key]
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
