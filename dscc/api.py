@@ -16,6 +16,7 @@ from dscc.models import LiveModel, SavedModel, open_source, schedule_of
 from dscc.passes.sharding.labels import register_rule
 from dscc.runtime.engine import Config, Engine, SchedulerFactory
 from dscc.runtime.errors import DsccError
+from dscc.runtime.init import Init
 from dscc.runtime.launchers import is_first
 from dscc.runtime.optimizer import OptimizerFactory
 from dscc.runtime.plan import Plan
@@ -107,14 +108,18 @@ def initialize(
     scheduler: SchedulerFactory | None = None,
     weights: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
     seed: int = 0,
+    init: str = "serial",
 ) -> Engine:
     """Start training a program. Call it on every rank; without a launcher, this process is the only one.
 
     `config` is a DeepSpeed config, as a dict or a path. `optimizer(named)` gets this rank's trainable
     `(name, parameter)` pairs, and `scheduler(optimizer)` returns a learning-rate scheduler. `weights` is a folder,
     a hub name or a state dict; by default the model's own, or those that its initialiser makes under `seed`.
+    With `init="serial"` these have the values of a plain build. With "per-tensor", each large tensor has a seed of
+    its own and a rank draws only its part, which is much faster for a large model.
     """
     if not isinstance(program, Program):
         raise DsccError(f"initialize takes a program, not a {type(program).__name__}", "call dscc.compile first")
-    state = None if weights is None else program.model.given(program, weights, seed)
-    return Engine(program, config=config, optimizer=optimizer, scheduler=scheduler, weights=state, seed=seed)
+    return Engine(
+        program, config=config, optimizer=optimizer, scheduler=scheduler, weights=weights, seed=seed, init=Init.of(init)
+    )

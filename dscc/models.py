@@ -27,6 +27,7 @@ from dscc.runtime.device import TRACED_TYPES
 from dscc.runtime.device_use import Answer, DeviceUse
 from dscc.runtime.dtypes import FULL_NAMES, full_name
 from dscc.runtime.errors import DsccError
+from dscc.runtime.init import Init
 from dscc.runtime.manifest import Manifest
 from dscc.runtime.origin import Origin
 from dscc.runtime.plan import Plan
@@ -140,18 +141,18 @@ def _training_dtype(module: nn.Module, asked: torch.dtype | str | None) -> torch
 
 class _TakesWeights:
     @staticmethod
-    def given(program: Program, weights: Weights, seed: int) -> Mapping[str, Tensor]:
+    def given(program: Program, weights: Weights, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         """`weights` by the program's names. Those of a LoRA program's base model get new adapters."""
         if not isinstance(weights, Mapping | str | os.PathLike):
             raise DsccError(f"weights is a state dict, a folder or a hub name, not a {type(weights).__name__}")
-        state = read_weights(weights, seed) if isinstance(weights, str | os.PathLike) else weights
+        state = read_weights(weights, seed, init) if isinstance(weights, str | os.PathLike) else weights
         model, origin = model_of(program), program.manifest.recipe.origin
         if any(layout.name in state for layout in program.manifest.parameters):
             return state
         if isinstance(model, SavedModel) and (origin is None or origin.lora is None):
             return state
         adapt = model.original_source.adapt
-        return weights_of(partial(adapt, state), seed) if adapt else state
+        return weights_of(partial(adapt, state), seed, init) if adapt else state
 
 
 @dataclass(frozen=True)
@@ -186,8 +187,8 @@ class LiveModel(_TakesWeights):
     def schedule(self, example: Mapping[str, Tensor], dtype: str, device: str | None = None) -> Schedule:
         return _scheduled(self.original_source, example, self.loss, dtype_of(dtype), device, self.steps)
 
-    def weights(self, seed: int) -> Mapping[str, Tensor]:
-        return weights_of(self.source.materialize, seed)
+    def weights(self, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
+        return weights_of(self.source.materialize, seed, init)
 
     def weights_to_save(self) -> Mapping[str, Tensor] | None:
         module = self.source.module
@@ -248,9 +249,9 @@ class SavedModel(_TakesWeights):
             raise DsccError(f"{origin.model} has changed since {self.folder} was compiled", "compile it again")
         return source
 
-    def weights(self, seed: int) -> Mapping[str, Tensor]:
+    def weights(self, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         file = self.folder / WEIGHTS
-        return stored_tensors([file]) if file.is_file() else weights_of(self.source.materialize, seed)
+        return stored_tensors([file]) if file.is_file() else weights_of(self.source.materialize, seed, init)
 
     def weights_to_save(self) -> Mapping[str, Tensor] | None:
         return read_tensors(self.folder / WEIGHTS) if (self.folder / WEIGHTS).is_file() else None

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from dscc.runtime.assemble import state_dict
@@ -16,14 +15,17 @@ from dscc.runtime.config import auto_sizes, read_config, resolve_config
 from dscc.runtime.device import local_device
 from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
+from dscc.runtime.hosts import hosts, rank_and_world
+from dscc.runtime.init import Init
 from dscc.runtime.optimizer import OptimizerFactory, build_optimizer, from_config
-from dscc.runtime.program import Program
+from dscc.runtime.program import Program, Weights
 from dscc.runtime.rank_module import RankModule
 from dscc.runtime.retarget import require_fit
 from dscc.runtime.routing import Routing
+from dscc.runtime.start import starting_weights
 from dscc.runtime.steps import Steps
 from dscc.runtime.timeout import naming_timeouts
-from dscc.runtime.weights import agreed, checked_weights
+from dscc.runtime.weights import agreed
 
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
 SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
@@ -40,8 +42,9 @@ class Engine:
         config: Config,
         optimizer: OptimizerFactory | None,
         scheduler: SchedulerFactory | None,
-        weights: Mapping[str, Tensor] | None,
+        weights: Weights | None,
         seed: int,
+        init: Init,
     ) -> None:
         for name, given, takes in (("optimizer", optimizer, "named"), ("scheduler", scheduler, "optimizer")):
             if given is not None and not callable(given):
@@ -49,16 +52,18 @@ class Engine:
                     f"{name}= takes a function, because each rank makes its own, and was given {type(given).__name__}",
                     f"write {name}=lambda {takes}: ...",
                 )
-        plan = program.plan.fit(launched_world())
+        _, world = rank_and_world()
+        plan = program.plan.fit(world)
         auto = auto_sizes(program.manifest)
         self.config = resolve_config(read_config(config), plan, dtype=program.manifest.dtype, auto=auto)
         """The DeepSpeed config, with nothing left open."""
         program = program.for_device().in_dtype(self.config.dtype)
         factory = optimizer or from_config(self.config.values.get("optimizer"))
-        tensors = checked_weights(program, program.model.weights(seed) if weights is None else weights)
+        with hosts().patiently():  # One rank may download the weights, or draw them more slowly.
+            tensors = starting_weights(program, weights, seed, init)
 
-        from dscc.runtime.adapter.engine import Adapter  # Only now, as importing DeepSpeed takes seconds.
-        from dscc.runtime.adapter.state import State
+            from dscc.runtime.adapter.engine import Adapter  # Only now, as importing DeepSpeed takes seconds.
+            from dscc.runtime.adapter.state import State
 
         self._adapter = Adapter(plan, program.manifest.recipe.tuning)
         self._mesh, self._manifest = self._adapter.mesh, program.manifest
@@ -189,7 +194,3 @@ class Engine:
         if not self._gradients.keep or self.grad_norm is None:
             raise DsccError("no gradients were kept", "call keep_gradients() before the step")
         return self._gradients.full(layout for layout in self._manifest.parameters if layout.trainable)
-
-
-def launched_world() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))

@@ -1,7 +1,6 @@
 """A rank's share of a program as an ordinary module, for a training loop without DeepSpeed's engine."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -14,29 +13,34 @@ from dscc.runtime.chance import seeded
 from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
 from dscc.runtime.group import Group
+from dscc.runtime.hosts import hosts, rank_and_world
+from dscc.runtime.init import Init
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.plain_calls import Calls
-from dscc.runtime.program import Program
+from dscc.runtime.program import Program, Weights
 from dscc.runtime.rank_module import RankModule
 from dscc.runtime.replicas import equalize
 from dscc.runtime.routing import Routing
-from dscc.runtime.weights import agreed, checked_weights
+from dscc.runtime.start import starting_weights
+from dscc.runtime.weights import agreed
 
 
 class PlainModule(nn.Module):
     """Its parameters are this rank's parts, under their original names. Every rank calls each method."""
 
-    def __init__(self, program: Program, weights: Mapping[str, Tensor] | None, seed: int) -> None:
-        from dscc.runtime.adapter.engine import Adapter  # Only now, as importing DeepSpeed takes seconds.
-        from dscc.runtime.engine import launched_world
-
+    def __init__(self, program: Program, weights: Weights | None, seed: int, init: Init) -> None:
         super().__init__()
         if program.plan.pp > 1:
             raise DsccError(
                 f"a plain loop cannot run a pipeline (pp{program.plan.pp})", "use dscc.initialize and train_batch"
             )
-        plan = program.plan.fit(launched_world())
-        tensors = checked_weights(program, program.model.weights(seed) if weights is None else weights)
+        _, world = rank_and_world()
+        plan = program.plan.fit(world)
+        with hosts().patiently():
+            tensors = starting_weights(program, weights, seed, init)
+
+            from dscc.runtime.adapter.engine import Adapter  # Only now, as importing DeepSpeed takes seconds.
+
         mesh = Adapter(plan, program.manifest.recipe.tuning).mesh
         module = RankModule(program, agreed(tensors, mesh), mesh, apart=True)
         self._rank = _Rank(program, module, mesh, seed)  # Not a module itself, so it adds no names.

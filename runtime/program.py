@@ -19,6 +19,7 @@ from torch import Tensor
 from dscc.runtime.device import local_device
 from dscc.runtime.device_use import DeviceUse
 from dscc.runtime.errors import DsccError
+from dscc.runtime.init import Init
 from dscc.runtime.manifest import Code, Manifest, read_program
 from dscc.runtime.plan import Plan
 from dscc.runtime.retarget import fitted
@@ -36,10 +37,10 @@ Weights = Mapping[str, Tensor] | str | os.PathLike[str]
 class Model(Protocol):
     """The way back from a program to the model that it was compiled from."""
 
-    def weights(self, seed: int) -> Mapping[str, Tensor]:
+    def weights(self, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         """The model's own parameters and buffers, or those that its initialiser makes under `seed`."""
 
-    def given(self, program: "Program", weights: Weights, seed: int) -> Mapping[str, Tensor]:
+    def given(self, program: "Program", weights: Weights, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         """Other weights than its own, by the program's names."""
 
     def weights_to_save(self) -> Mapping[str, Tensor] | None:
@@ -122,14 +123,14 @@ class Program:
                 raise DsccError(f"called so, the model would place {before.name} differently", "use train_batch")
         return program
 
-    def module(self, *, weights: Weights | None = None, seed: int = 0) -> "PlainModule":
+    def module(self, *, weights: Weights | None = None, seed: int = 0, init: str = "serial") -> "PlainModule":
         """This rank's module for a plain PyTorch loop. Call it on every rank; the plan's ZeRO stage plays no part.
 
-        `weights` and `seed` are as for `dscc.initialize`.
+        `weights`, `seed` and `init` are as for `dscc.initialize`.
         """
         from dscc.runtime.plain_module import PlainModule
 
-        return PlainModule(self.for_device(), None if weights is None else self.model.given(self, weights, seed), seed)
+        return PlainModule(self.for_device(), weights, seed, Init.of(init))
 
     def on(self, plan: Plan) -> "Program":
         """The code depends on tp, pp, ep and sp alone, so it serves any plan that agrees on those."""

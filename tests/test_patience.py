@@ -14,7 +14,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import dscc
-from dscc.runtime import assemble, rank_module
+from dscc.commands import verify
+from dscc.runtime import assemble, rank_module, start
 from dscc.runtime.checkpoint import keeper, shards
 from dscc.runtime.hosts import hosts
 from dscc.runtime.timeout import timeout
@@ -72,12 +73,23 @@ def do_everything_slowly(folder, program):
         assert engine.load_checkpoint(folder) == "kept"
     with slow_once(assemble, "put", 0):
         engine.full_state_dict()
-    with slow_once(rank_module, "partition_of", 1):
+    with slow_once(start, "checked_weights", 0), slow_once(rank_module, "partition_of", 1):
         return dscc.initialize(program, config=sgd_config()).global_step
 
 
 def test_so_may_saving_resuming_gathering_and_reading_the_weights(tmp_path):
     assert run_program(partial(do_everything_slowly, tmp_path), compiled(LM, "dp2zero3"), LM) == [0, 0]
+
+
+def verify_slowly(program):
+    dscc.initialize(program, config=sgd_config())
+    hurry()
+    with slow_once(verify, "reference_of", 0):
+        return verify._compare([tokens(4), tokens(4)], 0, True, program)
+
+
+def test_so_may_the_original_that_verify_trains():
+    assert run_program(verify_slowly, compiled(LM, "tp2"), LM) == [True, True]
 
 
 def wait_for_a_rank_that(fault):

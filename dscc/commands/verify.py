@@ -24,7 +24,9 @@ from dscc.compiler.frames import blamed
 from dscc.models import source_of
 from dscc.runtime.data import micro_batches
 from dscc.runtime.errors import DsccError
-from dscc.runtime.launch import launched, warm_up
+from dscc.runtime.hosts import hosts
+from dscc.runtime.launch import warm_up
+from dscc.runtime.launchers import launched
 from dscc.runtime.program import Program
 
 Batch = dict[str, Tensor]
@@ -97,9 +99,10 @@ def _compare(batches: list[Batch], seed: int, training: bool, program: Program) 
     for number, batch in enumerate(batches, 1):
         loss = engine.train_batch(micro_batches(batch, dp_rank=engine.dp_rank, dp_size=engine.dp_size, rows=MICRO_ROWS))
         got = Step(float(loss), engine.grad_norm or 0.0, engine.full_gradients())
-        if engine.rank == 0 and same:
-            want = next(original)
-            same = _report(number, want, got, TOLERANCE["bfloat16" if want.narrow else program.manifest.dtype])
+        with hosts().patiently():
+            if engine.rank == 0 and same:
+                want = next(original)
+                same = _report(number, want, got, TOLERANCE["bfloat16" if want.narrow else program.manifest.dtype])
     if engine.rank == 0:
         verdict = "trains like the original" if same else "DIFFERS from the original"
         print(f"{program.manifest.model} at {program.plan} {verdict}", flush=True)
