@@ -1,6 +1,6 @@
-"""The memory that ranks take to load a Llama of 1.1 billion parameters, against their share of it.
+"""What ranks take to load a Llama of 1.1 billion parameters: memory against their share, bytes read, and time.
 
-    python benchmarks/loading.py [--plan tp4] [--dtype fp32] [--fresh]
+    python benchmarks/loading.py [--plan tp4] [--dtype fp32] [--fresh] [--init per-tensor]
 
 Each rank reads a saved program and calls `dscc.initialize`. The peak is that of its resident memory, mapped files
 included, from after the imports until the optimizer is asked for. Linux only.
@@ -58,16 +58,21 @@ def memory(field: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
-def load(folder: Path) -> tuple[int, int, float]:
-    """This rank's share and its peak, in bytes, and the seconds that it took."""
+def bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def load(folder: Path, init: str) -> tuple[int, int, int, float]:
+    """This rank's share, its peak and what it has read, in bytes, and the seconds of processor time that it took."""
 
     def optimizer(named: list[tuple[str, torch.nn.Parameter]]) -> torch.optim.Optimizer:
-        raise Loaded(sum(x.nbytes for _, x in named), memory("VmHWM") - imports, time.perf_counter() - start)
+        share = sum(getattr(x, "ds_tensor", x).nbytes for _, x in named)  # Under ZeRO-3, that is its slice.
+        raise Loaded(share, memory("VmHWM") - imports, bytes_read() - read, time.process_time() - start)
 
     Path("/proc/self/clear_refs").write_text("5")  # The peak so far is forgotten.
-    imports, start = memory("VmRSS"), time.perf_counter()
+    imports, read, start = memory("VmRSS"), bytes_read(), time.process_time()
     try:
-        dscc.initialize(dscc.load(folder), optimizer=optimizer)
+        dscc.initialize(dscc.load(folder), optimizer=optimizer, init=init)
     except Loaded as loaded:
         return loaded.args
     raise AssertionError("no optimizer was asked for")
@@ -78,16 +83,19 @@ def main() -> None:
     parser.add_argument("--plan", default="tp4")
     parser.add_argument("--dtype", default="fp32")
     parser.add_argument("--fresh", action="store_true", help="store no weights, so that the ranks initialise them")
+    parser.add_argument("--init", default="serial", choices=("serial", "per-tensor"))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         model, folder = Path(scratch, "model"), Path(scratch, "program")
         save_llama(model, weights=not options.fresh)
         program = dscc.compile(model, plan=options.plan, dtype=options.dtype)
         program.save(folder)
-        results = launch.launch(partial(load, folder), program.plan.world, preload=(*launch.PRELOAD, *IMPORTS))
-    for rank, (share, peak, seconds) in enumerate(results):
+        job = partial(load, folder, options.init)
+        results = launch.launch(job, program.plan.world, preload=(*launch.PRELOAD, *IMPORTS))
+    for rank, (share, peak, read, seconds) in enumerate(results):
         print(
-            f"rank {rank}: share {share / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB, {peak / share:.2f}x, {seconds:.1f} s"
+            f"rank {rank}: share {share / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB, {peak / share:.2f}x, "
+            f"read {read / 1e6:.0f} MB, {seconds:.1f} s of processor time"
         )
 
 

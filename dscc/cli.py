@@ -19,6 +19,7 @@ from dscc.commands.request import Request
 from dscc.commands.settings import Settings
 from dscc.commands.target import Target
 from dscc.runtime.errors import DsccError, RunError
+from dscc.runtime.init import Init
 from dscc.runtime.launch import Stopped
 from dscc.runtime.rewrites import Recompute, Rewrite
 
@@ -223,6 +224,9 @@ def train(
     seed: Annotated[
         int | None, _data("Fixes the data, the initial weights and dropout.", min=0, max=2**32 - 1, default="0")
     ] = None,
+    init: Annotated[
+        Init | None, _recipe("Draw new weights from one stream, or faster, with a seed for each.", default="serial")
+    ] = None,
     steps: Annotated[int | None, _recipe("The step to end at, also on a resume.", min=1, default="20")] = None,
     lr: Annotated[float | None, _recipe("The learning rate.", min=0, default="1e-4")] = None,
     weight_decay: Annotated[float | None, _recipe("For all but biases and norms.", min=0, default="0")] = None,
@@ -261,6 +265,7 @@ def train(
             batch=batch,
             micro_batch=micro_batch,
             seed=seed,
+            init=init and init.value,
             lr=lr,
             weight_decay=weight_decay,
             warmup=warmup,

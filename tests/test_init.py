@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import dscc
 from dscc.compiler import deferred, streams, tiles
 from dscc.compiler.replay import compute
 from dscc.compiler.source import open_model
@@ -17,7 +20,11 @@ from dscc.compiler.weights import weights_of
 from dscc.runtime.errors import DsccError
 from dscc.runtime.init import Init
 from dscc.runtime.parts import select
+from dscc.runtime.start import starting_weights
 from dscc.runtime.weights import Lazy, real
+from tests.harness import compiled, run_program, sgd_config
+from tests.test_cli import TINY, metrics, variation
+from tests.test_cli import dscc as command  # noqa: F401
 from tests.test_weights import FAMILIES, Odd, built, notes, selections  # noqa: F401
 
 # ruff: noqa: F811
@@ -140,3 +147,64 @@ def test_a_long_serial_stream_points_to_the_faster_way(notes, monkeypatch):
     weights_of(source.materialize, 0)
     (note,) = notes
     assert "--init per-tensor" in note
+
+
+def wide_mixtral():
+    return built("MixtralForCausalLM", hidden_size=96, intermediate_size=350, vocab_size=1001, tie_word_embeddings=True)
+
+
+def starting_states(program):
+    engine = dscc.initialize(program, config=sgd_config(), seed=3, init="per-tensor")
+    plain = [program.module(seed=3, init="per-tensor")] if program.plan.pp == 1 else []
+    return [x.full_state_dict() for x in (engine, *plain)]
+
+
+@pytest.mark.parametrize("plan", ["tp2dp2zero3", "pp2ep2zero1"])
+def test_every_plan_starts_from_the_same_values(plan):
+    weights = per_tensor(wide_mixtral, seed=3)
+    assert weights["lm_head.weight"].has_own_seed
+    for state in run_program(starting_states, compiled(wide_mixtral, plan), wide_mixtral)[0]:
+        assert all(torch.equal(value, real(weights[name])) for name, value in state.items())
+
+
+def test_an_unknown_init_is_refused_and_one_without_effect_is_noted(notes):
+    program = compiled(built, "tp1")
+    with pytest.raises(DsccError, match=r"(?s)init is 'fast'.*'serial' or 'per-tensor'"):
+        dscc.initialize(program, init="fast")
+    starting_weights(program, built().state_dict(), 0, Init.PER_TENSOR)
+    (note,) = notes
+    assert "has no effect" in note
+
+
+WATCHED = """
+def build_model():
+    import pathlib
+
+    from dscc.runtime.weights import Lazy
+
+    model = LM(vocab=400, depth=1)
+    if isinstance(model.embed.weight, Lazy):
+        with pathlib.Path("builds").open("a") as log:
+            log.write("per-tensor " if model.embed.weight.has_own_seed else "serial ")
+    model.embed.register_buffer("scale", SCALE, persistent=False)
+    model.embed.register_forward_hook(lambda module, _, result: result * module.scale)
+    return model
+"""
+
+
+@pytest.mark.parametrize(
+    ("init", "scale", "needs_stream"),
+    [("serial", "ones", False), ("serial", "rand", True), ("per-tensor", "rand", False)],
+)
+def test_a_resume_runs_the_serial_stream_only_for_a_buffer_that_needs_it(init, scale, needs_stream, command, ranks):
+    model = variation(TINY, WATCHED.replace("SCALE", f"torch.{scale}(16)"))
+    command("compile", model, "--plan", "tp1", "-o", "program")
+    train = "train", "program", "--seq-len", 4, "--resume", "--out"
+    command(*train, "whole", "--init", init, "--steps", 2, "--save-every", 1)
+    assert set(Path("builds").read_text().split()) == {init}
+    Path("builds").unlink()
+    shutil.copytree("whole/step-1", "run/step-1")
+    other = "serial" if init == "per-tensor" else "per-tensor"
+    assert "--init is ignored" in command(*train, "run", "--init", other).out
+    assert ("serial" in Path("builds").read_text()) == needs_stream
+    assert metrics("run", "loss") == metrics("whole", "loss")[1:]

@@ -10,6 +10,7 @@ from typing import Any
 from dscc.runtime.checkpoint.folder import read_state
 from dscc.runtime.corpus.records import anchored
 from dscc.runtime.errors import DsccError
+from dscc.runtime.init import Init
 from dscc.runtime.plan import Plan
 
 STEPS, LENGTH, ROWS, RATE, KEEP, EVAL_ROWS = 20, 128, 8, 1e-4, 3, 256
@@ -29,6 +30,7 @@ class Settings:
     batch: int | None = None
     micro_batch: int | None = None
     seed: int | None = None
+    init: str | None = None
     lr: float | None = None
     weight_decay: float | None = None
     warmup: int | None = None
@@ -138,13 +140,16 @@ class Saved:
             )
         if given.seed not in (None, old["seed"]):
             notes.append(f"--seed is ignored: the run goes on with its seed, {old['seed']}")
+        init = old["init"] = old.get("init") or Init.SERIAL.value
+        if given.init not in (None, init):
+            notes.append(f"--init is ignored: the weights come from the checkpoint, and the run began with {init}")
         sized = {key for key in (TOTAL, MICRO, ACCUMULATED) if config.get(key, "auto") != "auto"}
         if TOTAL in sized or len(sized) > 1:
             del old["batch"]  # The config settles it.
         if config.get("optimizer") not in (None, self.recipe.get("optimizer")):
             del old["lr"], old["weight_decay"]
         left_out = {key: value for key, value in old.items() if getattr(given, key) is None}
-        return replace(given, **left_out | {"seed": old["seed"]}), notes
+        return replace(given, **left_out | {"seed": old["seed"], "init": old["init"]}), notes
 
     def changes_to_model(self, new: Mapping[str, Any] | None, run: os.PathLike[str] | None) -> list[str]:
         """Notes on them. One that is forgotten is refused: a count of heads or `lora_alpha` changes no shape."""

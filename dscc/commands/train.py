@@ -12,6 +12,7 @@ from dscc.commands.feed import Data, open_data, own_data
 from dscc.commands.plan import settled_for_training
 from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
+from dscc.commands.resuming import placeholders
 from dscc.commands.settings import EVAL_ROWS, KEEP, LENGTH, MICRO, RATE, TOTAL, Saved, Settings
 from dscc.commands.target import Target
 from dscc.models import source_of
@@ -21,6 +22,7 @@ from dscc.runtime.data import Batches
 from dscc.runtime.data_rows import Synthetic
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.hosts import hosts
+from dscc.runtime.init import Init
 from dscc.runtime.launch import Stopped, warm_up
 from dscc.runtime.launchers import is_first, launched
 from dscc.runtime.loop import Evaluation, Loop, Saving
@@ -105,7 +107,13 @@ def _train(settings: Settings, config: dict[str, Any], loop: Loop, program: Prog
     by_flags = (settings.warmup or settings.decay) and "scheduler" not in config
     scheduler = partial(Rates, factor=settings.rate_factor()) if by_flags else None
     optimizer, seed = _own_optimizer(program), loop.data.seed
-    return loop.run(api.initialize(program, config=config, optimizer=optimizer, scheduler=scheduler, seed=seed))
+    start = partial(api.initialize, program, config=config, optimizer=optimizer, scheduler=scheduler, seed=seed)
+    init = Init(settings.init or Init.SERIAL)
+    if not (loop.saving and loop.saving.resume):
+        return loop.run(start(init=init))
+    with hosts().patiently():
+        weights = placeholders(program, seed, init)
+    return loop.run(start(weights=weights))
 
 
 def _set_timeout(settings: Settings) -> None:
