@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dscc.runtime.device_use import DeviceUse
+from dscc.runtime.launchers import local_rank
 
 TRACED_TYPES = ("cpu", "cuda")
 OF_THE_MACHINE = ("is_available", "device_count", "is_bf16_supported")
@@ -16,7 +17,7 @@ OF_THE_MACHINE = ("is_available", "device_count", "is_bf16_supported")
 def local_device() -> torch.device:
     """As DeepSpeed will choose between a GPU and the CPU. This starts neither DeepSpeed nor CUDA."""
     if os.environ.get("DS_ACCELERATOR", "cuda") == "cuda" and (count := torch.cuda.device_count()):
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+        return torch.device("cuda", (local_rank() or 0) % count)
     return torch.device("cpu")
 
 
