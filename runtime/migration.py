@@ -6,12 +6,16 @@ new digest only if it matched the old.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 Entries = dict[str, Any]
 Sources = dict[str, str]
 Step = Callable[[Entries, Sources], tuple[Entries, Sources]]
+
+_RENAMED_SINCE_FORMAT_1 = {
+    "torch.ops.aten.histc.default": "dscc.runtime.moe_ops.count_in_bins",
+    "F.scaled_dot_product_attention": "dscc.runtime.sdpa.scaled_dot_product_attention",
+}
 
 
 def migrated(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:
@@ -22,33 +26,14 @@ def migrated(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:
 
 
 def _from_format_1(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:
-    """It recorded neither the device nor its sources' digests, and counted with `histc` on floats."""
+    """It recorded neither the device nor its sources' digests, and called two ops that do not suit a GPU."""
     codes = {mode: [code | {"digest": None} for code in entries[mode]] for mode in ("training", "evaluation")}
-    renamed = partial(_renamed, old="torch.ops.aten.histc.default", module="dscc.runtime.moe_ops", new="count_in_bins")
-    return entries | codes | {"device": None}, {file: renamed(source) for file, source in sources.items()}
+    for old, new in _RENAMED_SINCE_FORMAT_1.items():
+        if any(old in source for source in sources.values()):
+            from dscc.runtime.source_edits import renamed  # Only now, as importing libcst takes long.
 
-
-def _renamed(source: str, *, old: str, module: str, new: str) -> str:
-    """`source`, with `new` of `module` wherever it has the dotted name `old`."""
-    if old not in source:
-        return source
-    import libcst as cst  # Only now, as it takes long and most programs need no rewriting.
-    from libcst import matchers
-    from libcst.helpers import get_full_name_for_node
-
-    try:
-        tree = cst.parse_module(source)
-    except cst.ParserSyntaxError:  # Running it says where.
-        return source
-    is_old: Any = matchers.Attribute() & matchers.MatchIfTrue(lambda node: get_full_name_for_node(node) == old)
-    tree = cst.ensure_type(matchers.replace(tree, is_old, cst.Name(new)), cst.Module)
-    # The import shares the line of another, so that no line moves.
-    imports = matchers.SimpleStatementLine([matchers.Import(), matchers.ZeroOrMore()])
-    line: Any = next((line for line in tree.body if matchers.matches(line, imports)), None)
-    if line is None:
-        return source
-    added = cst.ensure_type(cst.parse_statement(f"from {module} import {new}"), cst.SimpleStatementLine)
-    return tree.with_deep_changes(line, body=[*line.body, *added.body]).code
+            sources = {file: renamed(source, old, new) for file, source in sources.items()}
+    return entries | codes | {"device": None}, sources
 
 
 _STEPS: dict[int, Step] = {1: _from_format_1}

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn import functional as F
 
+from dscc.runtime.counts import on_device, on_host
 from dscc.runtime.derivatives import first_order
 
 CPU_CHUNK = 2**16
@@ -30,7 +31,7 @@ def combine(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
 
 def split_rows(rows: Tensor, counts: Tensor) -> list[Tensor]:
     """Each expert's rows. Any that are left over were dropped."""
-    sizes = counts.tolist()
+    sizes = on_host(counts)
     return [*rows.split([*sizes, len(rows) - sum(sizes)])[:-1]]
 
 
@@ -40,7 +41,7 @@ def join_rows(parts: Sequence[Tensor], total: int) -> Tensor:
 
 
 def row_counts(*parts: Tensor) -> Tensor:
-    return torch.tensor([*map(len, parts)], device=parts[0].device)
+    return on_device([*map(len, parts)], parts[0].device)
 
 
 def count_in_bins(values: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:

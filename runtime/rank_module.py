@@ -16,6 +16,7 @@ from dscc.runtime.layout import Layout
 from dscc.runtime.manifest import Code
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.program import Program, dtype_of
+from dscc.runtime.replicas import equalize
 from dscc.runtime.routing import Tally
 from dscc.runtime.store import Store
 from dscc.runtime.weights import part_of, partition_of, parts_of
@@ -107,12 +108,15 @@ class RankModule(nn.Module):
 
     def average_buffers(self) -> None:
         """Each dp rank has updated its running statistics from its own rows; keep the replicas one model."""
-        code, mesh = self._program.manifest.training[0], self._mesh
-        for layout in (x for x in self._program.manifest.buffers if x.name in code.updated and x.name in self._placed):
-            buffer, replicas = self.buffer_values[layout.name], mesh.replicas(layout)
+        manifest, mesh = self._program.manifest, self._mesh
+        names = self._placed.intersection(manifest.training[0].updated)
+        updated = [(layout, self.buffer_values[layout.name]) for layout in manifest.buffers if layout.name in names]
+        for layout, buffer in updated:
+            replicas = mesh.replicas(layout)
             if buffer.is_floating_point() and replicas.size > 1:
                 dist.all_reduce(buffer, group=replicas.processes)
                 buffer.div_(replicas.size)
+        equalize(updated, mesh)
 
     def spare(self) -> nn.Parameter:
         """A new parameter that nothing uses."""

@@ -87,7 +87,7 @@ def _examined(program: "Program") -> "Program":
         raise DsccError(
             f"an earlier dscc compiled {manifest.model} for a CPU, and did not check what it computes on a GPU",
             _why_not(error),
-            "compile the model again; or, if it has no autocast and no branch on the device, "
+            "compile the model again; or, if it has no autocast, no branch on the device and no router under tp, "
             "run dscc.load(FOLDER).as_traced().save(FOLDER)",
         ) from error
     digests, use = {code.file: code.digest for code in _codes(again)}, again.manifest.device
@@ -99,7 +99,28 @@ def _examined(program: "Program") -> "Program":
     # The machine that built the model then may have told it anything.
     answers = tuple(replace(answer, text="not recorded") if answer.building else answer for answer in use.answers)
     manifest = replace(manifest, training=known(manifest.training), evaluation=known(manifest.evaluation))
-    return _with_use(replace(program, manifest=manifest), replace(use, answers=answers))
+    examined = replace(program, manifest=manifest, sources=_agreeing(program, again))
+    return _with_use(examined, replace(use, answers=answers))
+
+
+def _agreeing(old: "Program", new: "Program") -> dict[str, str]:
+    """The sources of format 1 let each tensor-parallel rank decide for itself. These agree where those of `new` do."""
+    from dscc.runtime.source_edits import agreeing_like  # Only now, as importing libcst takes long.
+
+    sources = dict(old.sources)
+    modes = (old.manifest.training, new.manifest.training), (old.manifest.evaluation, new.manifest.evaluation)
+    for codes, (model, *_) in modes:
+        for code in codes:
+            old.names(code)  # This refuses a source that does not run.
+            source = agreeing_like(sources[code.file], new.sources[model.file])
+            if source is None:
+                raise DsccError(
+                    f"an earlier dscc compiled {old.manifest.model}, and on GPUs its ranks could route differently",
+                    f"{code.file} is too unlike today's code to be brought up to date",
+                    "compile the model again; its checkpoints still resume",
+                )
+            sources[code.file] = source
+    return sources
 
 
 def _codes(program: "Program") -> tuple[Code, ...]:

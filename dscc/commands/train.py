@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from dscc import api
+from dscc.commands.faster import faster_settings
 from dscc.commands.feed import Data, open_data, own_data
 from dscc.commands.plan import settled_for_training
 from dscc.commands.ranks import fitted_plan, on_ranks
@@ -223,16 +224,15 @@ def _planned(
 def _announce(
     program: Program, settings: Settings, resolved: Resolved, data: Data, saved: Saved | None, notes: list[str]
 ) -> None:
-    rows, world = resolved.values[TOTAL], fitted_plan(program).world
+    rows, plan = resolved.values[TOTAL], fitted_plan(program)
     if saved and saved.step >= settings.last_step:
         print(f"the run in {settings.out} is at step {saved.step} already; a larger --steps takes it further")
         return
     if saved and saved.settings["batch"] != rows:
         notes = [*notes, f"the run goes on with {rows} rows a step, where it had {saved.settings['batch']}"]
-    for note in (*program.manifest.notes, *resolved.notes, *notes):
+    for note in (*program.manifest.notes, *resolved.notes, *notes, *faster_settings(program, plan, resolved)):
         print(f"note: {note}")
     sizes = f"{rows} rows" + (f" of {data.length} tokens" if data.length else "")
     start = f", going on from step {saved.step}" if saved else ""
-    print(
-        f"training {program.manifest.model} at {program.plan} on {world} rank{'s' * (world > 1)}, {sizes} a step{start}"
-    )
+    ranks = f"{plan.world} rank{'s' * (plan.world > 1)}"
+    print(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")

@@ -167,3 +167,26 @@ def test_replicas_stay_equal_bit_for_bit(plan, config):
 def test_replicas_stay_equal_in_a_plain_loop():
     program = compiled(replicated, "tp2")
     assert_copies_are_equal(program, run_program(held_after_plain_steps, program, replicated))
+
+
+class Normed(MLP):
+    def __init__(self):
+        super().__init__()
+        self.before, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+
+    def forward(self, x):
+        return super().forward(self.norm(self.before(x).mT).mT)
+
+
+def buffers_after_a_step(program):
+    engine = dscc.initialize(program, config=sgd_config())
+    with Rounding(engine.rank):
+        engine.train_batch(share(engine, tokens(8)))
+    return {name: x.cpu() for name, x in engine._module.buffer_values.items()}
+
+
+def test_running_statistics_stay_equal():
+    build = partial(LM, mlp=Normed)
+    first, second = run_program(buffers_after_a_step, compiled(build, "tp2"), build)
+    assert first["layers.1.mlp.norm.running_mean"].any()
+    assert [name for name, x in first.items() if not torch.equal(x, second[name])] == []

@@ -12,7 +12,6 @@ from tests.cuda.comparing import assert_same_steps, engine_step
 from tests.cuda_standin import host_syncs
 from tests.harness import noisy, run_ranks, tokens, train_original
 from tests.models import routed
-from tests.test_saved_programs import PROGRAMS
 
 pytestmark = pytest.mark.cuda
 BATCH = tokens(4)
@@ -51,15 +50,6 @@ def test_experts_train_under_deterministic_algorithms(plan, balancing):
     build = partial(routed.mixtral, output_router_logits=balancing)
     got = run_ranks(partial(deterministically, build, plan), 2)[0]
     assert_same_steps(got, train_original(noisy(build), [BATCH]).steps[0])
-
-
-def test_a_program_of_format_1_gets_the_count_too_and_keeps_its_lines():
-    folders = [folder / "program" for folder in PROGRAMS if "histc" in (folder / "program" / "model.py").read_text()]
-    assert folders
-    for folder in folders:
-        old, new = (folder / "model.py").read_text().splitlines(), dscc.load(folder).source.splitlines()
-        changed = [line for before, line in zip(old, new, strict=True) if line != before]
-        assert all("count_in_bins" in line for line in changed) and not any("aten.histc" in line for line in new)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])

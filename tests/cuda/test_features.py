@@ -30,6 +30,7 @@ def test_a_plan(plan):
 @pytest.mark.parametrize(
     ("plan", "zero"),
     [
+        ("dp2zero2", {"overlap_comm": True}),
         ("dp2zero1", {"offload_optimizer": CPU}),
         ("pp2zero1", {"offload_optimizer": CPU}),
         ("dp2zero2", {"offload_optimizer": CPU}),
@@ -39,7 +40,7 @@ def test_a_plan(plan):
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
-def test_offload(plan, zero):
+def test_offload_and_overlap(plan, zero):
     assert_trains_alike(tied, plan, config={"zero_optimization": zero})
 
 

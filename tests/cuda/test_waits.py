@@ -62,8 +62,9 @@ class ByMask(routed.Masked):
         (partial(routed.lm, routed.SkipsIdle), "ep2", {}, 1),
         (partial(routed.lm, ByMask), "tp1", {}, 1),
         (LM, "tp1", {"schedule": new_experts}, 1),
+        (LM, "ep2", {"schedule": new_experts}, 1),
     ],
-    ids=["stacked ep2", "stacked", "bf16 ep2", "bf16", "where ep2", "masks", "new"],
+    ids=["stacked ep2", "stacked", "bf16 ep2", "bf16", "where ep2", "masks", "new", "new ep2"],
 )
 def test_an_expert_layer_waits_once_at_most(build, plan, options, most):
     one, two = (waits(partial(build, depth), plan, **options) for depth in (1, 2))

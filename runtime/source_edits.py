@@ -1,0 +1,68 @@
+"""Edits to a saved program's source that keep the rest of its text, and every line's number."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import libcst as cst
+from libcst import matchers
+from libcst.helpers import get_full_name_for_node
+
+_AGREE = "self.tp.agree"
+
+
+def renamed(source: str, old: str, new: str) -> str:
+    """`source`, calling the function of the qualified name `new` wherever it has the dotted name `old`."""
+    if old not in source:
+        return source
+    try:
+        tree = cst.parse_module(source)
+    except cst.ParserSyntaxError:  # Running it says where.
+        return source
+    module, _, function = new.rpartition(".")
+    name = function
+    while re.search(rf"(?<![\w.]){name}\b", source):  # A value is often named after its op.
+        name += "_"
+    is_old: Any = matchers.Attribute() & matchers.MatchIfTrue(lambda node: get_full_name_for_node(node) == old)
+    tree = cst.ensure_type(matchers.replace(tree, is_old, cst.Name(name)), cst.Module)
+    # The import shares the line of another, so that no line moves.
+    imports = matchers.SimpleStatementLine([matchers.Import(), matchers.ZeroOrMore()])
+    line: Any = next((line for line in tree.body if matchers.matches(line, imports)), None)
+    if line is None:
+        return source
+    statement = f"from {module} import {function}" + f" as {name}" * (name != function)
+    added = cst.ensure_type(cst.parse_statement(statement), cst.SimpleStatementLine)
+    return tree.with_deep_changes(line, body=[*line.body, *added.body]).code
+
+
+def agreeing_like(source: str, model: str) -> str | None:
+    """`source`, with `tp.agree` in the statements where `model` has it. None if it lacks one of those."""
+    lines = source.encode().splitlines(keepends=True)  # ast counts columns in bytes.
+    present = dict(_statements(source))
+    for key, wanted in _statements(model):
+        text = ast.unparse(wanted)
+        if f"{_AGREE}(" not in text:
+            continue
+        if (found := present.get(key)) is None:
+            return None
+        first, last = found.lineno - 1, (found.end_lineno or found.lineno) - 1
+        line = lines[first][: found.col_offset] + text.encode() + lines[last][found.end_col_offset :]
+        lines[first : last + 1] = [line, *[b"\n"] * (last - first)]
+    return b"".join(lines).decode()
+
+
+def _statements(source: str) -> Iterator[tuple[tuple[str, ...], ast.stmt]]:
+    """Those of each method, by their class, their method, and their text without `tp.agree`."""
+    for owner in (x for x in ast.parse(source).body if isinstance(x, ast.ClassDef)):
+        for method in (x for x in owner.body if isinstance(x, ast.FunctionDef)):
+            for statement in ast.walk(method):
+                if isinstance(statement, ast.Assign | ast.Return | ast.Expr):
+                    bare = _WithoutAgreement().visit(ast.parse(ast.unparse(statement)))
+                    yield (owner.name, method.name, ast.unparse(bare)), statement
+
+
+class _WithoutAgreement(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        return node.args[0] if ast.unparse(node.func) == _AGREE else node
