@@ -3,9 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from dscc.runtime.credentials import without_credentials
 from dscc.runtime.errors import DsccError
 
 
@@ -15,8 +16,9 @@ class Origin:
 
     model: str
     """An absolute `file.py` or `file.py:NAME`, an absolute transformers folder, or a hub name."""
-    args: dict[str, Any]
+    args: dict[str, Any] = field(compare=False)
     fingerprint: str
+    """Of the model's files and of `args`, but for credentials."""
     lora: dict[str, Any] | None = None
     """The fields of peft's `LoraConfig`, if the model is wrapped with adapters."""
 
@@ -30,7 +32,11 @@ class Origin:
                 f"the model's arguments cannot be recorded: {error}",
                 "use numbers, text, booleans, None, lists and dicts",
             ) from error
-        digest = hashlib.sha256(recorded.encode())
+        digest = hashlib.sha256(json.dumps(without_credentials(dict(args)), sort_keys=True).encode())
         for content in contents:
             digest.update(hashlib.sha256(content).digest())
         return cls(model, json.loads(recorded), digest.hexdigest())
+
+    def public(self) -> Self:
+        """As it may be written down."""
+        return replace(self, args=without_credentials(self.args), lora=without_credentials(self.lora))
