@@ -6,6 +6,9 @@ safetensors' own slices come from a mapping of the file, of which the kernel rea
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +22,7 @@ from dscc.runtime.parts import select
 
 SHORTEST_READ = 512
 """In bytes. Rows that would be read in shorter pieces are read whole, which is faster."""
+_OPENED = ContextVar[set[Path]]("opened")
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,20 @@ class FileTensor:
                     filled, offset = filled + count, offset + count
 
 
+@contextmanager
+def noting_files() -> Iterator[set[Path]]:
+    """The files that `tensors_in` opens within it."""
+    opened = set[Path]()
+    token = _OPENED.set(opened)
+    try:
+        yield opened
+    finally:
+        _OPENED.reset(token)
+
+
 def tensors_in(file: Path) -> dict[str, FileTensor]:
     """Only the header is read. Raises `OSError` or `SafetensorError`."""
+    _OPENED.get(set()).add(file.absolute())
     # safetensors checks the header, and knows the dtypes. It does not tell the offsets.
     with file.open("rb") as stream, safe_open(file, framework="pt") as opened:
         stamp, length = _stamp(stream.fileno()), int.from_bytes(stream.read(8), "little")

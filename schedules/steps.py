@@ -59,6 +59,12 @@ class Step:
     def replaces_modules(self) -> bool:
         return self.method in ("replace", "replace_moe") and self.pattern is None
 
+    @property
+    def rewrites_graph(self) -> bool:
+        """Whether it puts the user's code into the graph, which may then compute what no module does."""
+        is_graph_step = self.method in ("replace", "replace_attention", "add_pass") and not self.replaces_modules
+        return is_graph_step and callable(self.argument)
+
     def plain(self) -> PlainStep | None:
         """The step as a manifest holds it, unless it has Python objects."""
         if isinstance(self.argument, MoeOptions) and self.argument.expert is None:

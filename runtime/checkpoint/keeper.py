@@ -1,6 +1,6 @@
 """What an engine does to save, resume and export."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -33,9 +33,16 @@ def members(optimizer: torch.optim.Optimizer, named: Named) -> list[list[str]]:
 
 class Keeper:
     def __init__(
-        self, program: Program, module: RankModule, mesh: Mesh, state: "State", groups: Sequence[Sequence[str]]
+        self,
+        program: Program,
+        module: RankModule,
+        mesh: Mesh,
+        state: "State",
+        groups: Sequence[Sequence[str]],
+        read: Iterable[Path] = (),
     ) -> None:
-        """`groups` are the `members` of the optimizer as the user made it."""
+        """`groups` are the `members` of the optimizer as the user made it. The starting weights lie in `read`."""
+        self._read = tuple(read)
         self._program, self._module, self._mesh, self._state, self._groups = program, module, mesh, state, groups
 
     def save(self, folder: Folder, seed: int, state: Any, keep: int | None) -> Path:
