@@ -82,8 +82,10 @@ class Disguise(TorchFunctionMode):
         given = _tensors(args, kwargs) if self._on_host or not (args and isinstance(args[0], Tensor)) else None
         from_host = given is not None and all(x in self._on_host for x in given) and (from_model or bool(given))
         to_host = from_host if place is None or (place == "cpu" and not from_model) else place == "cpu"
+        if func in (Tensor.to, Tensor.type_as) and given and len(given) == 2:  # The second says where the first goes.
+            from_host, to_host = (x in self._on_host for x in given)
         result = call_as_on("cpu" if from_host else "cuda", func, args, kwargs) if casting else func(*args, **kwargs)
-        if func in (_unmoved, Tensor.to) and to_host != from_host:
+        if func in (_unmoved, Tensor.to, Tensor.type_as) and to_host != from_host:
             result = result.clone()  # Between devices it is a copy, and the source stays where it is.
         if to_host:
             self._on_host.update({x: None for x in _tensors(result) if not any(x is old for old in given or ())})

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial, wraps
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -40,6 +40,7 @@ _OF_THE_HARDWARE = tuple(dict.fromkeys(question.partition(".")[0] for question i
 _WITHOUT_EFFECT = ("synchronize", "empty_cache")
 # Their questions choose among ops that `canonical` writes alike.
 _INDIFFERENT = ("transformers.integrations.moe",)
+_TENSOR_CLASSES = [f"{kind}Tensor" for kind in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Bool")]
 _WISH = "dscc_enabled"
 
 
@@ -69,6 +70,8 @@ class Questions:
             (torch.cuda, "is_available"): on_gpu,
             (torch.accelerator, "is_available"): on_gpu,
             (torch.accelerator, "current_accelerator"): torch.device("cuda") if on_gpu else None,
+            (torch.backends.cudnn, "is_available"): on_gpu,
+            (torch.backends.cuda, "is_built"): on_gpu,
             (torch.cuda, "is_current_stream_capturing"): False,
             **{(torch.cuda, name): None for name in _WITHOUT_EFFECT},
         }
@@ -76,7 +79,9 @@ class Questions:
             fixed |= {(torch.cuda, "current_device"): GPU.index}
         else:
             fixed |= {(torch.cuda, "device_count"): 0, (torch.cuda, "is_bf16_supported"): False}
+            fixed |= {(torch.accelerator, "device_count"): 0}
         answers = {(torch.cuda, name): partial(self._of_the_hardware, name) for name in _OF_THE_HARDWARE}
+        answers[torch.accelerator, "device_count"] = answers[torch.cuda, "device_count"]
         answers |= {place: partial(self._fixed, answer) for place, answer in fixed.items()}
         with ExitStack() as patches:
             replacements = {}
@@ -86,6 +91,8 @@ class Questions:
                 patches.enter_context(patch.object(owner, name, replacements[id(real)]))
             patches.enter_context(references.replacing(replacements))
             patches.enter_context(_keeping_wishes())
+            for name in _TENSOR_CLASSES:
+                patches.enter_context(patch.object(torch.cuda, name, self._tensor_class(name)))
             patches.enter_context(patch.object(torch.autocast, "__enter__", self._entering(torch.autocast.__enter__)))
             if on_gpu and not self.has_gpu:  # For `with torch.cuda.device(...)`.
                 patches.enter_context(patch.multiple(torch.cuda, _exchange_device=int, _maybe_exchange_device=int))
@@ -103,6 +110,17 @@ class Questions:
             return answer(frame)
 
         return standing_for(real, function)
+
+    def _tensor_class(self, name: str) -> type:
+        """For `isinstance(x, torch.cuda.FloatTensor)`, which torch answers without asking the tensor."""
+        real = getattr(torch.cuda, name)
+
+        def is_instance(_: type, value: object) -> bool:
+            self.note(sys._getframe(1))
+            return isinstance(value, real) or (self.device == "cuda" and isinstance(value, getattr(torch, name)))
+
+        kind = type("TensorClass", (type,), {"__instancecheck__": is_instance, "__call__": staticmethod(real)})
+        return cast(type, kind(name, (), {"__module__": "torch.cuda"}))
 
     def _fixed(self, answer: Any, frame: FrameType) -> Any:
         self.note(frame)

@@ -40,6 +40,19 @@ def scaled_dot_product_attention(
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    if not query.ndim == key.ndim == value.ndim == 4 or not query.size(0) == key.size(0) == value.size(0):
+        # The fused kernels take a batch, heads, a length and a width, and broadcast only the mask.
+        rows = torch.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
+        dims = max(x.ndim for x in (query, key, value))
+        mask = attn_mask if attn_mask is None or attn_mask.ndim < 4 else _as_batch(attn_mask, rows)
+        query, key, value = (_as_batch(x, rows) for x in (query, key, value))
+        result = scaled_dot_product_attention(
+            query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return result.view(*rows, *result.shape[-min(dims, 3) :])
+    if not enable_gqa:
+        heads = max(x.size(1) for x in (query, key, value))
+        query, key, value = (x.expand(-1, heads, -1, -1) for x in (query, key, value))
     width, value_width = query.size(-1), value.size(-1)
     masked = attn_mask is not None or (is_causal and query.size(-2) != key.size(-2))
     if not suits_flash(query.dtype, width, value_width, masked=masked, widest=_widest_flash_head(query.device)):
@@ -47,7 +60,7 @@ def scaled_dot_product_attention(
             key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
         scale, enable_gqa = 1 / math.sqrt(width) if scale is None else scale, False
         query, key, value = map(_padded, (query, key, value))
-    mask = None if attn_mask is None else _dense_rows(attn_mask)
+    mask = None if attn_mask is None else _dense_rows(attn_mask[(None,) * (4 - attn_mask.ndim)])
     query, key, value = map(_dense_rows, (query, key, value))
     result = F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -64,6 +77,12 @@ def _widest_flash_head(device: torch.device) -> int:
     return _FLASH_WIDTH if capability in _LARGE_GPUS else _FLASH_WIDTH_ON_SMALL_GPUS
 
 
+def _as_batch(x: Tensor, rows: torch.Size) -> Tensor:
+    """With four dims, of which the first stands for all of `rows`."""
+    inner = (1, *x.shape)[-3:]
+    return x.expand(*rows, *inner).reshape(rows.numel(), *inner)
+
+
 def _padded(x: Tensor) -> Tensor:
     """Zeros add nothing to a score."""
     spare = -x.size(-1) % _ALIGNMENT
@@ -71,4 +90,4 @@ def _padded(x: Tensor) -> Tensor:
 
 
 def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
+    return x if x.stride(-1) == 1 else x.contiguous()

@@ -66,7 +66,7 @@ def token_batches(rows=8, lengths=(9, 14, 5), **options):
 
 def noisy(build):
     """The model, the same on every call, with no parameter left at zero or one."""
-    with torch.random.fork_rng(), torch.no_grad():
+    with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
         model = build()
         for parameter in model.parameters():

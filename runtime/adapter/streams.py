@@ -3,10 +3,15 @@
 It gathers on one stream and reduces on another. A host that waits for those cannot queue the next kernels meanwhile.
 """
 
+import sys
+from collections import deque
 from typing import Any
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+_BLOCKS_AHEAD = 2
+"""How many blocks' work the device still has queued when the host waits for it."""
 
 
 def order_on_device(zero: Any) -> None:
@@ -36,3 +41,22 @@ def order_on_device(zero: Any) -> None:
         zero.parameter_offload.get_param_coordinator().wait_for_external_allgather_dependencies([updated])
 
     zero._post_step = post_step
+    _throttle_by_block(zero.parameter_offload.get_param_coordinator(), accelerator)
+
+
+def _throttle_by_block(coordinator: Any, accelerator: Any) -> None:
+    """A host that ran ahead without limit would allocate all blocks at once.
+
+    DeepSpeed's limit is two parameters, so it would wait for each, and for the very block that is to run next.
+    """
+    fetched = deque[Any]()
+
+    def fetch(block: Any, forward: bool, original: Any = coordinator.fetch_sub_module) -> None:
+        if len(fetched) > _BLOCKS_AHEAD and not (oldest := fetched.popleft()).query():
+            oldest.synchronize()
+        original(block, forward=forward)
+        fetched.append(accelerator.Event())
+        fetched[-1].record(accelerator.current_stream())
+
+    coordinator._PartitionedParameterCoordinator__max_ongoing_fetch_events = sys.maxsize
+    coordinator.fetch_sub_module = fetch

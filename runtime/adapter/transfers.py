@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import AllGatherHandle, MultipleAllGatherHandles, ZeroParamStatus
 from torch import Tensor
 
@@ -73,6 +74,10 @@ class _Transfers:
 
     def scatter(self, together: Callable[..., list[Tensor]], parameters: list[Any], dtype: torch.dtype) -> list[Tensor]:
         """This rank's part of each parameter's mean gradient. The ranks exchange them in `dtype`."""
+        if not self.on_cpu:
+            # This stream has yet to read them, and DeepSpeed frees one at once if this rank's part is all padding.
+            for parameter in parameters:
+                parameter.grad.record_stream(get_accelerator().current_stream())
         if self.group.size == 1:
             return [parameter.grad.view(-1) for parameter in parameters]
         large, small = self._by_size(parameters)

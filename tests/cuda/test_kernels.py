@@ -48,6 +48,28 @@ def test_attention_gets_a_fused_kernel_for_every_dtype_width_and_mask():
     assert {case: x for case, x in errors.items() if not x < (1e-5 if case[0] is torch.float32 else 2e-2)} == {}
 
 
+def errors_in_other_dims():
+    """For the sizes before the length of the query, of the key and the value, and of the mask."""
+    errors = []
+    for of_query, of_key, of_mask in (
+        ((), (), ()),
+        ((3,), (3,), (3,)),
+        ((2, 3), (1, 1), (3,)),
+        ((2, 3), (3,), (2, 1)),
+        ((2, 3, 4), (2, 1, 4), (3, 1)),
+    ):
+        host = [torch.randn(*sizes, 7, 8) for sizes in (of_query, of_key, of_key)] + [torch.randn(*of_mask, 7, 7)]
+        with sdpa_kernel(FUSED):
+            got = scaled_dot_product_attention(*(x.cuda() for x in host)).cpu()
+        want = F.scaled_dot_product_attention(*host)
+        errors.append(got.shape != want.shape or (got - want).abs().max().item())
+    return errors
+
+
+def test_and_for_any_number_of_dims():
+    assert max(run_ranks(errors_in_other_dims, 1)[0]) < 1e-5
+
+
 def key_heads_kept(dtype):
     query, key = (torch.randn(1, heads, 8, 8, dtype=dtype, device="cuda", requires_grad=True) for heads in (4, 2))
     with torch.profiler.profile(record_shapes=True) as profile:

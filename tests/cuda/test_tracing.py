@@ -4,6 +4,7 @@ import copy
 import json
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -101,6 +102,14 @@ def test_on_a_cpu_it_computes_what_the_model_does_there(case):
 def test_each_way_of_asking_for_the_device_is_noticed_with_its_line(question):
     schedule = dscc.create_schedule(Model(partial(ways.branching, [question])), example=BATCH)
     assert f'"{question}": lambda' in schedule.traced.training.device.difference[0]
+
+
+@pytest.mark.parametrize(
+    "question", ["backends.cudnn.is_available", "backends.cuda.is_built", "accelerator.device_count"]
+)
+def test_questions_about_the_machine_are_answered_for_the_device(question):
+    model = Model(lambda layer, x: layer.mlp(x) * (7 if attrgetter(question)(torch)() else 5))
+    assert ["* 7" in compiled_for(kind, model).source for kind in ("cpu", "cuda")] == [False, True]
 
 
 def test_own_code_runs_under_the_cpus_autocast():

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from functools import partial
+from unittest.mock import patch
 
 import pytest
+import torch
 
 import dscc
 from tests.cuda_standin import host_syncs
@@ -69,3 +71,44 @@ class ByMask(routed.Masked):
 def test_an_expert_layer_waits_once_at_most(build, plan, options, most):
     one, two = (waits(partial(build, depth), plan, **options) for depth in (1, 2))
     assert two.total() - one.total() <= most * MICRO_BATCHES, two - one
+
+
+class Busy(torch.Event):
+    """The device has always yet to reach it."""
+
+    def query(self):
+        return False
+
+
+def on_a_busy_device(build):
+    with patch("torch.cuda.Event", Busy):
+        return third_step(build, "dp2zero3", {})["synchronize"]
+
+
+def test_zero3_holds_the_host_back_by_block_and_not_by_parameter():
+    few, many = (
+        max(run_ranks(partial(on_a_busy_device, partial(LM, **parts)), 2))
+        for parts in ({"mlp": MLP}, {"attention": Attention, "mlp": MLP, "other": MLP})
+    )
+    assert 0 < many == few
+
+
+def gradients_freed_under_a_stream():
+    """Those that were not marked as in use by the stream that reduces them."""
+    engine = dscc.initialize(compiled(partial(LM, 1, mlp=partial(MLP, 1)), "dp2zero3"), config=sgd_config(4))
+    zero, marked, unmarked = engine.deepspeed.optimizer, [], []
+
+    def partition(parameters, parts, original=zero.partition_grads):
+        gradients = [x.grad for x in parameters]
+        buffers = original(parameters, parts)
+        unmarked.extend(x.shape for x in gradients if not any(x is other for other in marked))
+        return buffers
+
+    zero.partition_grads = partition
+    with patch.object(torch.Tensor, "record_stream", lambda x, _: marked.append(x)):
+        engine.train_batch(share(engine, tokens(4)))
+    return unmarked, bool(marked)
+
+
+def test_zero3_frees_no_gradient_that_its_stream_has_yet_to_read():
+    assert run_ranks(gradients_freed_under_a_stream, 2) == [([], True)] * 2
