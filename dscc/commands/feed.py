@@ -17,6 +17,7 @@ from dscc.models import example_of, source_of
 from dscc.runtime.corpus.encode import LOSS_MASKS, Encoder
 from dscc.runtime.corpus.records import SYNTHETIC, Row, Source, find, rows_of
 from dscc.runtime.corpus.store import Corpus
+from dscc.runtime.corpus.tokenizer import BYTES, load_tokenizer, pinned_tokenizer
 from dscc.runtime.data import Batches
 from dscc.runtime.data_rows import LOSS_MASK, Items, Packed, Padded, Synthetic, row_width
 from dscc.runtime.errors import DsccError
@@ -36,6 +37,16 @@ class Data:
     limit: int | None
     """The --seq-len that gives these rows. It is above `length` if all examples are shorter."""
     notes: tuple[str, ...] = ()
+
+
+def with_tokenizer(program: Program, text: str) -> Program:
+    """The program with the tokenizer that `--tokenizer` names: a folder, a hub name or "bytes"."""
+    manifest, tokenizer = program.manifest, pinned_tokenizer(text)
+    if manifest.recipe.tokens is None:
+        raise DsccError(f"--tokenizer is for models that take tokens, and {manifest.model} takes more", "leave it out")
+    if tokenizer != BYTES:
+        load_tokenizer(tokenizer)
+    return replace(program, manifest=replace(manifest, recipe=replace(manifest.recipe, tokenizer=tokenizer)))
 
 
 def open_data(program: Program, spelling: str | None, length: int | None, seed: int, *, usual_length: int) -> Data:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from dscc.runtime.corpus.chat import chat_tokens
 from dscc.runtime.corpus.records import Passage, Record, Row
+from dscc.runtime.corpus.tokenizer import BYTE_VALUES, BYTES, load_tokenizer
 from dscc.runtime.errors import DsccError
 
 Ids = NDArray[np.int64]
 
 IGNORED = -100
-_BYTE_VALUES = 256
 _TEXTS, _IDS = ("text", "content"), ("input_ids", "tokens", "ids", "idx")
 LOSS_MASKS = ("loss_mask", "assistant_masks", "completion_mask")
 _CHARACTERS_AT_ONCE = 2**19
@@ -35,25 +35,16 @@ class Tokens:
 @dataclass(frozen=True)
 class Encoder:
     tokenizer_name: str | None
-    """None reads text as UTF-8 bytes."""
+    """None if the model has none that is known."""
     vocab: int
     causal: bool = True
     """Whether labels are the row's own tokens, each predicted from those before it."""
 
     @cached_property
     def tokenizer(self) -> Any:
-        if (name := self.tokenizer_name) is None:
-            return None
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # each tokenizer library has errors of its own, some of them a bare Exception
-            raise DsccError(f"cannot load the tokenizer {name}", str(error).strip().partition("\n")[0]) from error
-        # From a folder with a config and no tokenizer files, transformers builds a tokenizer that knows no words.
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-            raise DsccError(f"{name} has no tokenizer files", "save a tokenizer there, or give rows of input_ids")
-        return tokenizer
+        """None for UTF-8 bytes."""
+        name = self.tokenizer_name
+        return None if name is None or name == BYTES else load_tokenizer(name)
 
     def stamp(self) -> object:
         """JSON data that changes when the tokens would."""
@@ -146,10 +137,10 @@ class Encoder:
         if not passages:
             return
         if self.tokenizer is None:
-            if self.vocab < _BYTE_VALUES:
+            if self.vocab < BYTE_VALUES:
                 raise DsccError(
                     f"the model has no tokenizer, and its vocabulary of {self.vocab} is too small for bytes of text",
-                    f"give it a vocabulary of {_BYTE_VALUES} or more, or give rows of input_ids",
+                    f"give it a vocabulary of {BYTE_VALUES} or more, or give rows of input_ids",
                 )
             for passage in passages:
                 text = passage.text + "\n" * (passage.last and not passage.text.endswith("\n"))
