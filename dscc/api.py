@@ -20,7 +20,8 @@ from dscc.runtime.init import Init
 from dscc.runtime.launchers import is_first
 from dscc.runtime.optimizer import OptimizerFactory
 from dscc.runtime.plan import Plan
-from dscc.runtime.program import Program, read_folder
+from dscc.runtime.program import Program
+from dscc.runtime.program_folder import read_folder
 from dscc.runtime.rewrites import Tuning
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.steps import Match

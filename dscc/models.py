@@ -31,16 +31,8 @@ from dscc.runtime.init import Init
 from dscc.runtime.manifest import Manifest
 from dscc.runtime.origin import Origin
 from dscc.runtime.plan import Plan
-from dscc.runtime.program import (
-    WEIGHTS,
-    Program,
-    Weights,
-    dtype_of,
-    example_like,
-    is_program,
-    read_tensors,
-    tensors_of,
-)
+from dscc.runtime.program import Program, Weights, dtype_of, example_like, tensors_of
+from dscc.runtime.program_folder import WEIGHTS, is_program, read_tensors
 from dscc.schedules.build import Placement
 from dscc.schedules.package import Package, package
 from dscc.schedules.schedule import History, Schedule

@@ -24,6 +24,7 @@ from dscc.runtime.retarget import require_fit
 from dscc.runtime.routing import Routing
 from dscc.runtime.start import starting_weights
 from dscc.runtime.steps import Steps
+from dscc.runtime.tensor_file import noting_files
 from dscc.runtime.timeout import naming_timeouts
 from dscc.runtime.weights import agreed
 
@@ -59,7 +60,8 @@ class Engine:
         """The DeepSpeed config, with nothing left open."""
         program = program.for_device().in_dtype(self.config.dtype)
         factory = optimizer or from_config(self.config.values.get("optimizer"))
-        with hosts().patiently():  # One rank may download the weights, or draw them more slowly.
+        # One rank may download the weights, or draw them more slowly.
+        with hosts().patiently(), noting_files() as read:
             tensors = starting_weights(program, weights, seed, init)
 
             from dscc.runtime.adapter.engine import Adapter  # Only now, as importing DeepSpeed takes seconds.
@@ -80,7 +82,8 @@ class Engine:
         groups = members(self._optimizer, named)  # Before ZeRO puts its partitions in their place.
         self._adapter.start(self._module, self._manifest, self.config, self._optimizer, rates, self._gradients)
         self._steps = Steps(program, self._module, self._adapter, self._gradients, seed)
-        self._keeper = Keeper(program, self._module, self._mesh, State(self.deepspeed, self._module.held), groups)
+        state = State(self.deepspeed, self._module.held)
+        self._keeper = Keeper(program, self._module, self._mesh, state, groups, read)
 
     @property
     def deepspeed(self) -> Any:

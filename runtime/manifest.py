@@ -1,9 +1,8 @@
 """What a compiled program records beside its source."""
 
-import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from dscc.runtime.device_use import Answer, DeviceUse
@@ -60,8 +59,8 @@ class Code:
     """Whether some term pools over a micro-batch, as batch norm does."""
     experts: dict[str, int]
     """How many experts each routed layer has, by the path of its module."""
-    digest: str | None
-    """Of the source as it was emitted, by which an edit is noticed. None if that is not known."""
+    digest: dict[str, str] | None
+    """Of each definition in the source as it was emitted, by which an edit is noticed. None if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,10 @@ class Recipe:
     tokens: TokenFormat | None
     tokenizer: str | None
     tuning: Tuning
+    rewrites_graph: bool | None = None
+    """Whether a step, the file's or a later one, put the user's code into the graph. Format 1 does not say."""
+    patches: tuple[str, ...] = ()
+    """The user's own code in a model of transformers, as `patches_in` words it."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,8 @@ class Manifest:
     device: DeviceUse | None
     """None for a program of format 1, which was traced for a CPU and says no more."""
     notes: tuple[str, ...]
+    files: dict[str, str] | None = field(default=None, compare=False)
+    """The SHA-256 of each other file that was saved with it. Format 1 has none."""
 
     @property
     def device_type(self) -> str:
@@ -109,17 +114,14 @@ class Manifest:
 
     def to_json(self) -> str:
         """An entry a line, which keeps a diff of two builds short."""
-        entries = {"format": FORMAT, "version": VERSION} | asdict(self)
+        recipe = replace(self.recipe, origin=self.recipe.origin and self.recipe.origin.public())
+        entries = {"format": FORMAT, "version": VERSION} | asdict(replace(self, recipe=recipe))
 
         def text(value: Any) -> str:
             tall = isinstance(value, tuple) and value
             return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]" if tall else json.dumps(value)
 
         return "{\n" + ",\n".join(f" {json.dumps(key)}: {text(value)}" for key, value in entries.items()) + "\n}\n"
-
-
-def digest_of(source: str) -> str:
-    return hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
 def read_program(text: str, where: str, read_source: Callable[[str], str]) -> tuple[Manifest, dict[str, str]]:

@@ -5,6 +5,7 @@ keeps what a person has edited, and every line's number. One that rewrites a sou
 new digest only if it matched the old.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ Entries = dict[str, Any]
 Sources = dict[str, str]
 Step = Callable[[Entries, Sources], tuple[Entries, Sources]]
 
+UNLIKE_FORMAT_1 = re.compile(r"\b(self\.tp\.agree|count_in_bins|count_true|split_rows)\(")
+"""What marks a class that format 1 wrote in another way, so that comparing the two cannot reveal an edit."""
 _RENAMED_SINCE_FORMAT_1 = {
     "torch.ops.aten.histc.default": "dscc.runtime.moe_ops.count_in_bins",
     "F.scaled_dot_product_attention": "dscc.runtime.sdpa.scaled_dot_product_attention",

@@ -21,6 +21,10 @@ class Origin:
     """Of the model's files and of `args`, but for credentials."""
     lora: dict[str, Any] | None = None
     """The fields of peft's `LoraConfig`, if the model is wrapped with adapters."""
+    commits: dict[str, str] = field(default_factory=dict, compare=False)
+    """The commit of each hub repository that the model was read from, by `NAME` or `NAME@REVISION`."""
+    derives: bool = field(default=False, compare=False)
+    """Whether a config's derived fields follow `args`. In what format 1 recorded, they did not."""
 
     @classmethod
     def of(cls, model: str, args: Mapping[str, Any], contents: Iterable[bytes]) -> Self:

@@ -3,8 +3,6 @@
 import hashlib
 import linecache
 import os
-import re
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,25 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from dscc.runtime.device import local_device
 from dscc.runtime.device_use import DeviceUse
+from dscc.runtime.edits import source_to_run, with_digests, with_edits
 from dscc.runtime.errors import DsccError
 from dscc.runtime.init import Init
-from dscc.runtime.manifest import Code, Manifest, read_program
+from dscc.runtime.manifest import Code, Manifest
 from dscc.runtime.plan import Plan
+from dscc.runtime.program_folder import BUFFERS, WEIGHTS, publish
 from dscc.runtime.retarget import fitted
-from dscc.runtime.text_file import read_text
 
 if TYPE_CHECKING:
     from dscc.runtime.plain_module import PlainModule
 
-MANIFEST, BUFFERS, WEIGHTS = "manifest.json", "buffers.safetensors", "weights.safetensors"
-TRAINING, EVALUATION = "model.py", "model_eval.py"
-_OWN_FILE = re.compile(r"model(_eval)?(_[0-9]+)?\.py|(buffers|weights)\.safetensors")
 Weights = Mapping[str, Tensor] | str | os.PathLike[str]
 
 
@@ -105,7 +100,9 @@ class Program:
         if self.find(batch, training=training):
             return self
         try:
-            return self._joined(self.model.compile_again(self.manifest, batch, self.manifest.dtype))
+            program = self._with_digests()._joined(self.model.compile_again(self.manifest, batch, self.manifest.dtype))
+            program.names((program.manifest.training if training else program.manifest.evaluation)[-1])
+            return program
         except DsccError as error:
             sizes = ", ".join(f"{key} {dtype_name(x.dtype)}{list(x.shape)}" for key, x in batch.items())
             raise DsccError(f"the program cannot take a batch of {sizes}", str(error)) from error
@@ -113,7 +110,7 @@ class Program:
     def for_calls(self, batch: Mapping[str, Tensor], *, keep_logits: bool) -> "Program":
         """A program with the same layouts that stands in for `forward`, on arguments like `batch`."""
         try:
-            program = self.model.compile_for_calls(self.manifest, batch, keep_logits)
+            program = with_edits(self._with_digests(), self.model.compile_for_calls(self.manifest, batch, keep_logits))
         except DsccError as error:
             raise DsccError(
                 "the program cannot be called as its model is", str(error), "train_batch needs no call"
@@ -143,9 +140,10 @@ class Program:
             return self
         try:
             program = self.model.compile_again(manifest, example_like(manifest.training[0]), dtype)
+            program = with_edits(self._with_digests(), program)
         except DsccError as error:
             raise DsccError(f"the program was compiled for {manifest.dtype}, not {dtype}", str(error)) from error
-        return replace(program, manifest=replace(program.manifest, recipe=manifest.recipe))
+        return program
 
     def for_device(self, device: torch.device | str | None = None) -> "Program":
         """This program if its code is the model on `device`, by default this process's; or else one whose code is."""
@@ -154,6 +152,13 @@ class Program:
     def as_traced(self) -> "Program":
         """The same code for every device: the caller's word that the model does not depend on which."""
         return replace(self, manifest=replace(self.manifest, device=DeviceUse()))
+
+    def _with_digests(self) -> "Program":
+        manifest = self.manifest
+        if manifest.training[0].digest is not None:
+            return self
+        again = self.model.compile_again(manifest, example_like(manifest.training[0]), manifest.dtype)
+        return with_digests(self, again)
 
     def _joined(self, other: "Program") -> "Program":
         old, new = self.manifest, other.manifest
@@ -173,20 +178,7 @@ class Program:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the program to a new or empty folder, or over an earlier program."""
-        target = Path(folder)
-        try:
-            if target.exists() and any(target.iterdir()) and not is_program(target):
-                raise DsccError(f"{target} holds files that are no compiled program", "choose a new or empty folder")
-            target.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=target, prefix=".draft") as draft:
-                self._self_contained()._write(Path(draft))
-                # The manifest comes last, so that a folder that was left half replaced does not load.
-                for name in (MANIFEST, *(file.name for file in target.iterdir() if _OWN_FILE.fullmatch(file.name))):
-                    (target / name).unlink(missing_ok=True)
-                for file in sorted(Path(draft).iterdir(), key=lambda file: file.name == MANIFEST):
-                    file.replace(target / file.name)
-        except (OSError, SafetensorError) as error:
-            raise DsccError(f"cannot write the program to {target}: {error}") from error
+        publish(Path(folder), self._self_contained()._write)
 
     def _self_contained(self) -> "Program":
         """A program that cannot be compiled again once it is saved gets its code for single rows now."""
@@ -198,7 +190,7 @@ class Program:
                 )
         return self
 
-    def _write(self, folder: Path) -> None:
+    def _write(self, folder: Path) -> Manifest:
         for name, source in self.sources.items():
             (folder / name).write_text(source, encoding="utf-8")
         for name, tensors in ((BUFFERS, self.buffers), (WEIGHTS, self.model.weights_to_save())):
@@ -207,7 +199,7 @@ class Program:
                     key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()
                 }
                 save_file(separate, folder / name)
-        (folder / MANIFEST).write_text(self.manifest.to_json(), encoding="utf-8")
+        return self.manifest
 
     def names(self, code: Code) -> dict[str, Any]:
         """What a source file defines."""
@@ -217,10 +209,10 @@ class Program:
 
     def _run(self, code: Code) -> dict[str, Any]:
         """Tracebacks and debuggers show the source's lines, saved or not."""
-        source = self.sources[code.file]
-        name = (
-            str(self.folder / code.file) if self.folder else f"<dscc {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-        )
+        source = source_to_run(self, code)
+        is_saved = self.folder and source == self.sources[code.file]
+        digest = hashlib.sha256(source.encode()).hexdigest()[:8]
+        name = str(self.folder / code.file) if self.folder and is_saved else f"<dscc {digest}>"
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
         names: dict[str, Any] = {"originals": _Originals(self.model)}
         try:
@@ -246,30 +238,6 @@ def _require_same_layouts(old: Manifest, new: Manifest) -> None:
             )
     if (old.training[0].totals, old.evaluation[0].totals) != (new.training[0].totals, new.evaluation[0].totals):
         raise DsccError("its loss would have other terms", "compile with such a batch as the example")
-
-
-def is_program(folder: str | os.PathLike[str]) -> bool:
-    return all(os.path.isfile(os.path.join(folder, name)) for name in (MANIFEST, TRAINING, BUFFERS))
-
-
-def read_folder(folder: Path) -> tuple[Manifest, dict[str, str], dict[str, Tensor]]:
-    if not is_program(folder):
-        raise DsccError(f"{folder} is no compiled program: it needs {MANIFEST}, {TRAINING} and {BUFFERS}")
-
-    def read_source(name: str) -> str:
-        if not _OWN_FILE.fullmatch(name):
-            raise DsccError(f"{folder / MANIFEST} names a source file that is no part of a program")
-        return read_text(folder / name, "source")
-
-    manifest, sources = read_program(read_text(folder / MANIFEST, "manifest"), str(folder / MANIFEST), read_source)
-    return manifest, sources, read_tensors(folder / BUFFERS)
-
-
-def read_tensors(file: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(file)
-    except (OSError, SafetensorError) as error:
-        raise DsccError(f"cannot read {file}: {error}") from error
 
 
 def dtype_name(dtype: torch.dtype) -> str:

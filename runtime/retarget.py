@@ -8,8 +8,8 @@ import torch
 
 from dscc.runtime.device import TRACED_TYPES, misfit, unused_kernels
 from dscc.runtime.device_use import DeviceUse
+from dscc.runtime.edits import with_digests, with_edits
 from dscc.runtime.errors import DsccError
-from dscc.runtime.manifest import Code, digest_of
 
 if TYPE_CHECKING:
     from dscc.runtime.program import Program
@@ -25,7 +25,7 @@ def fitted(program: "Program", device: torch.device) -> "Program":
     reasons, packages = misfit(use, device), unused_kernels(use, device)
     if reasons or packages:
         try:
-            return _with_edits(program, program.model.compile_for_device(program.manifest, device.type))
+            return with_edits(program, program.model.compile_for_device(program.manifest, device.type))
         except DsccError as error:
             if reasons:
                 way_out = f'compile the model on this machine, or with device="{device.type}"'
@@ -64,20 +64,6 @@ def _with_use(program: "Program", use: DeviceUse) -> "Program":
     )
 
 
-def _with_edits(old: "Program", new: "Program") -> "Program":
-    """`new`, with the edited sources of `old`. An edit carries over only to the very code that it was made in."""
-    emitted, edited = {code.file: code.digest for code in _codes(new)}, {}
-    for code in _codes(old):
-        source = old.sources[code.file]
-        if digest_of(source) == code.digest:
-            continue
-        if code.digest is None or emitted.get(code.file) != code.digest:
-            raise DsccError(f"{code.file} is not as dscc writes it, and edits to it would be lost")
-        edited[code.file] = source
-    manifest = replace(new.manifest, recipe=replace(old.manifest.recipe, cuts=new.manifest.recipe.cuts))
-    return replace(new, manifest=manifest, sources={**new.sources, **edited}, folder=old.folder if edited else None)
-
-
 def _examined(program: "Program") -> "Program":
     """A program of format 1, with what compiling its model for a CPU again tells of the device and of edits."""
     manifest = program.manifest
@@ -90,16 +76,11 @@ def _examined(program: "Program") -> "Program":
             "compile the model again; or, if it has no autocast, no branch on the device and no router under tp, "
             "run dscc.load(FOLDER).as_traced().save(FOLDER)",
         ) from error
-    digests, use = {code.file: code.digest for code in _codes(again)}, again.manifest.device
+    use = again.manifest.device
     assert use is not None
-
-    def known(codes: tuple[Code, ...]) -> tuple[Code, ...]:
-        return tuple(replace(code, digest=code.digest or digests.get(code.file)) for code in codes)
-
     # The machine that built the model then may have told it anything.
     answers = tuple(replace(answer, text="not recorded") if answer.building else answer for answer in use.answers)
-    manifest = replace(manifest, training=known(manifest.training), evaluation=known(manifest.evaluation))
-    examined = replace(program, manifest=manifest, sources=_agreeing(program, again))
+    examined = with_digests(replace(program, sources=_agreeing(program, again)), again)
     return _with_use(examined, replace(use, answers=answers))
 
 
@@ -121,7 +102,3 @@ def _agreeing(old: "Program", new: "Program") -> dict[str, str]:
                 )
             sources[code.file] = source
     return sources
-
-
-def _codes(program: "Program") -> tuple[Code, ...]:
-    return *program.manifest.training, *program.manifest.evaluation

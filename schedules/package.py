@@ -14,12 +14,15 @@ from dscc.passes.prelude import divisors, ignored_label
 from dscc.passes.probes import Probe
 from dscc.passes.siblings import neighbours
 from dscc.runtime.block import Block
+from dscc.runtime.definitions import digest_of
 from dscc.runtime.errors import DsccError
 from dscc.runtime.layout import Layout
-from dscc.runtime.manifest import Code, Input, Manifest, Recipe, digest_of
+from dscc.runtime.manifest import Code, Input, Manifest, Recipe
 from dscc.runtime.outputs import hand_out
+from dscc.runtime.patches import patches_in
 from dscc.runtime.plan import Plan
-from dscc.runtime.program import EVALUATION, TRAINING, dtype_name
+from dscc.runtime.program import dtype_name
+from dscc.runtime.program_folder import EVALUATION, TRAINING
 from dscc.schedules.build import Lowered, Observer, Options, Placement, lower
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.traced import Traced
@@ -92,7 +95,9 @@ def _recipe(schedule: Schedule, derive: bool, lowered: Lowered) -> Recipe:
     if tokens and (ignored := ignored_label(lowered.prelude)) is not None:
         tokens = replace(tokens, ignored=ignored)
     steps = plain if repeatable else None
-    return Recipe(origin, steps, replaces, derive, lowered.placement.cuts, tokens, source.tokenizer, schedule.tuning)
+    recipe = Recipe(origin, steps, replaces, derive, lowered.placement.cuts, tokens, source.tokenizer, schedule.tuning)
+    rewrites_graph = any(step.rewrites_graph for step in history.steps)
+    return replace(recipe, rewrites_graph=rewrites_graph, patches=patches_in(source.module))
 
 
 def _reads(graph: Graph) -> set[str]:

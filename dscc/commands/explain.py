@@ -16,7 +16,8 @@ from dscc.commands.request import Request
 from dscc.commands.target import Target
 from dscc.models import model_of
 from dscc.runtime.errors import DsccError
-from dscc.runtime.program import Program, example_like, is_program
+from dscc.runtime.program import Program, example_like
+from dscc.runtime.program_folder import is_program
 from dscc.runtime.rewrites import Recompute
 from dscc.schedules.devices import show_bytes, show_seconds
 from dscc.schedules.planner import Planner

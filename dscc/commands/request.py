@@ -78,7 +78,7 @@ class Request:
         """The model traced, before anything that depends on the plan."""
         from dscc import api
         from dscc.compiler.source import parse_args
-        from dscc.runtime.program import is_program
+        from dscc.runtime.program_folder import is_program
 
         if is_program(self.model):
             raise DsccError(f"{self.model} is compiled already", "to choose a plan, give the model that it came from")
@@ -98,7 +98,7 @@ class Request:
     def program(self) -> "Program":
         """The model compiled, or the compiled folder loaded."""
         from dscc import api
-        from dscc.runtime.program import is_program
+        from dscc.runtime.program_folder import is_program
 
         if not is_program(self.model):
             if self.plan is None:
