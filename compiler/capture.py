@@ -46,21 +46,27 @@ _IF_IT_RAISES = "check that it runs on the example in plain PyTorch; TorchScript
 
 @uncollected()
 def capture(
-    model: nn.Module, example: Batch, *, loss: LossFunction | None, dtype: torch.dtype, device: str | None = None
+    model: nn.Module,
+    example: Batch,
+    *,
+    loss: LossFunction | None,
+    dtype: torch.dtype,
+    device: str | None = None,
+    fp32: frozenset[str] = frozenset(),
 ) -> tuple[Trace, Trace]:
     """The graphs for training and for evaluation, with every size of `example` above 1 left free.
 
     They are the model on a type of `device`: by default this machine's, or a GPU if the model runs nowhere else. The
-    model is as it was afterwards.
+    model is as it was afterwards. Its parameters are traced in `dtype`, but for those that `fp32` names.
     """
     target = device or local_device().type
     try:
-        return _capture_conceding(model, example, loss, dtype, _Attempt(target, any_error=target == "cuda"))
+        return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=target == "cuda"))
     except DsccError as refusal:
         raised = refusal.__cause__ is not None and not isinstance(refusal.__cause__, _UNTRACEABLE)
         if raised and device is None and target == "cpu":
             with suppress(DsccError):
-                return _capture_conceding(model, example, loss, dtype, _Attempt("cuda"))
+                return _capture_conceding(model, example, loss, dtype, _Attempt("cuda", fp32))
         raise
 
 
@@ -97,6 +103,7 @@ class _Attempt:
     """What capture has given up so far."""
 
     device: str
+    fp32: frozenset[str]
     any_error: bool = False
     """Whether a module that raises may run its own code. A CUDA kernel refuses fake tensors in its own way."""
     opaque: dict[str, str] = field(default_factory=dict)
@@ -164,7 +171,7 @@ def _capture_with(
             return loss_of(model, batch, loss)
 
         try:
-            _lend_fakes(recorder, model)
+            _lend_fakes(recorder, model, attempt.fp32)
             if not (training and model.training):  # A model in training mode may keep some parts in evaluation.
                 model.train(training)
             blocks = Blocks(recorder, opaque, unroll=attempt.unroll)
@@ -230,7 +237,7 @@ def _free_shapes(
     return shapes, named
 
 
-def _lend_fakes(recorder: Recorder, model: nn.Module) -> None:
+def _lend_fakes(recorder: Recorder, model: nn.Module, fp32: frozenset[str]) -> None:
     """Put a fake tensor in the place of each parameter and buffer."""
     places: dict[Tensor, list[tuple[str, nn.Module, str]]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
@@ -247,7 +254,8 @@ def _lend_fakes(recorder: Recorder, model: nn.Module) -> None:
         if real._backward_hooks or real._post_accumulate_grad_hooks:
             raise Untraceable(f"{names[0]} has a hook on its gradient")
         if name in module._parameters:
-            dtype = recorder.dtype if real.is_floating_point() else real.dtype
+            floating = torch.float32 if names[0] in fp32 else recorder.dtype
+            dtype = floating if real.is_floating_point() else real.dtype
             stored = Stored(names, tuple(real.shape), dtype, parameter=True, trainable=real.requires_grad)
         else:
             persistent = name not in module._non_persistent_buffers_set

@@ -15,6 +15,7 @@ from dscc.compiler.frames import blamed
 from dscc.compiler.skeleton import seeded, with_weights, without_weights
 from dscc.compiler.source import ModelSource
 from dscc.runtime.errors import DsccError, nearest
+from dscc.runtime.weights import require_one_plain_value, require_place_for
 
 # peft's other initialisers need data, or change the base weights, which an adapter alone then no longer fits.
 _INITIALISERS = (True, False, "gaussian", "orthogonal")
@@ -31,6 +32,7 @@ _TASKS = {
 def with_lora(source: ModelSource, fields: Mapping[str, Any]) -> ModelSource:
     """`fields` are those of peft's `LoraConfig`."""
     fields = _checked(fields)
+    pinned = {"revision": source.commit} | fields  # peft then loads the adapter onto the base that it was trained on.
 
     def materialize(seed: int) -> nn.Module:
         return on(source.materialize(seed), seed)
@@ -40,13 +42,13 @@ def with_lora(source: ModelSource, fields: Mapping[str, Any]) -> ModelSource:
 
     def on(base: nn.Module, seed: int) -> nn.Module:
         # Under the base's seed, an adapter would repeat the numbers of the first weights.
-        return with_weights(lambda: _wrapped(base, fields), seed + 2)
+        return with_weights(lambda: _wrapped(base, pinned), seed + 2)
 
     if any(parameter.is_meta for parameter in source.module.parameters()):
-        module = without_weights(lambda: _wrapped(source.module, fields))
+        module = without_weights(lambda: _wrapped(source.module, pinned))
     else:
         with seeded(2):
-            module = _wrapped(source.module, fields)
+            module = _wrapped(source.module, pinned)
     origin = source.origin and replace(source.origin, lora=fields)
     return replace(source, module=module, materialize=materialize, origin=origin, adapt=adapt)
 
@@ -104,6 +106,13 @@ def _sharing_copy(model: nn.Module) -> nn.Module:
 
 def _filled(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     """A copy of `model` with `weights`. Of tied parameters, one name is enough."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    for parameter, own in names.items():
+        require_one_plain_value(own, parameter.dtype, weights)
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    require_place_for(weights, {name for own in names.values() for name in own}, buffers)
     twins: dict[int, Any] = {}
     for name, x in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
         if isinstance(value := weights.get(name), Tensor):

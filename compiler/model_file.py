@@ -4,7 +4,7 @@ import ast
 import copy
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dscc.compiler.frames import blamed
+from dscc.compiler.loading import Loading
 from dscc.compiler.overrides import Overrides
+from dscc.compiler.script_main import ScriptMain, is_main_guard
 from dscc.compiler.skeleton import seeded, with_weights, without_weights
 from dscc.compiler.user_file import UserFile
 from dscc.runtime.errors import DsccError, nearest
@@ -30,8 +32,11 @@ _ADVICE = "correct that line, or the --arg values that reach it"
 class ModelFile:
     """The model that `file.py` or `file.py:NAME` stands for, as a skeleton, with the file's hooks."""
 
-    def __init__(self, path: Path, name: str | None, args: Mapping[str, Any]) -> None:
-        self._args = args
+    def __init__(
+        self, path: Path, name: str | None, overrides: Overrides, loading: Loading, *, check_main: bool
+    ) -> None:
+        """With `check_main`, a model that dscc chooses must be the one that the file's own `main()` would train."""
+        self._given, self._loading = overrides, loading
         with blamed(f"load {path.name}", _ADVICE):
             self._file = UserFile(path)
             self.sources = self._file.sources
@@ -39,10 +44,13 @@ class ModelFile:
                 importlib.import_module("transformers")  # Its loader is deferred only if it is imported beforehand.
             self._script = _as_script(self._file)
             self._stale = self._script is not None
-            self._overrides, self._module = without_weights(self._survey, large_on_meta=False)
+            with loading.checked():
+                self._overrides, self._module = without_weights(self._survey, large_on_meta=False)
         self._name = name or self._choose()
+        if name is None and check_main:
+            self._check_main()
         self._action = f"build {self._name} of {path.name}"
-        with blamed(self._action, _ADVICE):
+        with blamed(self._action, _ADVICE), loading.checked():
             self.skeleton = without_weights(self._build_skeleton, large_on_meta=not self._stale)
 
     def hook(self, name: str) -> Any:
@@ -51,7 +59,7 @@ class ModelFile:
         return function if inspect.isfunction(function) and _takes(function, _HOOK_ARITIES[name]) else None
 
     def materialize(self, seed: int) -> nn.Module:
-        with blamed(self._action, _ADVICE):
+        with blamed(self._action, _ADVICE), self._loading.checked(announce=True):
             return with_weights(lambda: self._build(*self._loaded(), seed), seed)
 
     def _survey(self) -> tuple[Overrides, ModuleType]:
@@ -67,7 +75,7 @@ class ModelFile:
         return self._build(overrides, self._module, 0)
 
     def _run(self, wanted: str | None) -> tuple[Overrides, ModuleType]:
-        overrides, module = Overrides(self._args), self._file.new_module()
+        overrides, module = copy.deepcopy(self._given), self._file.new_module()
         with self._file.siblings_first(), overrides.options():
             for statement in self._statements(wanted):
                 builds = wanted is not None and wanted in _assigned(statement)
@@ -122,6 +130,14 @@ class ModelFile:
         return self._only(
             classes or [name for name, value in vars(self._module).items() if isinstance(value, nn.Module)]
         )
+
+    def _check_main(self) -> None:
+        scope = vars(self._module)
+        main = ScriptMain(self._file.path, self._file.tree, {x for x in scope if _is_module_class(scope[x])})
+        if _is_module_class(scope.get(self._name)):
+            main.require_built_alike(scope[self._name], self._given.names)
+        elif self._name != BUILDER:
+            main.require_left_alone(self._name)
 
     def _only(self, candidates: list[str]) -> str:
         file = self._file.path.name
@@ -200,8 +216,7 @@ def _as_script(file: UserFile) -> "Script | None":
 
 def _is_code(statement: ast.stmt) -> bool:
     """Whether `statement` does more on import than define a function or a class."""
-    guarded = isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
-    return not guarded and not isinstance(statement, _DEFINITIONS)
+    return not is_main_guard(statement) and not isinstance(statement, _DEFINITIONS)
 
 
 def _assigned(statement: ast.stmt) -> list[str]:

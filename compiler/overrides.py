@@ -1,7 +1,6 @@
 """Delivers the values of `--arg` to a builder, a constructor, its config or a script's options."""
 
 import argparse
-import copy
 import dataclasses
 import functools
 import inspect
@@ -12,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, get_args
 from unittest.mock import patch
 
+from dscc.compiler.configs import changed_config, changed_dataclass
 from dscc.compiler.frames import cite
 from dscc.runtime.errors import DsccError, nearest
 
@@ -21,11 +21,16 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class Overrides:
     """The values of one build. Each goes to the outermost place that has its name, and to no place inside that."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
+    def __init__(self, values: Mapping[str, Any], *, derive: bool = True) -> None:
+        """With `derive`, the fields that a config derives from those that are set follow them."""
+        self._values, self._derive = dict(values), derive
         self._pending = dict(values)
         self._known: list[str] = []
         self._constructing = False
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._values)
 
     def check_all_used(self, model: str) -> None:
         for name in self._pending:
@@ -72,9 +77,9 @@ class Overrides:
         offered = self._pending if offered is None else offered
         if _is_transformers_config(type(config)):
             changes = self._take(_config_fields(config), offered)
-            return _changed_config(config, changes) if changes else config
+            return changed_config(config, changes, derive=self._derive) if changes else config
         changes = self._take(_fields(config), offered)
-        return dataclasses.replace(config, **changes) if changes else config
+        return changed_dataclass(config, changes, derive=self._derive) if changes else config
 
     def _take(self, names: Iterable[str], offered: Mapping[str, Any]) -> dict[str, Any]:
         names = list(names)
@@ -171,18 +176,3 @@ def _config_fields(config: Any) -> list[str]:
         if _is_transformers_config(type(value)):
             names += [f"{name}.{inner}" for inner in _config_fields(value)]
     return [*names, "num_labels"]
-
-
-def _changed_config(config: Any, changes: Mapping[str, Any]) -> Any:
-    config = copy.deepcopy(config)
-    for path, value in changes.items():
-        *parents, name = path.split(".")
-        owner = functools.reduce(getattr, parents, config)
-        before = getattr(owner, "num_hidden_layers", None)
-        setattr(owner, name, value)
-        if before and (after := owner.num_hidden_layers) != before:
-            # Fields such as `layer_types` have one entry for each layer.
-            for key, entries in list(vars(owner).items()):
-                if "layer" in key and key not in changes and isinstance(entries, list) and len(entries) == before:
-                    setattr(owner, key, [entries[layer % before] for layer in range(after)])
-    return config

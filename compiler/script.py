@@ -91,6 +91,15 @@ class Script:
                 return {line for s in kept for line in s.lines}
             needed |= reads
 
+    def changing(self, variable: str) -> list[int]:
+        """The numbers of the statements that assign to `variable`, or may change it, before it is trained."""
+        usable = [s for s in self._usable({variable}) if not s.defines]
+        parts = {name for s in usable if variable in _wholes(s.node) for name in s.binds}
+        writers = (
+            s for s in usable if variable in s.binds or {variable, *parts} & (self._changes(s) - _wholes(s.node))
+        )
+        return [self._statements.index(s) for s in writers]
+
     def _usable(self, models: set[str]) -> Iterator[_Statement]:
         """All but the training, what is done to old variables after it, and the wrapping of `models` for it."""
         bound: set[str] = set()

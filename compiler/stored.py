@@ -21,9 +21,17 @@ from dscc.compiler.deferred import Deferred, Deferring
 from dscc.compiler.replay import Op
 from dscc.compiler.slicing import Stored, UnreadableFile
 from dscc.runtime.errors import DsccError
+from dscc.runtime.program_folder import is_program
 from dscc.runtime.tensor_file import FileTensor, tensors_in
 
 INDEX = "*.safetensors.index.json"
+_PICKLED = {".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle"}
+_UNFINISHED = {".incomplete", ".part", ".partial", ".crdownload", ".download", ".aria2", ".tmp"}
+_OTHER_FORMATS = {
+    *(".safetensors", ".gguf", ".ggml", ".h5", ".keras", ".pb", ".tflite", ".msgpack", ".onnx", ".npz", ".npy", ".ot"),
+    *(".mlmodel", ".mlpackage", ".pdparams", ".nemo", ".distcp", ".tar", ".tgz", ".zip"),
+}
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def stored_tensors(files: Iterable[str | os.PathLike[str]]) -> dict[str, Tensor]:
@@ -33,6 +41,9 @@ def stored_tensors(files: Iterable[str | os.PathLike[str]]) -> dict[str, Tensor]
         if not file.is_file():
             raise UnreadableFile(file, "the file is missing")
         try:
+            with file.open("rb") as stream:
+                if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise UnreadableFile(file, "it is only a Git LFS pointer, which git lfs pull replaces")
             with _disable_current_modes():
                 tensors |= {name: _handle(name, place) for name, place in tensors_in(file).items()}
         except (OSError, SafetensorError) as error:
@@ -57,6 +68,26 @@ def files_in(folder: Path) -> list[Path]:
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DsccError(f"{index} is no index of safetensors files: {error!r}", "copy it again") from error
     return sorted(files or folder.glob("*.safetensors"))
+
+
+def require_no_other_weights(folder: Path) -> None:
+    """For a folder without safetensors files, whose model is to start fresh only if none were meant to be there."""
+    below = (file for file in folder.glob("*/*") if not is_program(file.parent))
+    downloads = folder.glob(".cache/huggingface/download/**/*.incomplete")
+    for file in (*sorted(folder.iterdir()), *sorted(below), *downloads):
+        suffixes = {suffix.lower() for suffix in file.suffixes}
+        if suffixes & _UNFINISHED:
+            raise DsccError(f"the download of {folder} is unfinished: it has {file}", "download it again")
+        if suffixes & _PICKLED and file.name != "training_args.bin":
+            raise DsccError(
+                f"the weights in {file} are pickled, and loading a pickle can run code",
+                "save them as safetensors, with save_pretrained()",
+            )
+        if suffixes & _OTHER_FORMATS:
+            raise DsccError(
+                f"dscc does not read the weights in {file}",
+                f"save them in {folder} with save_pretrained(); to start fresh, give a folder with the config alone",
+            )
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A model's tensors by name, with large parameters as handles that a rank reads its parts from."""
 
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,16 +8,12 @@ from torch import Tensor, nn
 
 from dscc.compiler.slicing import UnreadableFile
 from dscc.compiler.source import open_model
-from dscc.compiler.stored import deferring_loads, files_in, stored_tensors
+from dscc.compiler.stored import deferring_loads, files_in, require_no_other_weights, stored_tensors
 from dscc.compiler.streams import SerialStream, seed_for_each_tensor
 from dscc.runtime.checkpoint.folder import is_checkpoint, newest
 from dscc.runtime.errors import DsccError
 from dscc.runtime.init import Init
-from dscc.runtime.launchers import is_first
-from dscc.runtime.weights import real
-
-_log = logging.getLogger("dscc.weights")
-_log.setLevel(logging.WARNING)  # The commands silence "dscc" to print a program's notes, which this is not among.
+from dscc.runtime.weights import real, say
 
 
 def weights_of(materialize: Callable[[int], nn.Module], seed: int, init: Init = Init.SERIAL) -> dict[str, Tensor]:
@@ -39,17 +34,15 @@ def weights_of(materialize: Callable[[int], nn.Module], seed: int, init: Init = 
     else:
         return _tensors(model)
     model = materialize(seed)
-    if is_first():
-        _log.warning("dscc: each rank builds the whole model, as its weights cannot be deferred: %s", cause)
+    say(f"each rank builds the whole model, as its weights cannot be deferred: {cause}")
     return _tensors(model)
 
 
 def _offer_seeds() -> None:
-    if is_first():
-        _log.warning(
-            "dscc: each rank draws all of this model's initial weights, as they come from one serial stream. "
-            'With --init per-tensor, or init="per-tensor", it draws only its own, from the same distributions.'
-        )
+    say(
+        "each rank draws all of this model's initial weights, as they come from one serial stream. "
+        'With --init per-tensor, or init="per-tensor", it draws only its own, from the same distributions.'
+    )
 
 
 def read_weights(name: str | os.PathLike[str], seed: int, init: Init = Init.SERIAL) -> dict[str, Tensor]:
@@ -62,7 +55,8 @@ def read_weights(name: str | os.PathLike[str], seed: int, init: Init = Init.SERI
         )
     files = [path] if path.is_file() else files_in(path)
     if path.exists() and not files:
-        raise DsccError(f"{path} holds no .safetensors files", "convert the weights; dscc does not unpickle")
+        require_no_other_weights(path)
+        raise DsccError(f"{path} holds no .safetensors files", "leave out weights= to start from the model's own")
     if files and not (path / "config.json").is_file():
         return stored_tensors(files)
     # transformers knows how a checkpoint's names map to its model's.

@@ -33,6 +33,7 @@ from dscc.runtime.origin import Origin
 from dscc.runtime.plan import Plan
 from dscc.runtime.program import Program, Weights, dtype_of, example_like, tensors_of
 from dscc.runtime.program_folder import WEIGHTS, is_program, read_tensors
+from dscc.runtime.weights import require_place_for
 from dscc.schedules.build import Placement
 from dscc.schedules.package import Package, package
 from dscc.schedules.schedule import History, Schedule
@@ -43,8 +44,14 @@ _BUILT_WITH = WeakKeyDictionary[nn.Module, tuple[Answer, ...]]()
 """What each model's file and constructor were told of this machine's GPUs."""
 
 
-def open_source(model: ModelLike, args: Mapping[str, Any] | None, lora: Mapping[str, Any] | None = None) -> ModelSource:
-    return _opened(partial(_open_base, model, args), lora)
+def open_source(
+    model: ModelLike,
+    args: Mapping[str, Any] | None,
+    lora: Mapping[str, Any] | None = None,
+    recorded: Origin | None = None,
+) -> ModelSource:
+    """`recorded` is the origin of the run that is to go on, whose hub commits then hold."""
+    return _opened(partial(_open_base, model, args, recorded), lora)
 
 
 def _opened(open_base: Callable[[], ModelSource], lora: Mapping[str, Any] | None) -> ModelSource:
@@ -55,15 +62,16 @@ def _opened(open_base: Callable[[], ModelSource], lora: Mapping[str, Any] | None
     return source
 
 
-def _open_base(model: ModelLike, args: Mapping[str, Any] | None) -> ModelSource:
+def _open_base(model: ModelLike, args: Mapping[str, Any] | None, recorded: Origin | None) -> ModelSource:
     if isinstance(model, str | os.PathLike) and is_program(model):
         raise DsccError(f"{model} is compiled already", "read it with dscc.load, or give the model that it came from")
-    source = open_model(model, args)
+    source = open_model(model, args, recorded)
     if inspect.isfunction(model) and model.__globals__.get(model.__qualname__) is model:
         # A saved program can find a top-level builder again through its file.
         file = Path(inspect.getfile(model)).resolve()
         with suppress(OSError, DsccError):
-            return replace(source, origin=_builder_origin(f"{file}:{model.__qualname__}", args or {}))
+            origin = _builder_origin(f"{file}:{model.__qualname__}", args or {})
+            return replace(source, origin=replace(origin, commits=dict(source.commits), derives=True))
     return source
 
 
@@ -140,6 +148,8 @@ class _TakesWeights:
         state = read_weights(weights, seed, init) if isinstance(weights, str | os.PathLike) else weights
         model, origin = model_of(program), program.manifest.recipe.origin
         if any(layout.name in state for layout in program.manifest.parameters):
+            layouts = program.manifest.parameters, program.manifest.buffers
+            require_place_for(state, *({name for x in kind for name in x.names} for kind in layouts))
             return state
         if isinstance(model, SavedModel) and (origin is None or origin.lora is None):
             return state
@@ -197,17 +207,23 @@ class LiveModel(_TakesWeights):
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
         recipe, layouts = manifest.recipe, (*manifest.parameters, *manifest.buffers)
         placement = Placement(recipe.cuts, {x.name: (x.dim, x.deal) for x in layouts if x.deal})
-        schedule = replace(self.schedule(example, dtype, manifest.device_type), tuning=recipe.tuning)
+        schedule = replace(self._schedule_like(manifest, example, dtype, manifest.device_type), tuning=recipe.tuning)
         return self.compile(schedule, manifest.plan, derive=recipe.derive, placement=placement)
 
     def compile_for_device(self, manifest: Manifest, device: str) -> Program:
-        schedule = self.schedule(example_like(manifest.training[0]), manifest.dtype, device)
+        schedule = self._schedule_like(manifest, example_like(manifest.training[0]), manifest.dtype, device)
         return self.compile(
             replace(schedule, tuning=manifest.recipe.tuning), manifest.plan, derive=manifest.recipe.derive
         )
 
     def compile_for_calls(self, manifest: Manifest, example: Mapping[str, Tensor], keep_logits: bool) -> Program:
         return replace(self, loss=Returning(self.loss, keep_logits)).compile_again(manifest, example, manifest.dtype)
+
+    def _schedule_like(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str, device: str) -> Schedule:
+        """In the program's own dtype, each parameter has the dtype that it has there."""
+        keeps_fp32 = dtype != manifest.dtype or any(layout.dtype == "float32" for layout in manifest.parameters)
+        source = replace(self.original_source, keeps_fp32=keeps_fp32)
+        return _scheduled(source, example, self.loss, dtype_of(dtype), device, self.steps)
 
 
 @dataclass(frozen=True)
@@ -234,9 +250,10 @@ class SavedModel(_TakesWeights):
         return _opened(partial(self._open_base, origin), origin.lora)
 
     def _open_base(self, origin: Origin) -> ModelSource:
-        source, base = open_model(origin.model, origin.args), replace(origin, lora=None)
+        source, base = open_model(origin.model, origin.args, origin), replace(origin, lora=None)
         if ".py:" in origin.model and base == _builder_origin(origin.model, origin.args):
-            source = ModelSource(source.module, source.materialize, base)  # The file's hooks had no part in it.
+            # The file's hooks had no part in it.
+            source = replace(source, origin=base, example=None, loss=None, schedule=None, optimizer=None, dataset=None)
         if source.origin != base:
             raise DsccError(f"{origin.model} has changed since {self.folder} was compiled", "compile it again")
         return source

@@ -19,7 +19,7 @@ from dscc.runtime.program import Program, dtype_of
 from dscc.runtime.replicas import equalize
 from dscc.runtime.routing import Tally
 from dscc.runtime.store import Store
-from dscc.runtime.weights import part_of, partition_of, parts_of
+from dscc.runtime.weights import part_of, partition_of, parts_of, require_same_commits
 
 Batch = Mapping[str, Tensor]
 
@@ -48,6 +48,7 @@ class RankModule(nn.Module):
         super().__init__()
         self._program, self._mesh, self.store = program, mesh, store or Store()
         manifest = program.manifest
+        require_same_commits(manifest, mesh)
         if manifest.recipe.tuning.torch_compile:
             require_compiler(mesh.device)
         self.dtype = dtype_of(manifest.dtype)

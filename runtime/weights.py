@@ -1,18 +1,26 @@
 """From the original model's tensors to a rank's parts of them."""
 
+import logging
 import math
+import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
 
 from dscc.runtime.checkpoint.boxes import box_of, flat_boxes, sizes, volume
 from dscc.runtime.errors import DsccError, nearest
+from dscc.runtime.launchers import is_first
 from dscc.runtime.layout import Layout, Selection, selected_shape
+from dscc.runtime.manifest import Manifest
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.parts import raw_bytes, select
 from dscc.runtime.program import Program, dtype_of
+
+DEQUANTISE = "start from the model's unquantised weights, or dequantise these and save them with save_pretrained()"
+_log = logging.getLogger("dscc.weights")
+_log.setLevel(logging.WARNING)  # The commands silence "dscc" to print a program's notes, which these are not among.
 
 
 class Lazy(Tensor):
@@ -41,9 +49,60 @@ def real(x: Tensor) -> Tensor:
     return x.read({}) if isinstance(x, Lazy) else x.detach()
 
 
+def say(note: str) -> None:
+    """Tells the user, once for all ranks, how the weights come about."""
+    if is_first():
+        _log.warning("dscc: %s", note)
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few, for a message."""
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if ordered[3:] else "")
+
+
+def is_quantised(dtype: torch.dtype) -> bool:
+    """Whether a weight's values in `dtype` mean nothing without scales."""
+    return dtype.itemsize == 1 if dtype.is_floating_point else not dtype.is_complex
+
+
+def strays(unused: Iterable[str], parameters: Collection[str]) -> set[str]:
+    """Those of the `unused` stored names that are no other task's head: a layer too many, or a bias or a scale."""
+
+    def any_layer(name: str) -> str:
+        return re.sub(r"(?<![^.])[0-9]+\.", "*.", name)
+
+    kinds = set(map(any_layer, parameters))
+    return {name for name in unused if any_layer(name) in kinds or f"{name.rpartition('.')[0]}.weight" in parameters}
+
+
+def require_place_for(names: Iterable[str], parameters: Set[str], buffers: Set[str]) -> None:
+    """Refuses weights that are those of a larger model."""
+    if lost := strays(set(names) - parameters - buffers, parameters):
+        raise DsccError(
+            f"the weights hold {listed(lost)}, for which the model has no place",
+            "compile the model that they are for, or leave those out",
+        )
+
+
+def require_one_plain_value(names: Sequence[str], dtype: torch.dtype, weights: Mapping[str, Tensor]) -> None:
+    """`names` are all those of one parameter."""
+    given = [name for name in names if isinstance(weights.get(name), Tensor) and not weights[name].is_meta]
+    for name in given:
+        if is_quantised(weights[name].dtype) and not is_quantised(dtype):
+            raise DsccError(f"{name} is quantised in the weights: its dtype is {weights[name].dtype}", DEQUANTISE)
+        if not _equal(weights[name], weights[given[0]]):
+            raise DsccError(
+                f"{name} is tied to {given[0]} in the program, and the weights have different values for them",
+                "compile the model from those weights, or untie the two in it",
+            )
+
+
 def checked_weights(program: Program, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each of the program's tensors by its first name. Buffers that `weights` lacks are the compiled ones."""
     manifest, found = program.manifest, dict[str, Tensor]()
+    for layout in manifest.parameters:
+        require_one_plain_value(layout.names, dtype_of(layout.dtype), weights)
     for layout in (*manifest.parameters, *manifest.buffers):
         tensor = next((weights[name] for name in layout.names if name in weights), program.buffers.get(layout.name))
         if not isinstance(tensor, Tensor) or tensor.is_meta:
@@ -61,6 +120,25 @@ def checked_weights(program: Program, weights: Mapping[str, Tensor]) -> dict[str
                 "load the weights into the model before compiling it",
             )
     return found
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if a is b or (isinstance(a, Lazy) and isinstance(b, Lazy) and a.fingerprint == b.fingerprint):
+        return True
+    return torch.equal(real(a).to(b.device, b.dtype), real(b))
+
+
+def require_same_commits(manifest: Manifest, mesh: Mesh) -> None:
+    """Ranks that each compile the model may find a branch at different commits, in their caches or as it moves."""
+    origin = manifest.recipe.origin
+    first, *others = mesh.share(origin.commits if origin else {}) if mesh.plan.world > 1 else [{}]
+    for rank, commits in enumerate(others, 1):
+        for name in sorted(first.keys() & commits.keys()):
+            if commits[name] != first[name]:
+                raise DsccError(
+                    f"rank 0 has read {name} at commit {first[name]}, and rank {rank} at {commits[name]}",
+                    "name one, as NAME@COMMIT or as revision= in the model's file",
+                )
 
 
 def agreed(weights: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from dscc.passes.marks import mark_modules, mark_subgraphs
 from dscc.passes.patterns import Subgraph, find_subgraphs, replace_subgraphs
 from dscc.passes.simplify import simplify
 from dscc.runtime.errors import DsccError
+from dscc.runtime.fp32 import kept_in_fp32
 from dscc.runtime.moe_options import MoeOptions
 from dscc.schedules.new_experts import with_deepspeed_layers, with_experts
 from dscc.schedules.paths import is_within, matching
@@ -49,7 +50,8 @@ class Traced:
         device: str | None = None,
     ) -> Self:
         source = with_deepspeed_layers(source)
-        training, evaluation = capture(source.module, example, loss=loss, dtype=dtype, device=device)
+        fp32 = kept_in_fp32(source.module, dtype) if source.keeps_fp32 else frozenset()
+        training, evaluation = capture(source.module, example, loss=loss, dtype=dtype, device=device, fp32=fp32)
         modules = [path for path, _ in source.module.named_modules(remove_duplicate=False) if path]
         return cls(source, example, loss, dtype, training, evaluation, modules)
 

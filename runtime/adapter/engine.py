@@ -15,7 +15,7 @@ from torch import Tensor
 from dscc.runtime.adapter.experts import Experts
 from dscc.runtime.adapter.norm import measure_partitions, measure_whole
 from dscc.runtime.adapter.pipeline import Pipeline, tied_groups
-from dscc.runtime.adapter.precision import sum_in_fp32
+from dscc.runtime.adapter.precision import dtypes_left_alone, fp32_apart, require_fp32_on_device, sum_in_fp32
 from dscc.runtime.adapter.replicas import equalize_after_updates
 from dscc.runtime.adapter.streams import order_on_device
 from dscc.runtime.adapter.transfers import leave_in_place
@@ -54,6 +54,7 @@ class Adapter:
         if config.dtype == "float16" and not get_accelerator().is_fp16_supported():
             raise DsccError(f"DeepSpeed cannot train in fp16 on this {self.mesh.device.type}", "train in bf16 or fp32")
         if config.zero == 3:
+            require_fp32_on_device(manifest, config)
             with quietly():
                 settings = _engine_config(config, self.mesh)
                 self._partitioned = Partitioned(manifest.parameters, self.mesh, self._grid, settings)
@@ -79,13 +80,15 @@ class Adapter:
             )
         if settings["zero_optimization"]["stage"]:
             optimizer.state.clear()  # Adagrad has made it for whole parameters, and ZeRO makes its own.
+            if config.zero < 3:
+                scheduler = fp32_apart(optimizer, scheduler, module)
             scheduler = experts.regroup(optimizer, scheduler, module)
         tied = tied_groups(module, manifest, self.mesh)
         if self._pipeline:
             self._pipeline.adopt(module, tied)
         if self._partitioned:
             self._partitioned.expose(module)
-        with quietly():
+        with quietly(), dtypes_left_alone():
             self.engine, *_ = deepspeed.initialize(
                 model=self._pipeline or module,
                 mpu=None if self._pipeline else self._grid,

@@ -1,6 +1,5 @@
 """Has DeepSpeed reduce and partition the experts' parameters among the ranks that hold the same experts."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,10 +7,9 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 from torch import nn, optim
 
+from dscc.runtime.adapter.groups import set_apart
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.rank_module import RankModule
-
-_OWN_KEYS = ("params", "param_names", "name", "moe")
 
 
 class Experts:
@@ -32,16 +30,13 @@ class Experts:
         """ZeRO wants experts in parameter groups of their own. Returns a scheduler that serves the new groups too."""
         if not self._parameters:
             return scheduler
-        own = list(optimizer.param_groups)
-        # ZeRO insists on one such group, even if all experts are frozen.
-        parents = [group for group in own if not self._parameters.isdisjoint(group["params"])] or own[:1]
-        for parent in parents:
-            experts = [p for p in parent["params"] if p in self._parameters] or [module.spare()]
-            vars(experts[0]).update(allreduce=False, group_name=self._name)
-            parent["params"] = [p for p in parent["params"] if p not in self._parameters] or [module.spare()]
-            parent.pop("param_names", None)
-            optimizer.param_groups.append(parent | {"params": experts, "moe": True, "name": self._name})
-        return scheduler and _OnOwnGroups(scheduler, optimizer, parents)
+        if not any(self._parameters.intersection(group["params"]) for group in optimizer.param_groups):
+            # ZeRO insists on one such group, even if all experts are frozen.
+            spare = module.spare()
+            vars(spare).update(allreduce=False, group_name=self._name)
+            optimizer.param_groups[0]["params"].append(spare)
+            return set_apart({spare}, optimizer, scheduler, module, moe=True, name=self._name)
+        return set_apart(self._parameters, optimizer, scheduler, module, moe=True, name=self._name)
 
     def spare_copies(self, engine: Any) -> None:
         """Without ZeRO, it would copy the gradients of experts that have no replica twice, to sum them with nothing."""
@@ -64,23 +59,3 @@ class _Marker(MoE):  # type: ignore[misc]
 
     def set_deepspeed_parallelism(self, *_: Any) -> None:
         """The groups exist already."""
-
-
-class _OnOwnGroups:
-    """A scheduler sees only the groups that the user made, and each group of experts follows the one it came from."""
-
-    def __init__(self, scheduler: Any, optimizer: optim.Optimizer, parents: Collection[dict[str, Any]]) -> None:
-        self._scheduler, self._optimizer, self._parents = scheduler, optimizer, parents
-
-    def step(self, *args: Any, **kwargs: Any) -> None:
-        everything, count = self._optimizer.param_groups, len(self._parents)
-        self._optimizer.param_groups = everything[:-count]
-        try:
-            self._scheduler.step(*args, **kwargs)
-        finally:
-            self._optimizer.param_groups = everything
-        for parent, group in zip(self._parents, everything[-count:], strict=True):
-            group.update({key: value for key, value in parent.items() if key not in _OWN_KEYS})
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._scheduler, name)
