@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dscc.compiler.script import Script
 
 BUILDER = "build_model"
-_HOOK_ARITIES = {"example_batch": 0, "loss": 2, "schedule": 1, "optimizer": 1, "dataset": 0}
+_HOOK_ARITIES = {"example_batch": 0, "loss": 2, "schedule": 1, "optimizer": 1, "scheduler": 1, "dataset": 0}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ADVICE = "correct that line, or the --arg values that reach it"
 

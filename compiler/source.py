@@ -39,6 +39,7 @@ class ModelSource:
     loss: Callable[[Any, Any], Tensor] | None = None
     schedule: Callable[[Any], Any] | None = None
     optimizer: Callable[[Any], Any] | None = None
+    scheduler: Callable[[Any], Any] | None = None
     dataset: Callable[[], Any] | None = None
     tokenizer: str | None = None
     """A folder or `NAME@COMMIT`, for `AutoTokenizer`."""
@@ -188,6 +189,7 @@ def _from_file(path: Path, name: str | None, opening: _Opening) -> ModelSource:
         loss=file.hook("loss"),
         schedule=file.hook("schedule"),
         optimizer=file.hook("optimizer"),
+        scheduler=file.hook("scheduler"),
         dataset=dataset and opening.loading.pinned()(dataset),  # It may load the model's tokenizer.
     )
 

@@ -3,13 +3,13 @@
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from traceback import print_exception
+from traceback import format_exception
 from typing import Annotated, Any
 
 import typer
@@ -22,6 +22,7 @@ from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.init import Init
 from dscc.runtime.launch import Stopped
 from dscc.runtime.rewrites import Recompute, Rewrite
+from dscc.runtime.terminal import say
 
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
@@ -218,7 +219,8 @@ def train(
         str | None,
         _data("A file, a folder, a hub name, or random, arange or repeat.", default="the file's dataset(), or random"),
     ] = None,
-    seq_len: Annotated[int | None, _data("Tokens in a row.", min=1, default="128")] = None,
+    tokenizer: Annotated[str | None, _data("A hub name, a folder, or bytes.", default="the model's")] = None,
+    seq_len: Annotated[int | None, _data("Tokens in a row.", min=1, default="whole examples; 128 of a text")] = None,
     batch: Annotated[int | None, _data("Rows in a step, over all ranks.", min=1, default="8")] = None,
     micro_batch: Annotated[int | None, _data("Rows in one forward pass.", min=1)] = None,
     seed: Annotated[
@@ -237,8 +239,9 @@ def train(
     eval_every: Annotated[int | None, _evaluation("Evaluate every N steps, and at the last.", min=1)] = None,
     eval_data: Annotated[str | None, _evaluation("Given as --data is.", default="rows held out of --data")] = None,
     eval_rows: Annotated[int | None, _evaluation("How many rows to evaluate on.", min=1, default="up to 256")] = None,
-    out: Annotated[Path | None, _run("A folder for checkpoints and metrics.")] = None,
-    save_every: Annotated[int | None, _run("Save every N steps, as well as at the last.", min=1)] = None,
+    out: Annotated[Path | None, _run("A folder for checkpoints and metrics.", default="a new one in runs/")] = None,
+    no_save: Annotated[bool, _run("Save no checkpoint, for a trial.", "--no-save")] = False,
+    save_every: Annotated[int | None, _run("Save every N steps, and at the last.", min=1, default="30 minutes")] = None,
     keep: Annotated[int | None, _run("How many checkpoints to keep.", min=1, default="3")] = None,
     resume: Annotated[bool, _run("Go on from the newest checkpoint, under any plan.", "--resume")] = False,
     timeout: Annotated[int | None, _run("Seconds that a rank waits for the others.", min=1, default="600")] = None,
@@ -260,6 +263,7 @@ def train(
         request = Request.of(model, plan, arg, dtype, derive, moe, lora, recompute, torch_compile, disable)
         settings = Settings(
             data=data,
+            tokenizer=tokenizer,
             steps=steps,
             length=seq_len,
             batch=batch,
@@ -276,6 +280,7 @@ def train(
             eval_every=eval_every,
             eval_rows=eval_rows,
             out=out,
+            no_save=no_save,
             save_every=save_every,
             keep=keep,
             resume=resume,
@@ -307,17 +312,18 @@ def _reporting(traceback: bool) -> Iterator[None]:
     try:
         yield
     except (DsccError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", file=sys.stderr)
         if traceback:
-            print_exception(error)
+            say("".join(format_exception(error)).rstrip(), file=sys.stderr)
         raise typer.Exit(BAD_INPUT if isinstance(error, DsccError) else FAILED) from None
     except KeyboardInterrupt:
         raise typer.Exit(SIGNALLED + signal.SIGINT) from None
     except Stopped as stop:
-        print(stop, file=sys.stderr)
+        say(stop, file=sys.stderr)
         raise typer.Exit(SIGNALLED + stop.number) from None
     finally:
-        Console().show_cursor()  # A rank that was killed may have left it hidden.
+        with suppress(OSError):
+            Console().show_cursor()  # A rank that was killed may have left it hidden.
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -16,8 +16,10 @@ from dscc.runtime.errors import DsccError, nearest
 from dscc.runtime.manifest import Manifest
 from dscc.runtime.plan import Plan
 
-__all__ = ["Resolved", "auto_sizes", "read_config", "resolve_config"]
+__all__ = ["UNTIL_OPTIMIZER", "Resolved", "auto_sizes", "read_config", "resolve_config", "with_optimizer"]
 
+UNTIL_OPTIMIZER = MappingProxyType({"scheduler.params.warmup_max_lr": AUTO})
+"""For `auto` beside an optimizer of the user's: what stays open until `with_optimizer`."""
 _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _CLIPPING, _LR = "gradient_clipping", "optimizer.params.lr"
 _SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
@@ -68,11 +70,23 @@ def resolve_config(
     entries |= _batch_sizes(entries, plan.dp or 1)
     entries = with_sums(entries, dtype, micro_batches=entries[_STEPS], dp=plan.dp or 1)
     entries.setdefault(_CLIPPING, 1.0)
-    notes += [f'{key}: "auto" is {show(entries[key]) if key in entries else "the default"}' for key in automatic]
+    if _is_torchs_adamw(entries):
+        entries.setdefault("optimizer.params.weight_decay", 0.01)
+    notes += [f'{key}: "auto" is {_meaning(entries.get(key))}' for key in automatic]
     notes += [f"{key} agrees with the plan, which does the splitting" for key in degrees]
     unused = () if dtype == "float16" else ("fp16.",)
     values = nest({key: value for key, value in entries.items() if key not in degrees and not key.startswith(unused)})
     return Resolved(values, dtype, entries[STAGE], entries[_STEPS], tuple(notes))
+
+
+def with_optimizer(config: Resolved, section: dict[str, Any], rates: list[float]) -> Resolved:
+    """For an optimizer of the user's, which has taken the place of the config's. `rates` are those of its groups."""
+    values = config.values | {"optimizer": section}
+    scheduler = values.get("scheduler", {})
+    if scheduler.get("params", {}).get("warmup_max_lr") == AUTO:
+        peak = rates[0] if len(set(rates)) == 1 else rates
+        values["scheduler"] = scheduler | {"params": scheduler["params"] | {"warmup_max_lr": peak}}
+    return replace(config, values=values)
 
 
 def auto_sizes(manifest: Manifest) -> dict[str, int]:
@@ -100,6 +114,17 @@ def _fill(entries: Mapping[str, Any], auto: Mapping[str, Any]) -> dict[str, Any]
         elif key.rpartition(".")[0] in OPEN_SECTIONS:
             raise DsccError(f'{key} is "auto" in the DeepSpeed config, and nothing here gives it', "write its value")
     return filled
+
+
+def _meaning(filled: Any) -> str:
+    return "the default" if filled is None else "the optimizer's rate" if filled == AUTO else show(filled)
+
+
+def _is_torchs_adamw(entries: Mapping[str, Any]) -> bool:
+    """Whether DeepSpeed would build that, which unlike its own decays by default."""
+    name = str(entries.get("optimizer.type")).lower()
+    decouples = name == "adamw" or (name == "adam" and entries.get("optimizer.params.adam_w_mode", True))
+    return bool(decouples and entries.get("optimizer.params.torch_adam"))
 
 
 def _refuse_untyped(entries: Mapping[str, Any]) -> None:

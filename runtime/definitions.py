@@ -1,6 +1,7 @@
 """The top-level statements of an emitted source, with digests that ignore comments and layout."""
 
 import ast
+import copy
 import hashlib
 from dataclasses import dataclass
 
@@ -27,7 +28,8 @@ def definitions_in(source: str) -> dict[str, Definition]:
         end = statement.end_lineno or statement.lineno
         if isinstance(statement, ast.Import | ast.ImportFrom):
             for alias in statement.names:
-                single = type(statement)(**dict(ast.iter_fields(statement)) | {"names": [alias]})
+                single = copy.copy(statement)
+                single.names = [alias]
                 key = f"import {alias.asname or alias.name}"
                 found[key] = Definition(first, end, ast.unparse(single), _digest(single), is_import=True)
         else:

@@ -11,13 +11,13 @@ from torch import Tensor
 from dscc.runtime.assemble import state_dict
 from dscc.runtime.checkpoint.folder import Folder
 from dscc.runtime.checkpoint.keeper import Keeper, members
-from dscc.runtime.config import auto_sizes, read_config, resolve_config
+from dscc.runtime.config import UNTIL_OPTIMIZER, auto_sizes, read_config, resolve_config, with_optimizer
 from dscc.runtime.device import local_device
 from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
 from dscc.runtime.hosts import hosts, rank_and_world
 from dscc.runtime.init import Init
-from dscc.runtime.optimizer import OptimizerFactory, build_optimizer, from_config
+from dscc.runtime.optimizer import OptimizerFactory, build_optimizer, from_config, section_of
 from dscc.runtime.program import Program, Weights
 from dscc.runtime.rank_module import RankModule
 from dscc.runtime.retarget import require_fit
@@ -55,7 +55,7 @@ class Engine:
                 )
         _, world = rank_and_world()
         plan = program.plan.fit(world)
-        auto = auto_sizes(program.manifest)
+        auto = {**auto_sizes(program.manifest), **(UNTIL_OPTIMIZER if optimizer else {})}
         self.config = resolve_config(read_config(config), plan, dtype=program.manifest.dtype, auto=auto)
         """The DeepSpeed config, with nothing left open."""
         program = program.for_device().in_dtype(self.config.dtype)
@@ -78,7 +78,12 @@ class Engine:
         shards = plan.tp > 1 or self.config.zero > 0 or self.config.dtype != "float32"
         self._optimizer = build_optimizer(factory, named, self._module.spare, shards=shards, stages=plan.pp > 1)
         self._gradients = Gradients(self._module.held, self._module.layouts, self._mesh)
+        if optimizer:
+            peaks = [float(group["lr"]) for group in self._optimizer.param_groups]
+            self.config = with_optimizer(self.config, section_of(self._optimizer), peaks)
         rates = scheduler(self._optimizer) if scheduler else None
+        if scheduler and not hasattr(rates, "step"):
+            raise DsccError(f"scheduler(optimizer) must return a scheduler, not a {type(rates).__name__}")
         groups = members(self._optimizer, named)  # Before ZeRO puts its partitions in their place.
         self._adapter.start(self._module, self._manifest, self.config, self._optimizer, rates, self._gradients)
         self._steps = Steps(program, self._module, self._adapter, self._gradients, seed)

@@ -3,16 +3,21 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from dscc.runtime.terminal import printable
+
 
 class DsccError(Exception):
     """Input that dscc refuses. The first line says what is wrong; the others say where, and the way out."""
 
     def __init__(self, message: str, *details: str | None) -> None:
-        super().__init__("\n  ".join([message, *filter(None, details)]))
+        super().__init__(printable("\n  ".join([message, *filter(None, details)])))
 
 
 class RunError(RuntimeError):
     """A run that had started and could not go on."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -5,11 +5,12 @@ import signal
 import sys
 
 from dscc.runtime.rank_process import die_with_parent, silence
+from dscc.runtime.signals import STOPPING
 
 die_with_parent()
 silence()
-# Its end would kill the ranks, which may be saving after a SIGTERM to the whole process group.
-if sys.platform == "linux":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+# Its end would kill the ranks, which may be saving after a signal to the whole process group.
+for number in STOPPING if sys.platform == "linux" else ():
+    signal.signal(number, signal.SIG_IGN)
 # An OpenMP thread pool does not survive a fork: a rank would wait for its threads for ever.
 os.environ["OMP_NUM_THREADS"] = "1"

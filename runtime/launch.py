@@ -21,9 +21,10 @@ from typing import Any, TypeVar
 
 from dscc.runtime import rank_process
 from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.launchers import LOOPBACK
+from dscc.runtime.launchers import LOOPBACK, LOOPBACK_INTERFACE
 from dscc.runtime.launchers import launched as launched
 from dscc.runtime.rank_process import Failure
+from dscc.runtime.signals import catching
 
 T = TypeVar("T")
 
@@ -84,7 +85,7 @@ def launch(
     Ranks get torchrun's variables and no process group. They are killed once the last has returned, or one has
     failed, so a job closes its own files. `timeout` is in seconds, from when the ranks have started.
 
-    With `polite`, SIGTERM and a first Ctrl-C go to the ranks as SIGTERM, so that a job that catches it can finish
+    With `polite`, each request to stop goes to the ranks as SIGTERM, so that a job that catches it can finish
     what it must; `Stopped` is raised once they have. A second Ctrl-C ends them at once.
     """
     context = _context(world, preload)
@@ -119,13 +120,8 @@ def _forwarding(ranks: list["_Rank"]) -> Iterator[list[int]]:
             with contextlib.suppress(OSError):  # Ctrl-C may have ended the reader of a pipe.
                 os.write(2, b"\nstopping after this step; press Ctrl-C again to end at once\n")
 
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, forward) for number in numbers}
-    try:
+    with catching(forward):
         yield requests
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 @dataclass(frozen=True)
@@ -210,7 +206,7 @@ def _environment(rank: int, world: int, port: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": world,
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": port,
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or max(1, cores // world),
     }
     return dict(os.environ) | {name: str(value) for name, value in variables.items()}

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import sys
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import psutil
 
 from dscc.runtime.errors import DsccError
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo" if sys.platform == "linux" else "lo0"
 USUAL_PORT = 29500
 """torch's and DeepSpeed's."""
 _JOB_PORTS = range(20_000, 29_000)  # Below the usual one, and below those that Linux gives to outgoing connections.
@@ -135,6 +136,16 @@ def require_no_peers() -> None:
             f"WORLD_SIZE is {world}, but nothing tells this process its rank",
             "start it with torchrun, deepspeed, srun or mpirun, or unset WORLD_SIZE",
         )
+
+
+def is_on_one_host() -> bool:
+    """Whether all ranks are on this machine. A launcher that does not say may have named the loopback as the master."""
+    task = current_task()
+    if task is None or task.world == 1:
+        return task is not None or (_number(TORCH.world, 1) or 1) == 1
+    if task.local_world is not None:
+        return task.local_world == task.world
+    return os.environ.get("MASTER_ADDR", "").strip() in (LOOPBACK, "localhost", "::1")
 
 
 def meeting_place(task: Task) -> tuple[str, int]:

@@ -16,20 +16,28 @@ from dscc.runtime.data import Batches
 from dscc.runtime.engine import Engine
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.hosts import hosts
-from dscc.runtime.rates import keeping_rates
+from dscc.runtime.rates import keeping_settings
 from dscc.runtime.run_folder import RunFolder
+from dscc.runtime.signals import catching
+from dscc.runtime.terminal import say
 from dscc.runtime.timeout import naming_timeouts
 
 
 @dataclass(frozen=True)
 class Saving:
     folder: RunFolder
-    every: int | None
+    steps: int | None
+    seconds: float | None
+    """A checkpoint is due after so many steps, or so many seconds. With neither, the folder gets only the metrics."""
     keep: int
     resume: bool
     """Whether there is a checkpoint to start from."""
     state: Mapping[str, Any]
     """Goes into each checkpoint, beside the step and the position in the data."""
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.steps is not None or self.seconds is not None
 
 
 @dataclass(frozen=True)
@@ -55,22 +63,33 @@ class Loop:
         rows, micro = (engine.config.values[key] for key in ("train_batch_size", "train_micro_batch_size_per_gpu"))
         where = {"dp_rank": engine.dp_rank, "dp_size": engine.dp_size, "rows": micro}
         position, meter, stop = self._start(engine), report.Meter(rows, self.length, self.flops), 0
+        saving = self.saving if self.saving and self.saving.has_checkpoints else None
+        saved_step, saved_at = engine.global_step, time.monotonic()
         with ExitStack() as stack:
-            signals = stack.enter_context(_deferred_signals()) if self.saving else []
+            signals = stack.enter_context(_deferred_signals()) if saving else []
             reporters = self._reporters(engine, stack) if engine.rank == 0 else []
             while engine.global_step < self.steps and not stop:
                 started, lr = time.perf_counter(), engine.lr
-                loss = _step(engine, self.data.share(position, rows, **where))
+                try:
+                    loss = _step(engine, self.data.share(position, rows, **where))
+                except DsccError:  # All ranks have refused the batch, and the steps before it are good.
+                    if saving and engine.global_step > saved_step:
+                        _save(engine, saving, position)
+                    raise
                 seconds, position, eval_loss = time.perf_counter() - started, position + rows, None
                 if self.evaluation and self._is_due(engine, self.evaluation.every):
                     eval_loss = float(engine.eval_batch(self.evaluation.data.held_out_share(**where)))
-                # A signal reaches the ranks at different moments, or only one of them.
-                stop, memory = _largest(engine, max(signals, default=0), report.peak_memory(engine.device))
+                # A signal reaches the ranks at different moments, or only one of them, and their clocks differ.
+                is_late = bool(saving and saving.seconds is not None and time.monotonic() - saved_at >= saving.seconds)
+                stop, late, memory = _largest(
+                    engine, max(signals, default=0), is_late, report.peak_memory(engine.device)
+                )
                 metrics = meter.measure(engine, loss=loss, lr=lr, seconds=seconds, memory=memory, eval_loss=eval_loss)
                 for tell in reporters:
                     tell(metrics)
-                if self.saving and (stop or self._is_due(engine, self.saving.every)):
-                    _save(engine, self.saving, position)
+                if saving and (stop or late or self._is_due(engine, saving.steps)):
+                    _save(engine, saving, position)
+                    saved_step, saved_at = engine.global_step, time.monotonic()
         return stop if engine.global_step < self.steps else 0
 
     def _start(self, engine: Engine) -> int:
@@ -79,11 +98,13 @@ class Loop:
         _require_agreement([self.data.rows.identity, self.data.seed, self.steps, saving and saving.resume])
         position = 0
         if saving and saving.resume:
-            with keeping_rates(engine):
+            with keeping_settings(engine):
                 position = engine.load_checkpoint(saving.folder.path)["position"]
         with hosts().patiently():
             if saving and engine.rank == 0:
                 saving.folder.begin(engine.global_step, engine.config.values)
+        if saving and saving.has_checkpoints:
+            _require_shared(saving.folder)
         return int(position)
 
     def _reporters(self, engine: Engine, stack: ExitStack) -> list[Callable[[report.Metrics], None]]:
@@ -114,7 +135,7 @@ def _save(engine: Engine, saving: Saving, position: int) -> None:
     state = {**saving.state, "step": engine.global_step, "position": position}
     engine.save_checkpoint(saving.folder.path, state, keep=saving.keep)
     if engine.rank == 0:
-        report.say(f"saved step {engine.global_step} in {saving.folder.path}")
+        say(f"saved step {engine.global_step} in {saving.folder.path}")
 
 
 def _largest(engine: Engine, *values: int) -> list[int]:
@@ -134,6 +155,16 @@ def _require_agreement(facts: list[Any]) -> None:
             )
 
 
+def _require_shared(folder: RunFolder) -> None:
+    """Now, as the first save may be half an hour away."""
+    seen = hosts().share(folder.has_begun())
+    if not all(seen):
+        raise DsccError(
+            f"rank {seen.index(False)} does not see {folder.path}, so no checkpoint could be saved",
+            "give an --out that all hosts share, or --no-save for a trial",
+        )
+
+
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
     """The requests to end that have come. A second Ctrl-C ends the process at once, even inside a collective."""
@@ -144,10 +175,5 @@ def _deferred_signals() -> Iterator[list[int]]:
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with catching(note):
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -13,7 +13,15 @@ from torch.distributed import distributed_c10d
 from torch.distributed.rendezvous import rendezvous
 
 from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.launchers import TORCH, current_task, job_name, meeting_place
+from dscc.runtime.launchers import (
+    LOOPBACK,
+    LOOPBACK_INTERFACE,
+    TORCH,
+    current_task,
+    is_on_one_host,
+    job_name,
+    meeting_place,
+)
 from dscc.runtime.timeout import VARIABLE, timeout
 
 
@@ -40,6 +48,11 @@ class Meeting:
                 self.place = meeting_place(self._task)  # Here, as MPI wants the main thread.
             except DsccError as error:
                 self._refusal = error
+        # Under torchrun, it is the launcher that listens.
+        self._is_private = is_on_one_host() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        if self.place and self._is_private:
+            self.place = LOOPBACK, self.place[1]
+        keep_to_loopback(world)
 
     def connect(self) -> Any:
         """A gloo group of all ranks, once all have come."""
@@ -63,8 +76,10 @@ class Meeting:
             raise DsccError(f"cannot find {host}, the host of rank 0", "set MASTER_ADDR to its address")
         url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
         try:
+            if self._is_private and self.rank == 0:
+                return _private_store(port, self.world)
             store, *_ = next(rendezvous(url, self.rank, self.world, timeout=timeout()))
-        except dist.DistError as error:
+        except (dist.DistError, OSError) as error:
             reason = str(error).partition("\n")[0]
             if "EADDRINUSE" in reason or "already in use" in reason.lower():
                 raise DsccError(f"rank 0 cannot listen on port {port}, which is in use", "set MASTER_PORT") from error
@@ -82,6 +97,21 @@ class Meeting:
         store.wait(keys, timeout())
         routes = (json.loads(text) for text in store.multi_get(keys))
         return [route and Route(*route) for route in routes]
+
+
+def keep_to_loopback(world: int) -> None:
+    """On one machine, gloo and NCCL then accept no connection from another. A choice of the user's stands."""
+    task = current_task()
+    if world == 1 or (task and task.world == world and is_on_one_host()):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, LOOPBACK_INTERFACE)
+
+
+def _private_store(port: int, world: int) -> Any:
+    """By itself a store listens on all interfaces. The one that torch opens later on this port shares this one."""
+    listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN).detach()
+    kind: Any = dist.TCPStore  # type: ignore[attr-defined]
+    return kind(LOOPBACK, port, world, True, timeout(), multi_tenant=True, master_listen_fd=listener)
 
 
 def reachable_address(routes: Sequence[Route | None], rank: int) -> str | None:

@@ -10,15 +10,20 @@ import torch
 from torch import nn, optim
 
 from dscc.runtime.errors import DsccError, nearest
+from dscc.runtime.lion import Lion
 
 Named = list[tuple[str, nn.Parameter]]
 OptimizerFactory = Callable[[Named], optim.Optimizer]
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, Lion),
 )
 _BY_NAME = {kind.__name__.lower(): kind for kind in _ELEMENTWISE}
+_ONLY_IF_ON = {
+    "bias_correction": "and torch's Adam always corrects its moments",
+    "fp32_optimizer_states": "and dscc always keeps the moments in fp32",
+}
 
 
 def from_config(section: Mapping[str, Any] | None) -> OptimizerFactory:
@@ -34,11 +39,16 @@ def from_config(section: Mapping[str, Any] | None) -> OptimizerFactory:
             nearest(name, _BY_NAME),
             "name one of torch's element-wise optimizers, or pass optimizer= to initialize",
         )
+    if name in ("adam", "adamw", "lion"):
+        options.pop("set_grad_none", None)  # The engine clears the gradients itself.
+        for key, why in _ONLY_IF_ON.items():
+            if not options.pop(key, True):
+                raise DsccError(f"optimizer.params.{key} is false in the DeepSpeed config, {why}", "remove it")
     if name in ("adam", "adamw"):
         options.pop("torch_adam", None)
         # DeepSpeed's "Adam" decouples the weight decay unless told not to, and its "AdamW" has none by default.
         name = "adamw" if options.pop("adam_w_mode", True) else name
-        options = {"fused": True, "weight_decay": 0.0} | options
+        options = {"fused": not options.get("foreach"), "weight_decay": 0.0} | options
 
     def build(named: Named) -> optim.Optimizer:
         groups: list[dict[str, Any]] = [{"params": [parameter for _, parameter in named]}]
@@ -47,10 +57,26 @@ def from_config(section: Mapping[str, Any] | None) -> OptimizerFactory:
             groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
         try:
             return _BY_NAME[name](groups, **options)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise DsccError(f"the config's optimizer.params do not suit {section['type']}: {error}") from error
 
+    build([("trial", nn.Parameter(torch.zeros(1, 1)))])
     return build
+
+
+def section_of(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """It as a config's section, with the first group's settings, and what differs in each other group."""
+    first, *others = (
+        {key: x for key, x in group.items() if key in optimizer.defaults and _is_plain(x)}
+        for group in optimizer.param_groups
+    )
+    section = {"type": type(optimizer).__name__, "params": first}
+    differences = [{key: x for key, x in group.items() if x != first.get(key)} for group in others]
+    return section | ({"other_groups": differences} if others else {})
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str)
 
 
 def build_optimizer(

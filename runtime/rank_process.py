@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
 from dscc.runtime.errors import DsccError, RunError
+from dscc.runtime.signals import STOPPING
 
 OUTPUTS = (1, 2)
 _PR_SET_PDEATHSIG = 1
@@ -43,9 +44,9 @@ class Failure:
 def run(launcher: Connection, environment: Mapping[str, str], preload: Iterable[str]) -> None:
     """Receive the launcher's outputs and a pickled job; answer with its result, or a `Failure`."""
     die_with_parent()
-    # Ctrl-C reaches the whole process group. The launcher alone acts on it, so there is one traceback at most.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Ctrl-C and a hang-up reach the whole process group. The launcher alone acts on them, and sends SIGTERM.
+    for number in STOPPING:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
     os.environ.clear()
     os.environ.update(environment)
     outputs = [recv_handle(launcher) for _ in OUTPUTS]
@@ -97,7 +98,7 @@ def _write_to(descriptors: Iterable[int]) -> None:
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             stream.flush()
 
 

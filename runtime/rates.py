@@ -1,15 +1,21 @@
-"""The learning rate of `dscc train`: its schedule, and its value after a resume."""
+"""The learning rate of `dscc train`: its schedule, and the optimizer's settings after a resume."""
 
+import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch.optim import Optimizer
 
 from dscc.runtime.engine import Engine
 
+# What torch's schedulers keep in the groups, and what a constructor that takes `**options` does not name.
+_SETTINGS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "betas", "eps", "weight_decay")
+
 
 class Rates:
-    """Like DeepSpeed's schedulers, and unlike torch's, it saves only its place, so a resume may change the rates."""
+    """The schedule of `--warmup` and `--decay`."""
 
     def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
         self._optimizer, self._factor = optimizer, factor
@@ -30,13 +36,25 @@ class Rates:
 
 
 @contextmanager
-def keeping_rates(engine: Engine) -> Iterator[None]:
-    """A checkpoint loaded inside gives the place in the schedule, and this run's options give the rate there."""
-    groups, scheduler = engine.deepspeed.optimizer.param_groups, engine.deepspeed.lr_scheduler
-    rates = [group["lr"] for group in groups]
+def keeping_settings(engine: Engine) -> Iterator[None]:
+    """A checkpoint loaded inside gives the place in the schedule. All other settings stay as this run has made them."""
+    stepping, scheduler = engine.deepspeed.optimizer, engine.deepspeed.lr_scheduler
+    # An optimizer may also keep state in its groups, which is the checkpoint's to give.
+    chosen = {*inspect.signature(type(getattr(stepping, "optimizer", stepping))).parameters, *_SETTINGS}
+    settings = [{key: x for key, x in group.items() if key in chosen - {"params"}} for group in stepping.param_groups]
+    schedule = scheduler and {key: _copied(x) for key, x in scheduler.state_dict().items()}
     yield
-    if scheduler is None:
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate
-    elif (place := getattr(scheduler, "last_batch_iteration", -1)) >= 0:
-        scheduler.step(place)
+    for group, values in zip(stepping.param_groups, settings, strict=True):
+        group.update(values)
+    if scheduler:
+        scheduler.load_state_dict(schedule)
+        with warnings.catch_warnings(action="ignore"):  # torch's notice that the optimizer has not stepped.
+            for _ in range(engine.global_step - engine.deepspeed.skipped_steps):
+                scheduler.step()
+
+
+def _copied(state: Any) -> Any:
+    """Its containers are new, and the functions and optimizers in them are not."""
+    if isinstance(state, dict):
+        return type(state)({key: _copied(value) for key, value in state.items()})
+    return [*map(_copied, state)] if isinstance(state, list) else state

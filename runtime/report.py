@@ -5,7 +5,7 @@ import resource
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dscc.runtime.engine import Engine
+from dscc.runtime.terminal import say
 
 Metrics = dict[str, Any]
 
@@ -90,12 +91,6 @@ def display(start: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
     for metrics in last:
         times = ", ".join(f"{name} {metrics[f'step_seconds_{name}']:.3g} s" for name in ("mean", "p50", "p99"))
         say(f"step time: {times}; peak memory {metrics['peak_memory_bytes'] / 2**30:.2f} GiB a device")
-
-
-def say(line: str) -> None:
-    # Ctrl-C also ends the reader of a pipe, such as tee, and the run has yet to save.
-    with suppress(BrokenPipeError):
-        print(line, flush=True)
 
 
 def _line(metrics: Metrics) -> str:

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import secrets
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +14,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from dscc.runtime.checkpoint.folder import is_checkpoint, newest, sync
+from dscc.runtime.credentials import without_credentials
 from dscc.runtime.errors import DsccError, RunError
 
 METRICS, CONFIG, _LOCK = "metrics.jsonl", "resolved_config.json", ".lock"
+
+
+def new_run(model: str) -> Path:
+    """A folder for a run that was given none."""
+    name = re.sub(r"[^\w.-]+", "-", Path(model).name.replace(".py", "")).strip(".-")[:60] or "run"
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class RunFolder:
         """Write the config, and drop the metrics of the steps after `step`, which are about to be taken again."""
         with self._writing(CONFIG):
             draft = self.path / f".{CONFIG}"
-            draft.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            draft.write_text(json.dumps(without_credentials(dict(config)), indent=2) + "\n", encoding="utf-8")
             draft.replace(self.path / CONFIG)
         with self._writing(METRICS), (self.path / METRICS).open("a+b") as file:
             file.seek(0)
@@ -65,6 +75,14 @@ class RunFolder:
             for line in file:
                 kept = file.tell() if _step_of(line) in range(1, step + 1) else kept
             file.truncate(kept)
+
+    def has_begun(self) -> bool:
+        """Whether this host sees what `begin` wrote. Listing a folder has NFS forget what it had not found there."""
+        with suppress(OSError):
+            os.listdir(self.path.parent)
+        with suppress(OSError):
+            return CONFIG in os.listdir(self.path)
+        return False
 
     def log(self, entries: Mapping[str, Any]) -> None:
         with self._writing(METRICS), (self.path / METRICS).open("a", encoding="utf-8") as file:

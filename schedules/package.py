@@ -23,6 +23,7 @@ from dscc.runtime.patches import patches_in
 from dscc.runtime.plan import Plan
 from dscc.runtime.program import dtype_name
 from dscc.runtime.program_folder import EVALUATION, TRAINING
+from dscc.runtime.terminal import printable
 from dscc.schedules.build import Lowered, Observer, Options, Placement, lower
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.traced import Traced
@@ -76,7 +77,7 @@ def package(
         evaluation=(codes[-1],),
         recipe=_recipe(schedule, derive, training),
         device=training.trace.device.joined(traced.evaluation.device),
-        notes=tuple(dict.fromkeys((*training.trace.notes, *evaluation.trace.notes))),
+        notes=tuple(dict.fromkeys(map(printable, (*training.trace.notes, *evaluation.trace.notes)))),
     )
     buffers = {name: x.value for name, x in stored.items() if x.value is not None and not x.value.is_meta}
     sources = {file: lowered.emitted.source for file, lowered in files.items()}

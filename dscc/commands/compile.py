@@ -9,14 +9,15 @@ from pathlib import Path
 from dscc.commands.request import Request
 from dscc.runtime.layout import Layout, Place
 from dscc.runtime.manifest import Manifest
+from dscc.runtime.terminal import say
 
 
 def run(request: Request, output: Path | None) -> None:
     program = request.program()
     folder = output or Path("build") / f"{program.manifest.model}-{program.plan}"
     program.save(folder)
-    print(*describe(program.manifest), sep="\n")
-    print(f"wrote {folder / program.manifest.training[0].file} ({len(program.source.splitlines())} lines)")
+    say(*describe(program.manifest))
+    say(f"wrote {folder / program.manifest.training[0].file} ({len(program.source.splitlines())} lines)")
 
 
 def describe(manifest: Manifest) -> Iterator[str]:
@@ -34,6 +35,9 @@ def describe(manifest: Manifest) -> Iterator[str]:
         yield f"stage {stage}: {held:,} parameters a rank{cut}"
     yield from (f"tied: {x.name} on stages {', '.join(map(str, x.stages))}" for x in parameters if len(x.stages) > 1)
     yield from (f"note: {note}" for note in manifest.notes)
+    origin = manifest.recipe.origin
+    for key in (key for key, value in origin.public().args.items() if value != origin.args[key]) if origin else ():
+        yield f"note: --arg {key} has a credential, which is saved as None; give it again to train, if it is needed"
 
 
 def pattern_of(name: str) -> str:

@@ -19,6 +19,7 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.program import Program, example_like
 from dscc.runtime.program_folder import is_program
 from dscc.runtime.rewrites import Recompute
+from dscc.runtime.terminal import say
 from dscc.schedules.devices import show_bytes, show_seconds
 from dscc.schedules.planner import Planner
 from dscc.schedules.prediction import Prediction, timeline
@@ -35,13 +36,13 @@ def run(request: Request, target: Target, *, html: Path | None, as_json: bool) -
     with redirect_stdout(sys.stderr):  # What the model's code prints is no part of the answer.
         planner, prediction, program = _predicted(request, target)
     found = explanation(planner, prediction, program)
-    print(json.dumps(found, indent=1) if as_json else "\n".join(_lines(found)))
+    say(json.dumps(found, indent=1) if as_json else "\n".join(_lines(found)))
     if html:
         try:
             html.write_text(_page(found, prediction, annotated_source(planner.trace, program)), "utf-8", "replace")
         except OSError as error:
             raise DsccError(f"cannot write the page to {html}: {error}") from error
-        print(f"wrote {html}", file=sys.stderr if as_json else sys.stdout)
+        say(f"wrote {html}", file=sys.stderr if as_json else sys.stdout)
 
 
 def _predicted(request: Request, target: Target) -> tuple[Planner, Prediction, Program]:

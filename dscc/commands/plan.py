@@ -26,6 +26,7 @@ from dscc.runtime.launch import warm_up
 from dscc.runtime.launchers import is_first, launched
 from dscc.runtime.program import Program, dtype_name
 from dscc.runtime.rewrites import Recompute
+from dscc.runtime.terminal import say
 from dscc.schedules.devices import show_bytes, show_seconds
 from dscc.schedules.planner import Ranking
 from dscc.schedules.prediction import Choice, Job, Prediction
@@ -54,15 +55,15 @@ def run(request: Request, target: Target, *, measure: int | None, as_json: bool)
         raise RunError(f"none of the best {len(measured)} plans ran")
     ranked = sorted(ranking.fitting, key=lambda x: measured.get(x.choice, sys.float_info.max))
     if as_json:
-        print(json.dumps([_entry(request, job, x, measured) for x in ranked], indent=1))
+        say(json.dumps([_entry(request, job, x, measured) for x in ranked], indent=1))
         return
-    print(f"{schedule.traced.training.name} on {describe_job(job, devices)}\n")
-    print(*columns(_rows(job, ranked[: max(SHOWN, len(measured))], measured)), sep="\n")
+    say(f"{schedule.traced.training.name} on {describe_job(job, devices)}\n")
+    say(*columns(_rows(job, ranked[: max(SHOWN, len(measured))], measured)))
     if len(ranked) > max(SHOWN, len(measured)):
-        print(f"and {len(ranked) - max(SHOWN, len(measured))} slower plans, which --json lists")
+        say(f"and {len(ranked) - max(SHOWN, len(measured))} slower plans, which --json lists")
     if reasons := [*_reasons(job, ranking)]:
-        print("\nout:", *(f"  {line}" for line in reasons), sep="\n")
-    print(f"\nto run the best:\n  {command(request, job, ranked[0].choice)}")
+        say("\nout:", *(f"  {line}" for line in reasons))
+    say(f"\nto run the best:\n  {command(request, job, ranked[0].choice)}")
 
 
 def settled(request: Request, target: Target, config: Mapping[str, Any] | None = None) -> tuple[Request, Target]:
@@ -78,7 +79,7 @@ def settled(request: Request, target: Target, config: Mapping[str, Any] | None =
     job, best = planner.job, planner.require_fit(devices).fitting[0]
     choice = best.choice
     if is_first():
-        print(
+        say(
             f"note: --plan auto is {choice.plan} --micro-batch {' '.join([str(choice.micro_batch), *_flag(choice)])}, "
             f"predicted to take {show_seconds(best.seconds)} "
             f"and {show_bytes(best.peak)} on {describe_job(job, devices)}"
@@ -160,11 +161,11 @@ def _require_room(devices: int) -> None:
 
 
 def _measure(request: Request, schedule: Schedule, job: Job, choice: Choice) -> float:
-    print(f"timing {choice.plan}", file=sys.stderr)
+    say(f"timing {choice.plan}", file=sys.stderr)
     try:
         return on_ranks(partial(trial.step_seconds, job, choice.micro_batch), compiled(request, schedule, job, choice))
     except RunError as error:
-        print(f"{choice.plan} did not run: {error}", file=sys.stderr)
+        say(f"{choice.plan} did not run: {error}", file=sys.stderr)
         return math.inf
 
 

@@ -1,11 +1,13 @@
 """What `train` and `verify` share: running a job on a program's ranks."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dscc import api
+from dscc.models import SavedModel
 from dscc.runtime.launch import launch, naming_lost_peers
 from dscc.runtime.launchers import current_task, launched
 from dscc.runtime.plan import Plan
@@ -29,8 +31,20 @@ def on_ranks(job: Callable[[Program], T], program: Program, world: int | None = 
             return job(program)
     with tempfile.TemporaryDirectory(prefix="dscc") as folder:
         program.save(folder)
-        return launch(partial(_load_and_run, job, folder), world or program.plan.world, polite=polite)[0]
+        args = origin.args if (origin := program.manifest.recipe.origin) else {}
+        return launch(partial(_load_and_run, job, folder, args), world or program.plan.world, polite=polite)[0]
 
 
-def _load_and_run(job: Callable[[Program], T], folder: str) -> T:
-    return job(api.load(folder))
+def _load_and_run(job: Callable[[Program], T], folder: str, args: dict[str, Any]) -> T:
+    return job(with_credentials(api.load(folder), args))
+
+
+def with_credentials(program: Program, args: Mapping[str, Any]) -> Program:
+    """A loaded program, with those of its model's arguments that were not saved."""
+    manifest, origin = program.manifest, program.manifest.recipe.origin
+    if origin is None:
+        return program
+    assert isinstance(program.model, SavedModel)
+    recipe = replace(manifest.recipe, origin=replace(origin, args={**origin.args, **args}))
+    manifest = replace(manifest, recipe=recipe)
+    return replace(program, manifest=manifest, model=replace(program.model, manifest=manifest))

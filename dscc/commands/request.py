@@ -6,9 +6,11 @@ import re
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
+from dscc.runtime.credentials import without_credentials
 from dscc.runtime.dtypes import FULL_NAMES, full_name
 from dscc.runtime.errors import DsccError
 from dscc.runtime.moe_options import MoeOptions
+from dscc.runtime.origin import Origin
 from dscc.runtime.plan import Plan
 from dscc.runtime.rewrites import Recompute, Tuning
 
@@ -32,6 +34,8 @@ class Request:
     """But for the recomputation."""
     auto: bool = False
     """Whether the plan is still to be chosen."""
+    recorded: Origin | None = None
+    """That of the run which is to go on, whose commits on the hub then hold."""
 
     @classmethod
     def of(
@@ -60,7 +64,7 @@ class Request:
         """The arguments that give this model again."""
         dtype = next((short for short, name in FULL_NAMES.items() if name == self.dtype), None)
         options = [
-            *(("--arg", arg) for arg in self.args),
+            *(("--arg", _public(arg)) for arg in self.args),
             ("--dtype", dtype),
             ("--moe", self.moe),
             ("--lora", self.lora),
@@ -76,15 +80,16 @@ class Request:
 
     def schedule(self) -> "Schedule":
         """The model traced, before anything that depends on the plan."""
-        from dscc import api
         from dscc.compiler.source import parse_args
+        from dscc.models import open_source, schedule_of
         from dscc.runtime.program_folder import is_program
 
         if is_program(self.model):
             raise DsccError(f"{self.model} is compiled already", "to choose a plan, give the model that it came from")
         lora = None if self.lora is None else _settings("--lora", self.lora, "r=16")
         paths, moe = ((), None) if self.moe is None else _moe_settings(self.moe)
-        schedule = api.create_schedule(self.model, dtype=self.dtype, args=parse_args(self.args), lora=lora)
+        source = open_source(self.model, parse_args(self.args), lora, self.recorded)
+        schedule = schedule_of(source, None, None, self.dtype)
         if moe:
             schedule.replace_moe(*paths, **moe)
         return replace(schedule, tuning=self.tuning)
@@ -98,6 +103,8 @@ class Request:
     def program(self) -> "Program":
         """The model compiled, or the compiled folder loaded."""
         from dscc import api
+        from dscc.commands.ranks import with_credentials
+        from dscc.compiler.source import parse_args
         from dscc.runtime.program_folder import is_program
 
         if not is_program(self.model):
@@ -108,7 +115,10 @@ class Request:
             return self.compiled(self.schedule(), self.plan, self.recompute)
         program = api.load(self.model)
         compiled, asked = program.plan, self.plan or program.plan
-        changes = self.args or not self.derive or {self.moe, self.lora, self.recompute} != {None}
+        args, origin = parse_args(self.args), program.manifest.recipe.origin
+        saved = origin.public().args if origin else {}
+        other_args = any(key not in saved or saved[key] != x for key, x in without_credentials(args).items())
+        changes = other_args or not self.derive or {self.moe, self.lora, self.recompute} != {None}
         if (
             changes
             or self.tuning != Tuning()
@@ -118,7 +128,14 @@ class Request:
                 f"{self.model} is compiled already, for {compiled}",
                 "only dp and zero can still change; for other options, compile the model again",
             )
-        return program.on(asked).in_dtype(self.dtype or program.manifest.dtype)
+        return with_credentials(program, args).on(asked).in_dtype(self.dtype or program.manifest.dtype)
+
+
+def _public(arg: str) -> str:
+    from dscc.compiler.source import parse_args
+
+    parsed = parse_args([arg])
+    return arg if without_credentials(parsed) == parsed else f"{next(iter(parsed))}=..."
 
 
 def _settings(flag: str, text: str, example: str) -> dict[str, Any]:

@@ -9,13 +9,16 @@ from typing import Any
 
 from dscc.runtime.checkpoint.folder import read_state
 from dscc.runtime.corpus.records import anchored
+from dscc.runtime.credentials import is_credential, without_credentials
 from dscc.runtime.errors import DsccError
 from dscc.runtime.init import Init
 from dscc.runtime.plan import Plan
 
 STEPS, LENGTH, ROWS, RATE, KEEP, EVAL_ROWS = 20, 128, 8, 1e-4, 3, 256
+SAVE_SECONDS = 30 * 60
 TOTAL, MICRO, ACCUMULATED = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_OF_ONE_LAUNCH = ("micro_batch", "config", "out", "resume", "timeout")
+_OF_ONE_LAUNCH = ("micro_batch", "config", "out", "no_save", "resume", "timeout")
+_FROM_THE_HUB = ("data", "eval_data", "tokenizer")
 # The rest of a config is about the hardware, which a resume may change.
 _RECIPE = ("optimizer", "scheduler", "gradient_clipping", "tensorboard", "wandb", "comet", "csv_monitor")
 
@@ -25,6 +28,7 @@ class Settings:
     """None stands for an option that was left out."""
 
     data: str | None = None
+    tokenizer: str | None = None
     steps: int | None = None
     length: int | None = None
     batch: int | None = None
@@ -41,6 +45,7 @@ class Settings:
     eval_every: int | None = None
     eval_rows: int | None = None
     out: Path | None = None
+    no_save: bool = False
     save_every: int | None = None
     keep: int | None = None
     resume: bool = False
@@ -48,8 +53,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         for flag, value in (("--save-every", self.save_every), ("--keep", self.keep), ("--resume", self.resume)):
-            if value and self.out is None:
-                raise DsccError(f"{flag} needs the folder of the run", "add --out RUN")
+            if value and self.no_save:
+                raise DsccError(f"{flag} is for a run with checkpoints, and --no-save writes none", "drop one")
+        if self.resume and self.out is None:
+            raise DsccError("--resume needs the folder of the run", "add --out RUN; runs without one are in runs/")
         for flag, number in (("--lr", self.lr), ("--weight-decay", self.weight_decay)):
             if not math.isfinite(number or 0):
                 raise DsccError(f"{flag} is {number}")
@@ -126,6 +133,11 @@ class Saved:
             ) from None
         return saved
 
+    def to_state(self) -> dict[str, Any]:
+        """Without credentials. A resume takes those from its own options, or from the environment."""
+        state: dict[str, Any] = without_credentials(asdict(replace(self, model=self.model and _public(self.model))))
+        return state
+
     @staticmethod
     def recipe_of(config: Mapping[str, Any]) -> dict[str, Any]:
         return {key: config[key] for key in _RECIPE if key in config}
@@ -148,22 +160,28 @@ class Saved:
             del old["batch"]  # The config settles it.
         if config.get("optimizer") not in (None, self.recipe.get("optimizer")):
             del old["lr"], old["weight_decay"]
+        section = config.get("optimizer") or self.recipe.get("optimizer") or {}
+        if "weight_decay" not in self.optimizer.get("params", {}) and _has_torchs_decay(section):
+            old["weight_decay"] = 0.0  # The run began when such a config had none.
         left_out = {key: value for key, value in old.items() if getattr(given, key) is None}
+        # The same command goes on with the same commit, wherever the hub's branch has gone since.
+        left_out |= {key: old[key] for key in _FROM_THE_HUB if str(old.get(key)).startswith(f"{getattr(given, key)}@")}
         return replace(given, **left_out | {"seed": old["seed"], "init": old["init"]}), notes
 
     def changes_to_model(self, new: Mapping[str, Any] | None, run: os.PathLike[str] | None) -> list[str]:
         """Notes on them. One that is forgotten is refused: a count of heads or `lora_alpha` changes no shape."""
         if self.model is None or new is None:
             return []
-        if forgotten := [f"{key}={value!r}" for key, value in self.model.items() if key not in new]:
+        old, new = (_public(options) for options in (self.model, new))
+        if forgotten := [f"{key}={value!r}" for key, value in old.items() if key not in new]:
             raise DsccError(
                 f"the run in {run} has {', '.join(forgotten)}, and this model is made without",
                 "give the model as before; to change a value, write it out",
             )
         return [
-            f"{key} is {value!r}, where the run had {repr(self.model[key]) if key in self.model else 'the default'}"
+            f"{key} is {value!r}, where the run had {repr(old[key]) if key in old else 'the default'}"
             for key, value in new.items()
-            if key not in self.model or value != self.model[key]
+            if key not in old or value != old[key]
         ]
 
     def require_same_optimizer(self, config: Mapping[str, Any], run: os.PathLike[str] | None) -> None:
@@ -188,3 +206,12 @@ class Saved:
                 f"the run in {run} holds out {self.held_out} rows of its data, and these options hold out {held_out}",
                 "that would change the order of all rows; leave out --eval-rows, or evaluate on --eval-data",
             )
+
+
+def _public(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: without_credentials(value) for key, value in options.items() if not is_credential(key, value)}
+
+
+def _has_torchs_decay(section: Any) -> bool:
+    params = section.get("params") if isinstance(section, dict) else None
+    return isinstance(params, dict) and params.get("torch_adam") is True and "weight_decay" not in params

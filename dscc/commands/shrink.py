@@ -13,6 +13,7 @@ from dscc.models import source_of
 from dscc.runtime.device import local_device
 from dscc.runtime.errors import DsccError
 from dscc.runtime.program import Program
+from dscc.runtime.terminal import say
 
 COPIES = 6
 """The original's weights and two sets of its gradients, and the same of the program. A replica adds two."""
@@ -40,9 +41,7 @@ def fitting(program: Program, request: Request, scratch: Path) -> Program:
             f"with {fewer} layers it takes {_bytes(smaller) / 1e9:.0f} GB",
             "use fewer ranks, or shrink it with --arg",
         )
-    print(
-        f"note: {problem}; verifying a copy with {fewer} of its {layers} layers, random weights and a derived schedule"
-    )
+    say(f"note: {problem}; verifying a copy with {fewer} of its {layers} layers, random weights and a derived schedule")
     return smaller
 
 

@@ -2,23 +2,24 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from dscc import api
 from dscc.commands.faster import faster_settings
-from dscc.commands.feed import Data, open_data, own_data
+from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
 from dscc.commands.plan import settled_for_training
 from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
-from dscc.commands.resuming import placeholders
-from dscc.commands.settings import EVAL_ROWS, KEEP, LENGTH, MICRO, RATE, TOTAL, Saved, Settings
+from dscc.commands.resuming import origin_of, placeholders, require_same_commits
+from dscc.commands.settings import EVAL_ROWS, KEEP, LENGTH, MICRO, RATE, SAVE_SECONDS, TOTAL, Saved, Settings
 from dscc.commands.target import Target
 from dscc.models import source_of
 from dscc.runtime import timeout
-from dscc.runtime.config import Resolved, auto_sizes, read_config, resolve_config
+from dscc.runtime.config import UNTIL_OPTIMIZER, Resolved, auto_sizes, read_config, resolve_config
+from dscc.runtime.corpus.tokenizer import BYTES
 from dscc.runtime.data import Batches
 from dscc.runtime.data_rows import Synthetic
 from dscc.runtime.errors import DsccError, RunError
@@ -30,7 +31,9 @@ from dscc.runtime.loop import Evaluation, Loop, Saving
 from dscc.runtime.optimizer import from_config
 from dscc.runtime.program import Program
 from dscc.runtime.rates import Rates
-from dscc.runtime.run_folder import RunFolder
+from dscc.runtime.run_folder import RunFolder, new_run
+from dscc.runtime.signals import stop_with_launcher
+from dscc.runtime.terminal import say
 
 _WARMUP = "warmup_num_steps"
 # The schedulers that do not go by the optimizer's rate: the entry that they take in its place, and its default.
@@ -47,6 +50,9 @@ _OWN_RATE = {
 def run(request: Request, settings: Settings, target: Target) -> None:
     if launched():
         _set_timeout(settings)
+        stop_with_launcher()
+    if settings.out is None and not settings.no_save:
+        settings = replace(settings, out=hosts().share(new_run(request.model))[0])
     with ExitStack() as stack:
         with hosts().patiently():  # One task may have to download or tokenise what the others find in a cache.
             training = _prepared(request, settings, target, stack)
@@ -60,9 +66,10 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
     folder = RunFolder(settings.out.expanduser()) if settings.out else None
     checkpoint = folder.checkpoint(resume=settings.resume) if folder else None
     saved, notes = Saved.read(checkpoint) if checkpoint else None, list[str]()
-    if saved:
+    if saved and checkpoint:
         settings, notes = saved.continued(settings, config)
-        config, request = saved.recipe | config, replace(request, dtype=request.dtype or _kept_dtype(saved, config))
+        request = replace(request, dtype=request.dtype or _kept_dtype(saved, config), recorded=origin_of(checkpoint))
+        config = saved.recipe | config
     elif settings.resume:
         notes.append(f"{settings.out} holds no checkpoint, so the run starts from its first step")
     if not launched():
@@ -71,9 +78,17 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
     program = request.program().for_device()
     resolved = _resolved(config, settings, request, program)
     if saved:
+        require_same_commits(request.recorded, program.manifest.recipe.origin)
         notes += saved.changes_to_model(_model_options(program), settings.out)
         saved.require_same_optimizer(resolved.values, settings.out)
+    if "optimizer" in config and _own_optimizer(program):
+        notes.append("the config's optimizer is not used, as the model's file defines optimizer()")
     program = program.in_dtype(resolved.dtype)
+    if saved and not settings.tokenizer and _trained_on_bytes(program, settings, saved):
+        settings = replace(settings, tokenizer=BYTES)
+    if settings.tokenizer:
+        program = with_tokenizer(program, settings.tokenizer)
+        settings = replace(settings, tokenizer=program.manifest.recipe.tokenizer)
     data, evaluation = _data(program, settings, saved, notes)
     program, loop = _planned(program, settings, resolved, data, evaluation)
     if folder:
@@ -81,7 +96,8 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
         rows = data.batches.rows.identity, data.batches.held_out
         state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
         state = replace(state, model=_model_options(program))
-        saving = Saving(folder, settings.save_every, settings.keep or KEEP, bool(saved), asdict(state))
+        seconds = None if settings.no_save or settings.save_every else SAVE_SECONDS
+        saving = Saving(folder, settings.save_every, seconds, settings.keep or KEEP, bool(saved), state.to_state())
         loop = replace(loop, saving=saving)
         if first:
             stack.enter_context(folder.claimed())
@@ -96,7 +112,7 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
 
 def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Program) -> int:
     try:
-        return on_ranks(job, program, polite=bool(loop.saving))
+        return on_ranks(job, program, polite=bool(loop.saving and loop.saving.has_checkpoints))
     except RunError as error:
         if loop.saving and (left := loop.saving.folder.checkpoint(resume=True)):
             error.args = (f"{error}\n  the newest checkpoint is {left}; --resume goes on from it",)
@@ -106,7 +122,7 @@ def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Pro
 def _train(settings: Settings, config: dict[str, Any], loop: Loop, program: Program) -> int:
     _set_timeout(settings)
     by_flags = (settings.warmup or settings.decay) and "scheduler" not in config
-    scheduler = partial(Rates, factor=settings.rate_factor()) if by_flags else None
+    scheduler = partial(Rates, factor=settings.rate_factor()) if by_flags else _own_scheduler(program)
     optimizer, seed = _own_optimizer(program), loop.data.seed
     start = partial(api.initialize, program, config=config, optimizer=optimizer, scheduler=scheduler, seed=seed)
     init = Init(settings.init or Init.SERIAL)
@@ -124,6 +140,10 @@ def _set_timeout(settings: Settings) -> None:
 
 def _own_optimizer(program: Program) -> Any:
     return source_of(program).optimizer if program.manifest.recipe.origin else None
+
+
+def _own_scheduler(program: Program) -> Any:
+    return source_of(program).scheduler if program.manifest.recipe.origin else None
 
 
 def _kept_dtype(saved: Saved, config: dict[str, Any]) -> str | None:
@@ -147,17 +167,22 @@ def _model_options(program: Program) -> dict[str, Any] | None:
 
 def _resolved(config: dict[str, Any], settings: Settings, request: Request, program: Program) -> Resolved:
     plan = fitted_plan(program)
-    auto: dict[str, float] = {
+    auto: dict[str, Any] = {
         "scheduler.params.total_num_steps": settings.decay_steps or settings.last_step,
         "optimizer.params.lr": RATE,
         **auto_sizes(program.manifest),
+        **(UNTIL_OPTIMIZER if _own_optimizer(program) else {}),
     }
     auto |= {f"scheduler.params.{_WARMUP}": settings.warmup} if settings.warmup else {}
     resolved = resolve_config(settings.written_into(config, plan), plan, dtype=program.manifest.dtype, auto=auto)
     if request.dtype not in (None, resolved.dtype):
         raise DsccError(f"--dtype is {request.dtype}, but the DeepSpeed config trains in {resolved.dtype}", "drop one")
-    from_config(resolved.values["optimizer"])
+    if not _own_optimizer(program):
+        from_config(resolved.values["optimizer"])
     scheduler = resolved.values.get("scheduler")
+    if _own_scheduler(program) and (scheduler or settings.warmup or settings.decay):
+        other = "the DeepSpeed config has a scheduler" if scheduler else "--warmup and --decay set a schedule"
+        raise DsccError(f"{other}, and the model's file defines scheduler()", "drop one")
     if scheduler and (settings.decay or settings.warmup not in (None, scheduler.get("params", {}).get(_WARMUP))):
         raise DsccError(
             "--warmup and --decay set a schedule, and so does the DeepSpeed config",
@@ -176,6 +201,19 @@ def _resolved(config: dict[str, Any], settings: Settings, request: Request, prog
         if value is not None and _own_optimizer(program):
             raise DsccError(f"{flag} has no effect, because the model's file defines optimizer()", "set it there")
     return resolved
+
+
+def _trained_on_bytes(program: Program, settings: Settings, saved: Saved) -> bool:
+    """A run that recorded no choice of tokenizer took bytes wherever none was known then."""
+    if "tokenizer" in saved.settings or program.manifest.recipe.tokens is None:
+        return False
+    with suppress(DsccError):
+        _data(program, settings, saved, [])
+        return False
+    with suppress(DsccError):
+        _data(with_tokenizer(program, BYTES), settings, saved, [])
+        return True
+    return False
 
 
 def _data(program: Program, settings: Settings, saved: Saved | None, notes: list[str]) -> tuple[Data, Batches | None]:
@@ -226,13 +264,15 @@ def _announce(
 ) -> None:
     rows, plan = resolved.values[TOTAL], fitted_plan(program)
     if saved and saved.step >= settings.last_step:
-        print(f"the run in {settings.out} is at step {saved.step} already; a larger --steps takes it further")
+        say(f"the run in {settings.out} is at step {saved.step} already; a larger --steps takes it further")
         return
     if saved and saved.settings["batch"] != rows:
         notes = [*notes, f"the run goes on with {rows} rows a step, where it had {saved.settings['batch']}"]
     for note in (*program.manifest.notes, *resolved.notes, *notes, *faster_settings(program, plan, resolved)):
-        print(f"note: {note}")
+        say(f"note: {note}")
     sizes = f"{rows} rows" + (f" of {data.length} tokens" if data.length else "")
     start = f", going on from step {saved.step}" if saved else ""
     ranks = f"{plan.world} rank{'s' * (plan.world > 1)}"
-    print(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
+    say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
+    if settings.out:
+        say(f"the run's folder is {settings.out}")

@@ -28,6 +28,7 @@ from dscc.runtime.hosts import hosts
 from dscc.runtime.launch import warm_up
 from dscc.runtime.launchers import launched
 from dscc.runtime.program import Program
+from dscc.runtime.terminal import say
 
 Batch = dict[str, Tensor]
 
@@ -69,16 +70,16 @@ def _verify(program: Program, steps: int, length: int | None, seed: int) -> bool
         batches.append({key: torch.cat([x] * count) for key, x in batch.items()} if code.pools else batch)
         program = program.covering(source.batch(step, MICRO_ROWS), training=not code.random)
     if code.pools:
-        print("note: a term pools over each micro-batch, so all micro-batches get the same rows")
+        say("note: a term pools over each micro-batch, so all micro-batches get the same rows")
     if code.random:
-        print("note: the model draws random numbers when it trains, so both sides run in evaluation mode")
+        say("note: the model draws random numbers when it trains, so both sides run in evaluation mode")
     if on_ranks(partial(_compare, batches, seed, not code.random), program):
         return True
     if not launched():
         rows = {key: value[:MICRO_ROWS] for key, value in batches[0].items()}
         job = partial(first_difference, rows, seed, not code.random, TOLERANCE[program.manifest.dtype] / 10)
         found = on_ranks(job, program, program.plan.tp)
-        print(found or "compiled afresh, every op agrees: look at edits to the saved source, and at the pipeline")
+        say(found or "compiled afresh, every op agrees: look at edits to the saved source, and at the pipeline")
     return False
 
 
@@ -105,7 +106,7 @@ def _compare(batches: list[Batch], seed: int, training: bool, program: Program) 
                 same = _report(number, want, got, TOLERANCE["bfloat16" if want.narrow else program.manifest.dtype])
     if engine.rank == 0:
         verdict = "trains like the original" if same else "DIFFERS from the original"
-        print(f"{program.manifest.model} at {program.plan} {verdict}", flush=True)
+        say(f"{program.manifest.model} at {program.plan} {verdict}")
     return same
 
 
@@ -119,7 +120,7 @@ def _original_steps(
     except DsccError as error:
         if device.type == "cpu" or use is None or use.difference:
             raise
-        print(f"note: the original runs on the CPU, which it does not tell from a GPU. On the GPU, {error}")
+        say(f"note: the original runs on the CPU, which it does not tell from a GPU. On the GPU, {error}")
         steps = _steps_on(torch.device("cpu"), program, batches, seed, training)
     yield from steps
 
@@ -167,14 +168,14 @@ def _report(number: int, want: Step, got: Step, tolerance: float) -> bool:
         left, right = (step.gradients.get(name, torch.zeros(())).float() for step in (want, got))
         errors[name] = _norm(left - right) / (max(_norm(left), floor) or 1)
     wrong = [name for name, error in errors.items() if not error <= tolerance]
-    print(
+    say(
         f"step {number}: loss {got.loss:.6f} (original {want.loss:.6f}), "
         f"norm {got.norm:.6f} (original {want.norm:.6f}), {len(errors)} gradients within {max(errors.values()):.1e}"
     )
     for name in wrong[:SHOWN]:
-        print(f"  the gradient of {name} is off by {errors[name]:.2g} of its norm")
+        say(f"  the gradient of {name} is off by {errors[name]:.2g} of its norm")
     if len(wrong) > SHOWN:
-        print(f"  and {len(wrong) - SHOWN} more")
+        say(f"  and {len(wrong) - SHOWN} more")
     close = math.isclose(got.loss, want.loss, rel_tol=tolerance / 10) and math.isclose(
         got.norm, want.norm, rel_tol=tolerance
     )

@@ -22,6 +22,7 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.group import Group
 from dscc.runtime.hosts import hosts, meeting, rank_and_world
 from dscc.runtime.launchers import current_task, local_rank, require_no_peers
+from dscc.runtime.meeting import keep_to_loopback
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.plan import Plan
 from dscc.runtime.rewrites import Rewrite, Tuning
@@ -63,6 +64,7 @@ def join_world() -> torch.device:
     rank, world = rank_and_world()
     if not dist.is_initialized() and current_task() is None:
         require_no_peers()
+    keep_to_loopback(world)
     index = _device_index(accelerator, _local_rank(rank))
     if accelerator.device_name() != "cpu":
         accelerator.set_device(index)
