@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -23,17 +25,23 @@ from dscc.compiler.ir import (
     substitute,
 )
 from dscc.passes.attention_match import Add, Inexpressible, Scale, Spelled, match
+from dscc.passes.attention_trial import Nature, OnAllHeads, Use, nature_of
 from dscc.passes.causality import Causality
 from dscc.passes.simplify import simplify
 from dscc.runtime.attention import HIDDEN, attend, hides_a_row, is_causal
 from dscc.runtime.attention_kernels import Kernel, flex, is_flash_style
+from dscc.runtime.errors import DsccError
 
 SDPA = aten.scaled_dot_product_attention.default
+_LONGEST_TRIAL = 256
 
 
-def replace_attention(trace: Trace, kernel_for: Callable[[Node], Kernel | None]) -> int:
-    """Put each attention on the kernel chosen for its last op, if any. Returns how many were chosen."""
-    rewriter, found = _Rewriter(trace), 0
+def replace_attention(trace: Trace, kernel_for: Callable[[Node], Kernel | None], *, split: bool) -> int:
+    """Put each attention on the kernel chosen for its last op, if any. Returns how many were chosen.
+
+    `split` says that the plan may deal heads to ranks.
+    """
+    rewriter, found, tried = _Rewriter(trace), 0, cache(nature_of)
     for node in [node for node in trace.graph.nodes if node.target in (SDPA, aten.matmul.default)]:
         if (kernel := kernel_for(node)) is None:
             continue
@@ -47,6 +55,8 @@ def replace_attention(trace: Trace, kernel_for: Callable[[Node], Kernel | None])
                 continue
             if kernel is not SDPA and (reason := _use_kernel(call, kernel)):
                 trace.note(f"attention at {line} runs on sdpa {reason}")
+            if kernel not in (SDPA, flex) and "kernel" in call.kwargs:
+                _respect_kernel(trace, call, kernel, tried, split=split)
         except Inexpressible as obstacle:
             trace.note(f"attention at {line} stays spelled out: {obstacle}")
         found += 1
@@ -70,6 +80,46 @@ def _use_kernel(node: Node, kernel: Kernel) -> str | None:
     return (
         "for a batch whose mask is not causal, as the kernel takes no mask" if mask and is_flash_style(kernel) else None
     )
+
+
+def _respect_kernel(
+    trace: Trace, node: Node, kernel: Kernel, tried: Callable[[Kernel, Use], Nature], *, split: bool
+) -> None:
+    """A function of the user's may be more than attention. Then it needs all heads, or sdpa cannot stand in for it."""
+    needs_mask = node.args[3] is not None and is_flash_style(kernel)
+    if not (split or needs_mask or "by_hand" in node.kwargs):
+        return
+    natures = [tried(kernel, use) for use in _uses(trace, node, kernel)]
+    name, line = getattr(kernel, "__name__", "the kernel"), info(node).line
+    untried = "" if natures[0].tried else f"{name} does not run on this machine to be tried"
+    if not all(nature.plain for nature in natures):
+        if needs_mask:
+            raise DsccError(
+                f"attention at {line} may need a mask, which {name} does not take",
+                f"sdpa cannot stand in for such a batch: {untried or f'{name} computes something else'}",
+                "give it the parameters of scaled_dot_product_attention, or compile for batches without a mask",
+            )
+        node.kwargs = {key: value for key, value in node.kwargs.items() if key not in ("by_hand", "replaced")}
+    if split and not all(nature.by_head for nature in natures):
+        rebuild(node, attend, *node.args, **node.kwargs | {"kernel": OnAllHeads(kernel)})
+        reason = untried or f"{name} depends on which heads it is given"
+        trace.note(f"attention at {line} runs on all heads on every rank: {reason}")
+
+
+def _uses(trace: Trace, node: Node, kernel: Kernel) -> list[Use]:
+    """A mask that is known only with the batch may turn out to be the causal one."""
+    query, key, value, mask, _ = arguments(node)
+
+    def size(x: Node, dim: int) -> int:
+        known = sympy.sympify(shape(x)[dim]).subs(trace.hints)
+        return int(known) if known.is_number else _LONGEST_TRIAL
+
+    lengths = min(size(query, 2), _LONGEST_TRIAL), min(size(key, 2), _LONGEST_TRIAL)
+    sizes = size(query, 1), size(key, 1), lengths, (size(query, 3), size(value, 3)), info(query).dtype or torch.float32
+    causal = bool(node.kwargs.get("causal"))
+    if mask is None or is_flash_style(kernel):
+        return [Use(*sizes, causal, None)]
+    return [Use(*sizes, False, info(mask).dtype), *([Use(*sizes, True, None)] if causal else [])]
 
 
 class _Rewriter:

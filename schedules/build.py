@@ -84,6 +84,8 @@ class Options:
     observe: Observer = lambda name, graph: None
     probe: bool = False
     """Whether the program shows its values, for a diagnosis."""
+    any_plan: bool = False
+    """Whether the graph is prepared once for all the plans that the planner weighs."""
 
 
 def prepare(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> tuple[Trace, Graph]:
@@ -98,7 +100,7 @@ def prepare(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -
     observe("simplify", trace.graph)
 
     kernels = constraints.attention_kernels(schedule, derive=derive and schedule.enabled(Rewrite.ATTENTION))
-    found = replace_attention(trace, kernels)
+    found = replace_attention(trace, kernels, split=plan.tp > 1 or options.any_plan)
     if not found and any(step.method == "replace_attention" for step in schedule.steps):
         trace.note("replace_attention found no attention")
     observe("attention", trace.graph)

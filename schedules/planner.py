@@ -66,7 +66,7 @@ class Planner:
         self._known: dict[Hashable, Any] = {}
         self._wishes = constraints.splits(schedule, derive=derive)
         with uncollected():
-            self._trace, _ = prepare(schedule, schedule.traced.training, Plan(), Options(derive))
+            self._trace, _ = prepare(schedule, schedule.traced.training, Plan(), Options(derive, any_plan=True))
             routed = self._trace.copy()
             sort_batched_experts(routed)
             self._sealed = sealed_layers(schedule.traced.source.module)

@@ -199,7 +199,8 @@ def like_sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
 
 
 def like_flash(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False):
-    calls.append((q.shape[2], causal))
+    if q.requires_grad:  # The compiler tries it too.
+        calls.append((q.shape[2], causal))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(
         q, k, v, None, dropout_p, causal, scale=softmax_scale, enable_gqa=True

@@ -10,6 +10,7 @@ import numpy as np
 from torch.fx import Node
 
 from dscc.compiler.ir import arguments, aten, operands, shape
+from dscc.passes.attention_trial import OnAllHeads
 from dscc.passes.sharding.labels import GROUPS, HEADS, WHOLE, Labels, labels
 from dscc.passes.sharding.needs import Need, dealt, everything, through_reshape, with_dim
 from dscc.runtime.attention import attend
@@ -106,6 +107,8 @@ def _pieces(deal: Deal, sizes: tuple[int, ...]) -> list[Deal | None] | None:
 def _attention(node: Node, need: Need, ranks: int) -> Local:
     """Rows and heads are independent. A query head needs the key and value head of its group."""
     query, key, value, *_ = arguments(node)
+    if isinstance(node.kwargs.get("kernel"), OnAllHeads):
+        return on_whole_tensors(node)
     if len(need) < 3 or shape(key)[:-2] != shape(value)[:-2] or shape(query)[:-2] != shape(node)[:-2]:
         return on_whole_tensors(node)
     heads = few = need[-3]
