@@ -5,13 +5,14 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dscc.compiler.skeleton import meta_twin, seeded
+from dscc.runtime.dtypes import full_name
 from dscc.runtime.errors import DsccError
 from dscc.runtime.token_format import TokenFormat
 
@@ -19,6 +20,8 @@ _ROWS = 2
 _IDS = ("input_ids", "idx", "tokens", "token_ids", "ids", "x", "inputs", "input", "src", "seq", "text")
 _LABELS = ("labels", "targets", "target", "label", "target_ids", "y")
 _MASKS = ("attention_mask", "loss_mask")
+_POSITIONS = re.compile(r"(^|_)pos(ition)?s?(_ids?)?$")
+_SEGMENTS = re.compile(r"(token_type|type|segment|seg|document|doc)(s|_ids?)|seq_idx")
 _LIMITS = ("max_position_embeddings", "block_size", "max_seq_len", "max_seq_length", "context_length", "max_len")
 # The tasks of transformers' auto classes, and what their labels are.
 _TASKS = {
@@ -44,29 +47,73 @@ def infer_example(module: nn.Module) -> dict[str, Tensor]:
 
 
 def token_format(module: nn.Module, example: Mapping[str, Tensor]) -> TokenFormat | None:
-    """How to make batches like `example` from a stream of tokens; None if more than tokens goes into them."""
+    """How to make batches like `example` from a stream of tokens; None if more than tokens goes into them.
+
+    The shift of a causal model is left open, as only its graph tells.
+    """
     ids, labels = _first(_IDS, example), _first(_LABELS, example)
-    ones = tuple(key for key in example if key not in (ids, labels))
-    if ids is None or example[ids].ndim != 2 or any(value.shape != example[ids].shape for value in example.values()):
+    if ids is None or example[ids].ndim != 2 or any(example[key].is_floating_point() for key in (ids, labels) if key):
         return None
-    if any(example[key].is_floating_point() for key in (ids, labels) if key):
+    sizes = _token_sizes(module, labelled=labels is not None)
+    if sizes is None or (labels and example[labels].shape != example[ids].shape):
         return None
-    if not all(key in _MASKS or bool((example[key] == 1).all()) for key in ones):
-        return None
-    model = _transformers_model(module)
-    if model is not None:
-        task = _task(model)
-        if task == "tag":
-            return None
-        shift = labels is not None and task == "next token" and not _shifts_labels(model.forward, labels)
-        return TokenFormat(ids, labels, ones, shift, _vocabulary(model), _stated_limit(model.config.get_text_config()))
+    causal = is_causal(module)
+    dtypes = {key: full_name(value.dtype) for key, value in example.items() if value.dtype is not torch.int64}
+    format = TokenFormat(ids, labels, (), None if causal else False, *sizes, causal=causal, dtypes=dtypes)
+    return _with_other_keys(format, example)
+
+
+def is_causal(module: nn.Module) -> bool:
+    """False for a masked or an encoder-decoder model of transformers, and for a model that holds one."""
+    return all(_task(model) != "token" for model in _outermost_transformers_models(module))
+
+
+def _token_sizes(module: nn.Module, *, labelled: bool) -> tuple[int, int | None] | None:
+    """The vocabulary and the longest row. None for a model whose labels are no tokens."""
+    if (model := _transformers_model(module)) is not None:
+        return None if _task(model) == "tag" else (_vocabulary(model), _stated_limit(model.config.get_text_config()))
     table = _token_table(module)
-    if table is None or (labels and _classes(module, table) < table.num_embeddings):
+    if table is None or (labelled and _classes(module, table) < table.num_embeddings):
         return None
-    shift = labels is not None and not (
-        torch.equal(example[ids], example[labels]) or _shifts_labels(module.forward, labels)
-    )
-    return TokenFormat(ids, labels, ones, shift, table.num_embeddings, _limit(module, table))
+    return table.num_embeddings, _limit(module, table)
+
+
+def _with_other_keys(format: TokenFormat, example: Mapping[str, Tensor]) -> TokenFormat | None:
+    """With the keys that follow from the length of a row. None if there are others."""
+    example = {key: value.cpu() for key, value in example.items()}
+    ones, zeros, positions = list[str](), list[str](), dict[str, int]()
+    triangles = dict[str, tuple[float, float, int]]()
+    rows, length = example[format.ids].shape
+    for key, value in example.items():
+        if key in (format.ids, format.labels):
+            continue
+        if value.shape[-2:] == (length, length) and value.ndim > 2 and (triangle := _triangle(value)):
+            triangles[key] = triangle
+            continue
+        first = int(value.flatten()[0].nan_to_num(0, 0, 0))
+        counts = value.shape[-1:] == (length,) and bool((value == first + torch.arange(length)).all())
+        is_position = _POSITIONS.search(key) or (counts and first == 0 and length > 1)
+        if is_position and value.shape in ((rows, length), (1, length)):
+            positions[key] = first if counts else 0
+        elif value.shape != (rows, length):
+            return None
+        elif _SEGMENTS.fullmatch(key):
+            zeros.append(key)
+        elif key in _MASKS or bool((value == 1).all()):
+            ones.append(key)
+        else:
+            return None
+    return replace(format, ones=tuple(ones), zeros=tuple(zeros), positions=positions, triangles=triangles)
+
+
+def _triangle(mask: Tensor) -> tuple[float, float, int] | None:
+    """Its values for the past and for the future, and its dims, if it is a causal mask that all heads share."""
+    if mask.size(-1) < 2 or mask.shape[1:-2].numel() > 1:
+        return None
+    past, future = mask.flatten()[:2]
+    above = torch.ones(mask.shape[-2:], dtype=torch.bool).triu(1)
+    is_causal_mask = past != future and (mask == torch.where(above, future, past)).all()
+    return (float(past), float(future), mask.ndim) if is_causal_mask else None
 
 
 def _cannot_infer(module: nn.Module, reason: str) -> DsccError:
@@ -80,14 +127,6 @@ def _first(names: Iterable[str], present: Mapping[str, object]) -> str | None:
     return next((name for name in names if name in present), None)
 
 
-def _shifts_labels(forward: Callable[..., Any], labels: str) -> bool:
-    """Whether `forward` drops the first label, or hands its labels to transformers, which does."""
-    with suppress(OSError, TypeError):
-        signs = rf"{labels}\[[^\]]*\b1\s*:\s*\]|labels={labels}\b|self\.loss_function\(|shift_labels"
-        return re.search(signs, inspect.getsource(forward)) is not None
-    return False
-
-
 def _stated_limit(*owners: object) -> int | None:
     values = (getattr(owner, name, None) for owner in owners for name in _LIMITS)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
@@ -98,6 +137,13 @@ def _transformers_model(module: nn.Module) -> Any:
     modeling = sys.modules.get("transformers.modeling_utils")
     unwrap: Callable[[], nn.Module] = getattr(module, "get_base_model", lambda: module)
     return unwrap() if modeling and isinstance(unwrap(), modeling.PreTrainedModel) else None
+
+
+def _outermost_transformers_models(module: nn.Module) -> list[Any]:
+    """`module` if it is a transformers model, or else those that it holds."""
+    if (model := _transformers_model(module)) is not None:
+        return [model]
+    return [model for child in module.children() for model in _outermost_transformers_models(child)]
 
 
 def _task(model: Any) -> str | None:
@@ -213,7 +259,8 @@ def _limit(module: nn.Module, table: nn.Embedding) -> int | None:
     """The length that the model or its config states, else the size of its table of positions."""
     others = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding) and part is not table]
     positions = [size for size in others if size > 2]  # Two rows are segments, not positions.
-    stated = _stated_limit(module, getattr(module, "config", None), getattr(module, "cfg", None))
+    held = (model.config.get_text_config() for model in _outermost_transformers_models(module))
+    stated = _stated_limit(module, getattr(module, "config", None), getattr(module, "cfg", None), *held)
     return stated or (positions[0] if len(positions) == 1 else None)
 
 

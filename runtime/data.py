@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dscc.runtime.data_rows import Rows
+from dscc.runtime.data_rows import Padded, Rows
 from dscc.runtime.errors import DsccError
 from dscc.runtime.shuffle import shuffled
 
@@ -25,26 +25,49 @@ class Batches:
 
     def take(self, position: int, count: int) -> dict[str, Tensor]:
         """`count` rows, from the place `position` in the stream on."""
-        size = self.rows.count - self.held_out
-        places = (divmod(place, size) for place in range(position, position + count))
-        indices = (self._index(self.held_out + shuffled(place, size, self.seed, epoch)) for epoch, place in places)
-        visits = (shuffled(place % 2**32, 2**32, self.seed) for place in range(position, position + count))
-        return self._stacked(map(self.rows.row, indices, visits))
+        return self._taken(self._holding(self._indices(position, count)), position, count)
+
+    def length(self, position: int, count: int) -> int | None:
+        """The tokens in each of those rows, where that depends on which they are."""
+        rows = self._holding(self._indices(position, count))
+        return rows.length if isinstance(rows, Padded) else None
+
+    def samples(self, count: int) -> dict[int | None, dict[str, Tensor]]:
+        """A batch of `count` rows for each `length` that a step may have."""
+        rows = self.rows
+        if not isinstance(rows, Padded):
+            return {None: self.take(0, count)}
+        return {length: self._taken(rows.of_length(length), 0, count) for length in (rows.length, *rows.shorter)}
 
     def batch(self, step: int, rows: int) -> dict[str, Tensor]:
         """The global batch of a step, counted from 0."""
         return self.take(step * rows, rows)
 
     def share(self, position: int, total: int, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
-        """The `micro_batches` of `take(position, total)`, without reading the rows of other ranks."""
+        """The `micro_batches` of `take(position, total)`, without reading the tokens of other ranks."""
         start, size = position + dp_rank * total // dp_size, total // dp_size
-        return (self.take(place, rows) for place in range(start, start + size, rows))
+        source = self._holding(self._indices(position, total))
+        return (self._taken(source, place, rows) for place in range(start, start + size, rows))
 
     def held_out_share(self, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
         """This data-parallel rank's micro-batches of the rows that are held out. The very last may be short."""
+        source = self._holding(map(self._index, range(self.held_out)))
         for start in range(dp_rank * rows, self.held_out, dp_size * rows):
             places = range(start, min(start + rows, self.held_out))
-            yield self._stacked(self.rows.row(self._index(place), place) for place in places)
+            yield self._stacked(source.row(self._index(place), place) for place in places)
+
+    def _holding(self, indices: Iterable[int]) -> Rows:
+        """Padding goes by all the rows of a step, never by a micro-batch's, since a loss may depend on it."""
+        return self.rows.holding(indices) if isinstance(self.rows, Padded) else self.rows
+
+    def _taken(self, source: Rows, position: int, count: int) -> dict[str, Tensor]:
+        visits = (shuffled(place % 2**32, 2**32, self.seed) for place in range(position, position + count))
+        return self._stacked(map(source.row, self._indices(position, count), visits))
+
+    def _indices(self, position: int, count: int) -> Iterator[int]:
+        size = self.rows.count - self.held_out
+        places = (divmod(place, size) for place in range(position, position + count))
+        return (self._index(self.held_out + shuffled(place, size, self.seed, epoch)) for epoch, place in places)
 
     def _index(self, place: int) -> int:
         # Data often comes sorted, so its first rows would be no fair sample.

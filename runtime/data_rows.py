@@ -1,11 +1,8 @@
 """The kinds of rows that a run trains on. Each can be read in any order, and on any rank."""
 
-import hashlib
-import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,12 +11,9 @@ from torch import Tensor
 from dscc.runtime.corpus.encode import IGNORED
 from dscc.runtime.corpus.store import Corpus, Examples
 from dscc.runtime.errors import DsccError
-from dscc.runtime.manifest import Input
-from dscc.runtime.parts import raw_bytes
 from dscc.runtime.token_format import TokenFormat
 
 LOSS_MASK = "loss_mask"
-_SAMPLED_ROWS = 16
 
 
 class Rows(Protocol):
@@ -46,7 +40,7 @@ def row_width(format: TokenFormat, length: int) -> int:
             f"a sequence length of {length} is above the model's limit of {format.max_length}",
             f"use --seq-len {format.max_length} or less",
         )
-    return length + format.shift
+    return length + format.overlap
 
 
 @dataclass(frozen=True)
@@ -75,14 +69,14 @@ class Packed:
 
     @property
     def count(self) -> int:
-        return (self.corpus.tokens - self.format.shift) // (self.width - self.format.shift)
+        return (self.corpus.tokens - self.format.overlap) // (self.width - self.format.overlap)
 
     @property
     def identity(self) -> str:
         return self.corpus.digest
 
     def row(self, index: int, visit: int) -> dict[str, Tensor]:
-        tokens = self.corpus.stream(index * (self.width - self.format.shift), self.width)
+        tokens = self.corpus.stream(index * (self.width - self.format.overlap), self.width)
         return _whole(torch.from_numpy(tokens), self.format)
 
 
@@ -93,10 +87,26 @@ class Padded:
     examples: Examples
     identity: str
     format: TokenFormat
+    shorter: tuple[int, ...] = ()
+    """The lengths below the longest example's that rows may have, in rising order."""
 
     @property
     def count(self) -> int:
         return self.examples.count
+
+    @property
+    def length(self) -> int:
+        return self.examples.width - self.format.overlap
+
+    def of_length(self, length: int) -> "Padded":
+        return replace(self, examples=replace(self.examples, width=length + self.format.overlap), shorter=())
+
+    def holding(self, indices: Iterable[int]) -> "Padded":
+        """With rows of the first length that holds each of these examples."""
+        if not self.shorter:
+            return self
+        needed = max(map(self.examples.size, indices), default=0) - self.format.overlap
+        return self.of_length(next((length for length in self.shorter if length >= needed), self.length))
 
     def row(self, index: int, visit: int) -> dict[str, Tensor]:
         format, width = self.format, self.examples.width
@@ -111,67 +121,21 @@ class Padded:
         if format.labels:
             # A loss that takes a mask may know no label to ignore.
             row[format.labels] = labels.masked_fill(~wanted, 0 if LOSS_MASK in format.ones else format.ignored)
-        return row
-
-
-@dataclass(frozen=True, eq=False)
-class Items:
-    """The items of a torch data set, as they are. Each process opens it for itself."""
-
-    open: Callable[[], Any]
-    name: str
-    inputs: Mapping[str, Input]
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """Those of the first item that was read, which all must have."""
-
-    @cached_property
-    def items(self) -> Any:
-        return self.open()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "items"}
-
-    @property
-    def count(self) -> int:
-        return len(self.items)
-
-    @cached_property
-    def identity(self) -> str:
-        """From its size and a few of its items, as reading them all might take hours."""
-        digest = hashlib.sha256(str(self.count).encode())
-        for index in range(0, self.count, -(-self.count // _SAMPLED_ROWS)):
-            for value in self.row(index, 0).values():
-                digest.update(raw_bytes(value.contiguous()))
-        return digest.hexdigest()
-
-    def row(self, index: int, visit: int) -> dict[str, Tensor]:
-        where = f"item {index} of {self.name}"
-        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        try:
-            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seed(visit % 2**32)
-            item = self.items[index]
-            item = dict(zip(self.inputs, item, strict=True)) if isinstance(item, Sequence) else item
-            row = {key: torch.as_tensor(item[key], dtype=getattr(torch, x.dtype)) for key, x in self.inputs.items()}
-        except Exception as error:  # the user's own code
-            raise DsccError(
-                f"cannot read {where}: {type(error).__name__}: {error}",
-                f"an item is a dict or a tuple of {', '.join(self.inputs)}",
-            ) from error
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            torch.set_rng_state(states[2])
-        for key, value in row.items():
-            if value.shape != (usual := self.shapes.setdefault(key, tuple(value.shape))):
-                raise DsccError(
-                    f"{key} in {where} has shape {list(value.shape)}, and in others {list(usual)}",
-                    "give all items one shape, or give tokens as lists, which dscc pads",
-                )
-        return row
+        return _completed(row, format)
 
 
 def _whole(tokens: Tensor, format: TokenFormat) -> dict[str, Tensor]:
     ids, labels = (tokens[:-1], tokens[1:]) if format.shift else (tokens, tokens)
     row = {format.ids: ids} | ({format.labels: labels} if format.labels else {})
-    return row | {key: torch.ones_like(ids) for key in format.ones}
+    return _completed(row | {key: torch.ones_like(ids) for key in format.ones}, format)
+
+
+def _completed(row: dict[str, Tensor], format: TokenFormat) -> dict[str, Tensor]:
+    """With the keys that follow from its length, and in the example's dtypes."""
+    places = torch.arange(len(row[format.ids]))
+    row |= {key: places + first for key, first in format.positions.items()}
+    row |= {key: torch.zeros_like(places) for key in format.zeros}
+    for key, (past, future, dims) in format.triangles.items():
+        values = torch.tensor([past, future], dtype=torch.float64)
+        row[key] = values[(places > places[:, None]).long()].view(*(1,) * (dims - 3), len(places), len(places))
+    return {key: x.to(getattr(torch, format.dtypes.get(key, "int64"))) for key, x in row.items()}

@@ -29,7 +29,12 @@ def migrated(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:
 
 
 def _from_format_1(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:
-    """It recorded neither the device nor its sources' digests, and called two ops that do not suit a GPU."""
+    """It recorded neither the device nor its sources' digests, and called two ops that do not suit a GPU.
+
+    Whether its model shifts labels was a guess, which only the model can put right.
+    """
+    if tokens := entries["recipe"]["tokens"]:
+        entries = entries | {"recipe": entries["recipe"] | {"tokens": tokens | {"guessed": True}}}
     codes = {mode: [code | {"digest": None} for code in entries[mode]] for mode in ("training", "evaluation")}
     for old, new in _RENAMED_SINCE_FORMAT_1.items():
         if any(old in source for source in sources.values()):

@@ -10,6 +10,7 @@ from dscc.compiler.collector import uncollected
 from dscc.compiler.dataflow import analyse, is_random, written
 from dscc.compiler.example import token_format
 from dscc.compiler.ir import Stored, aten, info, same_graph
+from dscc.passes.places.shift import with_shift
 from dscc.passes.prelude import divisors, ignored_label
 from dscc.passes.probes import Probe
 from dscc.passes.siblings import neighbours
@@ -24,6 +25,7 @@ from dscc.runtime.plan import Plan
 from dscc.runtime.program import dtype_name
 from dscc.runtime.program_folder import EVALUATION, TRAINING
 from dscc.runtime.terminal import printable
+from dscc.runtime.token_format import TokenFormat
 from dscc.schedules.build import Lowered, Observer, Options, Placement, lower
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.traced import Traced
@@ -86,13 +88,20 @@ def package(
     )
 
 
+def tokens_of(traced: Traced) -> TokenFormat | None:
+    """How the model takes tokens, if it takes nothing else."""
+    module = traced.source.module
+    format = token_format(module, traced.example)
+    return format and with_shift(format, module, traced.training)
+
+
 def _recipe(schedule: Schedule, derive: bool, lowered: Lowered) -> Recipe:
     history, source = schedule.history, schedule.traced.source
     added = history.steps[history.from_file :]
     plain = tuple(filter(None, (step.plain() for step in added)))
     repeatable = len(plain) == len(added) and schedule.traced.loss is source.loss
     origin = None if any(step.replaces_modules and not step.plain() for step in added) else source.origin
-    replaces, tokens = source is not history.original, token_format(source.module, schedule.traced.example)
+    replaces, tokens = source is not history.original, tokens_of(schedule.traced)
     if tokens and (ignored := ignored_label(lowered.prelude)) is not None:
         tokens = replace(tokens, ignored=ignored)
     steps = plain if repeatable else None

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import datasets
 import pytest
@@ -21,6 +20,7 @@ from transformers import GPT2Config, PreTrainedTokenizerFast, T5Config, T5ForCon
 
 import dscc
 from dscc.commands.feed import open_data, own_data
+from dscc.compiler.example import infer_example, token_format
 from dscc.runtime.corpus import records
 from dscc.runtime.corpus.cache import cached
 from dscc.runtime.corpus.encode import Encoder
@@ -55,9 +55,9 @@ def lines(*rows, name="data.jsonl"):
     return write("".join(json.dumps(row) + "\n" for row in rows), name)
 
 
-def opened(spelling, format=CAUSAL, length=4, *, seed=0, tokenizer=None, origin=None):
+def opened(spelling, format=CAUSAL, length=4, *, seed=0, tokenizer="bytes"):
     """The data of a program, of which only the recipe matters here."""
-    recipe = SimpleNamespace(tokens=format, tokenizer=tokenizer, origin=origin)
+    recipe = SimpleNamespace(tokens=format, tokenizer=tokenizer, origin=None)
     program = SimpleNamespace(manifest=SimpleNamespace(recipe=recipe, model="LM"), source="")
     return open_data(program, spelling, length, seed, usual_length=8)
 
@@ -71,7 +71,7 @@ def as_text(tokens):
     return [bytes(row).decode() for row in tokens.tolist()]
 
 
-def all_tokens(spelling, tokenizer=None):
+def all_tokens(spelling, tokenizer="bytes"):
     corpus = Corpus.of(records.find(spelling), Encoder(tokenizer, 300))
     return corpus.stream(0, corpus.tokens).tolist()
 
@@ -201,7 +201,8 @@ def test_data_is_tokenised_once_and_again_when_it_or_its_cache_changes(monkeypat
     reads, original = [], records.read_pieces
     monkeypatch.setattr(records, "read_pieces", lambda *a, **k: reads.append(a) or original(*a, **k))
     first = opened(write(LETTERS)).batches.rows
-    assert opened("data.txt", length=7, seed=3).batches.rows.identity == first.identity and len(reads) == 1
+    reads.clear()
+    assert opened("data.txt", length=7, seed=3).batches.rows.identity == first.identity and not reads
     (first.corpus.folder / "ids").write_bytes(b"cut")
     assert bytes(all_tokens("data.txt")).decode() == LETTERS + "\n"
     assert opened(write(LETTERS, "copy.txt")).batches.rows.identity == first.identity
@@ -387,10 +388,9 @@ def test_a_files_rows_are_padded_with_the_label_that_its_loss_ignores():
 
 def test_an_encoder_decoder_gets_labels_of_their_own_and_a_mask_for_its_padding():
     sizes = {"vocab_size": 9, "d_model": 4, "d_kv": 2, "d_ff": 4, "num_layers": 1}
-    origin = SimpleNamespace(module=T5ForConditionalGeneration(T5Config(**sizes)))
+    model = T5ForConditionalGeneration(T5Config(**sizes))
     file = lines({"input_ids": [5, 6], "labels": [6, 7, 8]}, {"input_ids": [1, 2, 3, 4], "labels": [2]})
-    with patch("dscc.commands.feed.source_of", lambda _: origin):
-        first, second = every_row(opened(file, replace(CAUSAL, ones=()), origin=origin))
+    first, second = every_row(opened(file, token_format(model, infer_example(model))))
     assert first == {"input_ids": [5, 6, 0, 0], "labels": [6, 7, 8, X], "attention_mask": [1, 1, 0, 0]}
     assert second["labels"] == [2, X, X, X]
 

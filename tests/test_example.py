@@ -6,9 +6,11 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
-from dscc.compiler.example import infer_example, token_format
+import dscc
+from dscc.compiler.example import infer_example
 from dscc.runtime.errors import DsccError
 from dscc.runtime.token_format import TokenFormat
+from dscc.schedules.package import tokens_of
 from tests.models import fused_gpt, skip_lm, torch_encoder
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -103,8 +105,7 @@ def test_handwritten_models_run_on_their_example(build_model, expected):
     ],
 )
 def test_token_format(build_model, expected):
-    model = build_model()
-    assert token_format(model, infer_example(model)) == expected
+    assert tokens_of(dscc.create_schedule(build_model()).traced) == expected
 
 
 def test_a_model_that_takes_no_tokens_needs_an_example():

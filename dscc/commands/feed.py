@@ -1,7 +1,6 @@
 """Chooses the rows that a command runs on: those of `--data`, of the model's file, or made-up ones."""
 
 import hashlib
-import inspect
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,20 +9,23 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dscc.compiler.example import is_causal
 from dscc.compiler.frames import blamed
 from dscc.compiler.skeleton import seeded
 from dscc.compiler.source import open_model
-from dscc.models import example_of, source_of
+from dscc.models import example_of, schedule_of, source_of
+from dscc.passes.places.shift import with_shift
 from dscc.runtime.corpus.encode import LOSS_MASKS, Encoder
 from dscc.runtime.corpus.records import SYNTHETIC, Row, Source, find, rows_of
 from dscc.runtime.corpus.store import Corpus
 from dscc.runtime.corpus.tokenizer import BYTES, load_tokenizer, pinned_tokenizer
 from dscc.runtime.data import Batches
-from dscc.runtime.data_rows import LOSS_MASK, Items, Packed, Padded, Synthetic, row_width
+from dscc.runtime.data_items import Items, aligned
+from dscc.runtime.data_rows import LOSS_MASK, Packed, Padded, Synthetic, row_width
 from dscc.runtime.errors import DsccError
 from dscc.runtime.manifest import Input
 from dscc.runtime.origin import Origin
-from dscc.runtime.program import Program, dtype_name
+from dscc.runtime.program import Program, dtype_name, example_like
 from dscc.runtime.token_format import TokenFormat
 
 _HOOK = "the file's dataset()"
@@ -33,9 +35,9 @@ _HOOK = "the file's dataset()"
 class Data:
     batches: Batches
     length: int | None
-    """The tokens in a row; None for a model that takes something else."""
+    """The tokens in the longest row; None for a model that takes something else."""
     limit: int | None
-    """The --seq-len that gives these rows. It is above `length` if all examples are shorter."""
+    """The --seq-len that gives these rows. None for examples that only the model limits."""
     notes: tuple[str, ...] = ()
 
 
@@ -59,10 +61,12 @@ def open_data(program: Program, spelling: str | None, length: int | None, seed: 
                 "leave them out, and define dataset() in the model's file",
             )
         return Data(_example_rows(program, seed), None, None)
+    if spelling is not None and spelling not in SYNTHETIC:
+        return _tokenised(program, _teaching_format(program, format), find(spelling), length, seed, usual_length)
+    if spelling == "arange":  # In the others, each token is as good a target as the next.
+        format = _teaching_format(program, format)
     length = _length(format, length, usual_length)
-    if spelling is None or spelling in SYNTHETIC:
-        return Data(Batches(Synthetic(spelling or "random", format, row_width(format, length)), seed), length, length)
-    return _tokenised(program, format, find(spelling), length, seed)
+    return Data(Batches(Synthetic(spelling or "random", format, row_width(format, length)), seed), length, length)
 
 
 def own_data(program: Program, length: int | None, seed: int, *, usual_length: int) -> Data | None:
@@ -74,7 +78,7 @@ def own_data(program: Program, length: int | None, seed: int, *, usual_length: i
     inputs = program.manifest.training[0].inputs
     if format and not (indexed and _is_ready(first, inputs)):
         source = Source(_HOOK, _content_stamp(hook), partial(_own_records, hook))
-        return _tokenised(program, format, source, _length(format, length, usual_length), seed)
+        return _tokenised(program, _teaching_format(program, format), source, length, seed, usual_length)
     if not indexed:
         raise DsccError(f"{_HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
     rows = Items(partial(_reopened, origin), _HOOK, inputs)
@@ -82,9 +86,12 @@ def own_data(program: Program, length: int | None, seed: int, *, usual_length: i
     found = len(rows.row(0, 0)[format.ids]) if format else None
     if length not in (None, found):
         raise DsccError(f"--seq-len is {length}, but {_HOOK} decides the size of its tensors", "leave it out")
-    if format and found:
-        row_width(format, found)
-    return Data(Batches(rows, seed), found, found)
+    if not (format and found):
+        return Data(Batches(rows, seed), found, found)
+    format = _from_the_graph(program, format)
+    row_width(format, found)
+    taught = aligned(rows, format)
+    return Data(Batches(taught, seed), len(taught.row(0, 0)[format.ids]), found)
 
 
 def own_length(hook: Any, example: Mapping[str, Tensor], format: TokenFormat) -> int | None:
@@ -110,6 +117,36 @@ def _length(format: TokenFormat, asked: int | None, usual: int) -> int:
     return asked or min(usual, format.max_length or usual)
 
 
+def _teaching_format(program: Program, format: TokenFormat) -> TokenFormat:
+    """The format for rows that dscc makes itself, which it must know how to label."""
+    format = _from_the_graph(program, format)
+    if format.shift is None:
+        raise DsccError(
+            f"cannot tell how to label tokens so that {program.manifest.model} learns the next one",
+            "its loss must compare each place with the label of that place or the next, or with the next input token",
+            "write it so, with ops of torch's; or leave out --data, and return finished tensors from dataset()",
+        )
+    return format
+
+
+def _from_the_graph(program: Program, format: TokenFormat) -> TokenFormat:
+    """A program of format 1 has a guess at its shift. Where its model can be opened, the graph takes its place."""
+    manifest = program.manifest
+    if not format.guessed or manifest.recipe.origin is None:
+        return format
+    source = source_of(program)
+    causal = is_causal(source.module)
+    stated = replace(format, causal=causal, shift=causal and format.shift, guessed=False)
+    try:
+        traced = schedule_of(source, example_like(manifest.training[0]), None, manifest.dtype, "cpu").traced
+    except DsccError:  # Its loss was a Python object, and the model has none of its own.
+        return stated
+    read = with_shift(stated, traced.source.module, traced.training)
+    if manifest.recipe.steps is None and read.shift != stated.shift:  # That may not be the loss that was compiled.
+        raise DsccError(f"cannot tell whether the saved {manifest.model} shifts its labels", "compile it again")
+    return read
+
+
 def _example_rows(program: Program, seed: int) -> Batches:
     example = example_of(source_of(program))
     count = next((len(value) for value in example.values() if value.ndim), 0)
@@ -122,47 +159,60 @@ def _example_rows(program: Program, seed: int) -> Batches:
     return Batches(Items(partial(list, items), "the example batch", inputs), seed, constants=constants)
 
 
-def _tokenised(program: Program, format: TokenFormat, source: Source, length: int, seed: int) -> Data:
-    width, causal = row_width(format, length), _is_causal(program)
-    corpus = Corpus.of(source, Encoder(program.manifest.recipe.tokenizer, format.vocab, causal))
-    if not corpus.examples:
-        if corpus.tokens < width:
+def _tokenised(
+    program: Program, format: TokenFormat, source: Source, asked: int | None, seed: int, usual_length: int
+) -> Data:
+    length = _length(format, asked, usual_length)
+    width, model = row_width(format, length), program.manifest.model
+    corpus = Corpus.of(source, Encoder(program.manifest.recipe.tokenizer, format.vocab, format.causal))
+    if corpus.examples:
+        if format.labels is None and LOSS_MASK not in format.ones:
             raise DsccError(
-                f"{source.name} has {corpus.tokens} tokens, and one row needs {width}",
-                "give a longer text, or a smaller --seq-len",
+                f"{source.name} says which tokens to predict, and {model} has no way to take that",
+                f"give its batch labels or a {LOSS_MASK}, or train on plain text",
             )
-        copying = () if causal else ("the model gets its input as its labels; to teach it, give rows with labels",)
-        return Data(Batches(Packed(corpus, format, width), seed), length, length, copying)
-    if format.labels is None and LOSS_MASK not in format.ones:
+        return _examples(corpus, format, source.name, asked, seed, usual_length)
+    if format.labels and not format.causal:
         raise DsccError(
-            f"{source.name} says which tokens to predict, and {program.manifest.model} has no way to take that",
-            f"give its batch labels or a {LOSS_MASK}, or train on plain text",
+            f"{model} does not predict the next token, so on {source.name} it would learn to copy its input",
+            "give rows with input_ids and labels",
         )
-    examples = corpus.fitting(width)
+    if corpus.tokens < width:
+        raise DsccError(
+            f"{source.name} has {corpus.tokens} tokens, and one row needs {width}",
+            "give a longer text, or a smaller --seq-len",
+        )
+    return Data(Batches(Packed(corpus, format, width), seed), length, length)
+
+
+def _examples(corpus: Corpus, format: TokenFormat, name: str, asked: int | None, seed: int, shortest: int) -> Data:
+    """Without a length that was `asked` for, they stay whole, and each step is as long as its own examples need."""
+    length = asked or format.max_length
+    examples = corpus.fitting(length and row_width(format, length))
+    within = f" among the first {length}" if length else ""
     if not examples.count:
         raise DsccError(
-            f"no row of {source.name} has a token to predict among its first {length}",
-            "use a larger --seq-len; a conversation needs a turn of the assistant's",
+            f"no row of {name} has a token to predict{within}",
+            "use a larger --seq-len" if asked else None,
+            "a conversation needs a turn of the assistant's",
         )
-    if not causal:  # Padding is out of sight only for a model that looks backwards.
+    if not format.causal:  # Padding is out of sight only for a model that looks backwards.
         format = replace(format, ones=tuple(dict.fromkeys((*format.ones, "attention_mask"))))
     rows = Padded(examples, corpus.digest, format)
+    if not asked:
+        rows = replace(rows, shorter=_lengths_between(shortest, rows.length))
     counts = {
-        f"are cut to {length} tokens": examples.cut,
-        f"are left out, as they have no token to predict among their first {length}": corpus.examples - examples.count,
+        f"are cut to {length} tokens" + ("" if asked else ", the model's limit"): examples.cut,
+        f"are left out, as they have no token to predict{within}": corpus.examples - examples.count,
     }
-    notes = (
-        f"{count:,} of {corpus.examples:,} rows of {source.name} {fate}" for fate, count in counts.items() if count
-    )
-    return Data(Batches(rows, seed), examples.width - format.shift, length, tuple(notes))
+    notes = (f"{count:,} of {corpus.examples:,} rows of {name} {fate}" for fate, count in counts.items() if count)
+    return Data(Batches(rows, seed), rows.length, asked, tuple(notes))
 
 
-def _is_causal(program: Program) -> bool:
-    """A hand-written model that takes tokens is taken for one that predicts the next."""
-    module: Any = source_of(program).module if program.manifest.recipe.origin else None
-    if not inspect.ismethod(getattr(module, "can_generate", None)):
-        return True
-    return bool(module.can_generate() and not module.config.is_encoder_decoder)
+def _lengths_between(shortest: int, longest: int) -> tuple[int, ...]:
+    """Two to each doubling: few enough that each can be compiled for, and a third of a row to spare at most."""
+    lengths = (shortest * halves * 2**power // 2 for power in range(longest.bit_length()) for halves in (2, 3))
+    return tuple(length for length in lengths if length < longest)
 
 
 def _called(hook: Any) -> Any:

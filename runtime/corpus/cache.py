@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,9 @@ from filelock import FileLock
 
 from dscc.runtime.errors import DsccError
 
-_VERSION, _INDEX = 1, "index.json"
+_VERSION, _INDEX = 2, "index.json"
+_ENTRIES = "[0-9a-f]" * 32
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def cache_folder() -> Path:
@@ -22,10 +26,14 @@ def cache_folder() -> Path:
 
 
 def cached(key: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """The folder that `build` filled for `key`, and what it returned. Both the key and the result are JSON data."""
+    """The folder that `build` filled for `key`, and what it returned. Both the key and the result are JSON data.
+
+    Only its owner can read it. Who may read the data also depends on the folders around it, on groups and on ACLs.
+    """
     root = cache_folder()
-    folder = root / hashlib.sha256(json.dumps([_VERSION, key]).encode()).hexdigest()[:32]
+    folder = root / hashlib.sha256(json.dumps([_VERSION, os.getuid(), key]).encode()).hexdigest()[:32]
     try:
+        _close_older_entries(root)
         if (index := _intact(folder)) is None:
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
@@ -35,6 +43,21 @@ def cached(key: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
             f"cannot write the tokens to {root}: {error.strerror or error}", "set DSCC_CACHE to a folder that has room"
         ) from error
     return folder, index["result"]
+
+
+def _close_older_entries(root: Path) -> None:
+    """Earlier releases left theirs open to all. One that is another user's, or has just gone, stays as it is."""
+    for folder in root.glob(_ENTRIES):
+        with suppress(OSError):
+            mode = folder.lstat().st_mode
+            if stat.S_ISDIR(mode) and mode & _OTHERS and (folder / _INDEX).is_file():
+                _make_private(folder)
+
+
+def _make_private(folder: Path) -> None:
+    for path in (*folder.iterdir(), folder):
+        if not path.is_symlink():
+            path.chmod(stat.S_IMODE(path.stat().st_mode) & ~_OTHERS)
 
 
 def _intact(folder: Path) -> Any:
@@ -56,5 +79,6 @@ def _build(folder: Path, build: Callable[[Path], Any]) -> Any:
         for file in draft.iterdir():
             with file.open("rb") as written:
                 os.fsync(written.fileno())
+        _make_private(draft)
         draft.rename(folder)
     return index

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dscc.runtime.corpus.chat import chat_tokens
-from dscc.runtime.corpus.records import Passage, Record, Row
-from dscc.runtime.corpus.tokenizer import BYTE_VALUES, BYTES, load_tokenizer
+from dscc.runtime.corpus.records import Passage, Record, Row, require_prose
+from dscc.runtime.corpus.tokenizer import BYTE_VALUES, BYTES, WAY_OUT, is_byte_vocabulary, load_tokenizer
 from dscc.runtime.errors import DsccError
 
 Ids = NDArray[np.int64]
@@ -44,6 +44,10 @@ class Encoder:
     def tokenizer(self) -> Any:
         """None for UTF-8 bytes."""
         name = self.tokenizer_name
+        if name is None and not is_byte_vocabulary(self.vocab):
+            raise DsccError(
+                f"the model has no known tokenizer, and its vocabulary of {self.vocab:,} is not one of bytes", WAY_OUT
+            )
         return None if name is None or name == BYTES else load_tokenizer(name)
 
     def stamp(self) -> object:
@@ -121,7 +125,8 @@ class Encoder:
             # The labels of an encoder-decoder model are a sequence of their own, whatever their length.
             return Tokens(where, ids[: _extent(present)], labels[: _extent(labels != IGNORED)])
         ids, labels = ids[present], labels[present]
-        if given and len(ids) and _are_next_tokens(ids, labels, named_so=given == "targets"):
+        shifted = are_next_tokens(ids, labels) if given else False
+        if len(ids) and (given == "targets" if shifted is None else shifted):
             ids, labels = np.append(ids, max(labels[-1], 0)), np.insert(labels, 0, IGNORED)
         return Tokens(where, ids, labels)
 
@@ -139,8 +144,8 @@ class Encoder:
         if self.tokenizer is None:
             if self.vocab < BYTE_VALUES:
                 raise DsccError(
-                    f"the model has no tokenizer, and its vocabulary of {self.vocab} is too small for bytes of text",
-                    f"give it a vocabulary of {BYTE_VALUES} or more, or give rows of input_ids",
+                    f"the model's vocabulary of {self.vocab} is too small for bytes of text",
+                    f"give it a vocabulary of {BYTE_VALUES} or more, or give another --tokenizer, or rows of input_ids",
                 )
             for passage in passages:
                 text = passage.text + "\n" * (passage.last and not passage.text.endswith("\n"))
@@ -171,6 +176,8 @@ def _with_lone_column_as_text(records: Iterable[Record]) -> Iterator[Record]:
     lone = next(
         (key for key, x in columns.items() if len(columns) == 1 and key not in known and isinstance(x, str)), None
     )
+    if lone:
+        require_prose(columns[lone], f"{lone} in {start[0].where}")
     for record in chain(start, rest):
         if lone is None or isinstance(record, Passage):
             yield record
@@ -208,8 +215,12 @@ def _extent(mask: NDArray[np.bool_]) -> int:
     return int(np.flatnonzero(mask).max(initial=-1)) + 1
 
 
-def _are_next_tokens(ids: Ids, labels: Ids, *, named_so: bool) -> bool:
-    """Whether labels have been shifted already. Shifting them again would train the model to skip a token."""
+def are_next_tokens(ids: Ids, labels: Ids) -> bool | None:
+    """Whether labels have been shifted already, or line up with their ids. None if they do not show which.
+
+    Shifting them again would train the model to skip a token. A few may be neither, as at the end of a document.
+    """
     wanted = labels != IGNORED
-    own, following = (labels == ids)[wanted].all(), (labels[:-1] == ids[1:])[wanted[:-1]].all()
-    return named_so if own == following else bool(following)
+    matches = (labels == ids)[wanted], (labels[:-1] == ids[1:])[wanted[:-1]]
+    own, following = (float(match.mean()) if len(match) else 1.0 for match in matches)
+    return None if own == following or max(own, following) <= 0.5 else following > own

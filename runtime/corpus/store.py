@@ -1,6 +1,7 @@
 """A data set's tokens on disk, which are read by place, so that memory does not grow with their number."""
 
 import hashlib
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -37,8 +38,9 @@ class Corpus:
     def stream(self, start: int, count: int) -> Ids:
         return _read(self.folder / "ids", _TOKEN, start, count).astype(np.int64)
 
-    def fitting(self, width: int) -> "Examples":
-        """The examples that have a label within `width` tokens."""
+    def fitting(self, width: int | None) -> "Examples":
+        """The examples that have a label within `width` tokens, or anywhere."""
+        width = width or sys.maxsize
         folder, facts = cached([self.digest, width], partial(self._select, width))
         return Examples(self.folder, folder / "spans", **facts)
 
@@ -64,6 +66,11 @@ class Examples:
     """How many of them lose their end."""
     width: int
     """The tokens in the longest."""
+
+    def size(self, index: int) -> int:
+        """The tokens in one, after any cut."""
+        (span,) = _read(self.spans, _SPAN, index, 1)
+        return min(int(max(span["id_count"], span["label_count"])), self.width)
 
     def example(self, index: int) -> tuple[Ids, Ids]:
         (span,) = _read(self.spans, _SPAN, index, 1)

@@ -1,0 +1,81 @@
+"""A graph at its example's sizes, with the values that follow from a made-up batch alone."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from dscc.compiler.dataflow import analyse
+from dscc.compiler.ir import Ambient, Trace, aten, info, is_data_dependent, operands, shape
+
+_SELECTIONS = (aten.index.Tensor, aten.masked_select.default)
+
+
+class Unknown(Exception):
+    """It depends on the weights or on chance, or only a device can compute it."""
+
+
+class Sample:
+    def __init__(self, trace: Trace, batch: Mapping[str, Tensor]) -> None:
+        self.flow = analyse(trace)
+        self._trace, self._batch, self._sizes = trace, batch, dict(trace.hints)
+        self.value: Callable[[Node], Any] = cache(self._value)
+        self._number = cache(self._evaluated)
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        return tuple(map(self.constant, shape(node)))
+
+    def constant(self, argument: Any) -> Any:
+        """An argument of an op, with numbers for its sizes. Nodes stay as they are."""
+
+        def leaf(item: Any) -> Any:
+            if isinstance(item, sympy.Basic):
+                return self._number(item)
+            return torch.device("cpu") if item is Ambient.DEVICE else item
+
+        return map_aggregate(argument, leaf)
+
+    def arguments(self, node: Node, value: Callable[[Node], Any]) -> tuple[Any, Any]:
+        """The args and the kwargs of an op, with `value(x)` for each operand."""
+        args, kwargs = torch.fx.map_arg(self.constant((node.args, node.kwargs)), value)
+        return args, kwargs
+
+    def learn_size(self, node: Node) -> None:
+        """If `node` selects by the batch's values, as `logits[labels != -100]` does, note how much it selects."""
+        new = [size for size in shape(node) if is_data_dependent(size) and size not in self._sizes]
+        if len(new) != 1:
+            return
+        if node.target in _SELECTIONS:
+            masks = [x for x in operands(node)[1:] if info(x).dtype is torch.bool]
+            if len(masks) == 1:
+                self._sizes[new[0]] = int(self.value(masks[0]).sum())
+        else:
+            self._sizes[new[0]] = self.value(node).size(shape(node).index(new[0]))
+
+    def _evaluated(self, size: sympy.Basic) -> Any:
+        known = size.subs(self._sizes)
+        if not known.is_number:
+            raise Unknown
+        return int(known) if known.is_Integer else float(known)
+
+    def _value(self, node: Node) -> Any:
+        if not self.flow.is_fixed(node):
+            raise Unknown
+        if node.op == "placeholder":
+            return self._batch[str(node.target)]
+        if node.op == "get_attr":
+            stored = self._trace.stored[str(node.target)].value
+            if stored is None or stored.is_meta:
+                raise Unknown
+            return stored.cpu()
+        args, kwargs = self.arguments(node, self.value)
+        op: Any = node.target
+        try:
+            return op(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:  # The made-up batch need not suit the model.
+            raise Unknown from error
