@@ -225,7 +225,7 @@ def _called(hook: Any) -> Any:
 
 
 def _reopened(origin: Origin) -> Any:
-    return _called(open_model(origin.model, origin.args).dataset)
+    return _called(open_model(origin.model, origin.args, origin).dataset)
 
 
 def _is_ready(item: Any, inputs: Mapping[str, Any]) -> bool:
