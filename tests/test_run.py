@@ -59,7 +59,7 @@ def test_a_run_goes_on_under_other_plans_with_the_same_samples_and_recipe(dscc):
     write_rows(14, "other.jsonl")
     for change, message in [
         (("--data", "other.jsonl"), "not what the run in run has trained on"),
-        (("--seq-len", 5), "has rows of 128 tokens"),
+        (("--seq-len", 5), "--seq-len is 5, and the run"),
         (("--weight-decay", 0), "weight_decay is 0.0, and in the run in run it is 0.5"),
         (("--eval-rows", 4), "holds out 3 rows"),
     ]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from dscc.compiler.example import is_causal
 from dscc.compiler.frames import blamed
 from dscc.compiler.skeleton import seeded
-from dscc.compiler.source import open_model
+from dscc.compiler.source import ModelSource, open_model
 from dscc.models import example_of, schedule_of, source_of
 from dscc.passes.places.shift import with_shift
 from dscc.runtime.corpus.encode import LOSS_MASKS, Encoder
@@ -77,8 +77,7 @@ def own_data(program: Program, length: int | None, seed: int, *, usual_length: i
     items, indexed, first = _opened(hook)
     inputs = program.manifest.training[0].inputs
     if format and not (indexed and _is_ready(first, inputs)):
-        source = Source(_HOOK, _content_stamp(hook), partial(_own_records, hook))
-        return _tokenised(program, _teaching_format(program, format), source, length, seed, usual_length)
+        return _tokenised(program, _teaching_format(program, format), _own_source(hook), length, seed, usual_length)
     if not indexed:
         raise DsccError(f"{_HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
     rows = Items(partial(_reopened, origin), _HOOK, inputs)
@@ -100,6 +99,19 @@ def own_length(hook: Any, example: Mapping[str, Tensor], format: TokenFormat) ->
     inputs = {key: Input(dtype_name(x.dtype), tuple(x.shape)) for key, x in example.items()}
     ready = indexed and _is_ready(first, inputs)
     return len(Items(lambda: items, _HOOK, inputs).row(0, 0)[format.ids]) if ready else None
+
+
+def longest_example(model: ModelSource, format: TokenFormat, spelling: str | None, tokenizer: str | None) -> int | None:
+    """The tokens in the longest row, if `--data`, or else a `dataset()` of rows, has examples. For the planner."""
+    if spelling in SYNTHETIC or not (spelling or model.dataset):
+        return None
+    name = model.tokenizer if tokenizer is None else pinned_tokenizer(tokenizer)
+    source = find(spelling) if spelling else _own_source(model.dataset)
+    corpus = Corpus.of(source, Encoder(name, format.vocab, format.causal))
+    if not corpus.examples:
+        return None
+    examples = corpus.fitting(format.max_length and row_width(format, format.max_length))
+    return examples.width - format.overlap if examples.count else None
 
 
 def _opened(hook: Any) -> tuple[Any, bool, Any]:
@@ -234,6 +246,10 @@ def _is_ready(item: Any, inputs: Mapping[str, Any]) -> bool:
         lost = any(key in item and key not in inputs for key in ("attention_mask", *LOSS_MASKS))
         return not lost and all(isinstance(item.get(key), Tensor | np.ndarray) for key in inputs)
     return isinstance(item, Sequence) and not isinstance(item, str)
+
+
+def _own_source(hook: Any) -> Source:
+    return Source(_HOOK, _content_stamp(hook), partial(_own_records, hook))
 
 
 def _own_records(hook: Any) -> Iterator[Row]:
