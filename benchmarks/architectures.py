@@ -1,16 +1,18 @@
-"""Train a tiny model of each transformers architecture at tp2 and at pp2, beside the original.
+"""Train a tiny model of each transformers architecture at tp2 and at pp2, and from a folder to an export.
 
 Run as `python benchmarks/architectures.py [NAME ...]`. It prints the table of docs/architectures.md, and fails if
-any model trains differently or crashes.
+any model loads, trains or exports differently from the original, or crashes.
 """
 
 import argparse
 import copy
 import json
+import logging
 import math
 import sys
+import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +29,7 @@ from dscc.runtime.launch import PRELOAD, launch
 from dscc.runtime.layout import Place
 
 ARCHITECTURES = json.loads(Path(__file__).with_suffix(".json").read_text())
-PLANS = ("tp2", "pp2")
+PLANS, ROUND_TRIP = ("tp2", "pp2"), "round trip"
 ROWS, MICRO_ROWS, LENGTH, VOCABULARY = 4, 2, 12, 101
 TOLERANCE, TIMEOUT = 2e-3, 300
 
@@ -120,25 +122,69 @@ def judge(name: str) -> tuple[dict[str, str], list[str]]:
     return verdicts, list(dict.fromkeys(remarks))
 
 
+def round_trip(kind: Any, model: str | Path) -> list[tuple[float, float]]:
+    """The losses of transformers and of dscc on a folder or a hub name, and again after a step and an export."""
+
+    @torch.no_grad()
+    def loss_in_transformers(source: str | Path) -> float:
+        return float(kind.from_pretrained(source, dtype=torch.float32)(**padded_batch(), use_cache=False).loss)
+
+    program = dscc.compile(model, plan="tp1", example=padded_batch())
+    config = {"train_batch_size": ROWS, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
+    engine = dscc.initialize(program, config=config | {"train_micro_batch_size_per_gpu": ROWS})
+    losses = [(loss_in_transformers(model), float(engine.eval_batch([padded_batch()])))]
+    engine.train_batch([padded_batch()])
+    with tempfile.TemporaryDirectory() as folder:
+        engine.export(Path(folder, "export"))
+        return [*losses, (loss_in_transformers(Path(folder, "export")), float(engine.eval_batch([padded_batch()])))]
+
+
+def judge_round_trip(name: str) -> tuple[dict[str, str], list[str]]:
+    """In this process. A name that is no architecture's is that of a real model, whose losses are the remark."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            if name in ARCHITECTURES:
+                (model := build(name)).save_pretrained(folder)
+            else:
+                model = open_source(name, None).module
+            losses = round_trip(type(model), folder if name in ARCHITECTURES else name)
+        except Exception as error:  # One model's failure is a verdict, and the others go on.
+            verdict = "refused" if isinstance(error, dscc.DsccError) else "crashed"
+            return {ROUND_TRIP: verdict}, [str(error).partition("\n")[0]]
+    is_same = all(math.isclose(want, got, rel_tol=1e-4) for want, got in losses)
+    figures = ", then ".join(f"{got:.6f} for {want:.6f}" for want, got in losses)
+    return {ROUND_TRIP: "same" if is_same else "WRONG"}, [] if is_same and name in ARCHITECTURES else [figures]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all of architectures.json")
-    names = parser.parse_args().names or list(ARCHITECTURES)
-    if unknown := set(names) - ARCHITECTURES.keys():
+    parser.add_argument("--round-trip", action="store_true", help="only that, which also takes OWNER/NAME on the hub")
+    options = parser.parse_args()
+    names, judges = (
+        options.names or list(ARCHITECTURES),
+        [judge_round_trip] if options.round_trip else [judge, judge_round_trip],
+    )
+    if unknown := {name for name in names if name not in ARCHITECTURES and not (options.round_trip and "/" in name)}:
         parser.error(f"architectures.json has no {', '.join(sorted(unknown))}")
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("dscc").setLevel(logging.ERROR)
     torch.set_num_threads(1)
-    rows, tally = [], Counter[tuple[str, str]]()
+    rows, tallies = [], defaultdict[str, Counter[str]](Counter)
     for name in names:
-        verdicts, remarks = judge(name)
+        results = [each(name) for each in judges]
+        verdicts = {column: verdict for found, _ in results for column, verdict in found.items()}
+        remarks = dict.fromkeys(remark for _, found in results for remark in found)
         rows.append([name, *verdicts.values(), "; ".join(remarks)])
-        tally.update((plan, verdict.partition(",")[0]) for plan, verdict in verdicts.items())
+        for column, verdict in verdicts.items():
+            tallies[column][verdict.partition(",")[0]] += 1
         print(*rows[-1], sep="  ", file=sys.stderr)
-    for plan in PLANS:
-        print(f"- {plan}: {', '.join(f'{count} {verdict}' for (p, verdict), count in tally.items() if p == plan)}.")
-    print(f"\n{table(['architecture', *PLANS, 'first note, or refusal'], rows)}\n\n{machine()}.")
-    sys.exit(any(verdict in ("WRONG", "crashed") for _, verdict in tally))
+    for column, tally in tallies.items():
+        print(f"- {column}: {', '.join(f'{count} {verdict}' for verdict, count in tally.items())}.")
+    print(f"\n{table(['architecture', *tallies, 'first note, or refusal'], rows)}\n\n{machine()}.")
+    sys.exit(any(tally["WRONG"] or tally["crashed"] for tally in tallies.values()))
 
 
 if __name__ == "__main__":
