@@ -50,8 +50,8 @@ def checking_coverage(*, announce: bool) -> Iterator[None]:
             raise DsccError(
                 f"{where} has no weights for {listed(missing)} of {type(model).__name__}",
                 f"it holds {listed(unused)}, for which the model has no place" if unused else None,
-                "store them under the model's names, or correct the config and the --arg values; "
-                "a folder with the config alone starts from new weights",
+                "store them under the model's names, or correct the config and the --arg values",
+                "if those are meant to start fresh, load the model with transformers and save it again",
             )
         if lost := _lost(model, load_config, unused):
             raise DsccError(

@@ -5,7 +5,7 @@ import os
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 from dscc.compiler import deferred
 from dscc.compiler.deferred import Deferred, Deferring
@@ -135,7 +135,9 @@ def deferring_pretrained(loaded: Callable[[nn.Module], None] = lambda model: Non
             return load(model, stored_tensors(files), files, *args, **kwargs)
 
     def finalize_and_tell(model: Any, *args: Any, **kwargs: Any) -> Any:
-        report = finalize(model, *args, **kwargs)
+        # Tying a head pads its bias, which must stay deferred.
+        with nullcontext() if _get_current_dispatch_mode() else Deferring():
+            report = finalize(model, *args, **kwargs)
         loaded(model)
         return report
 

@@ -14,7 +14,7 @@ from tests.harness import assert_same_tensors, compiled, noisy, run_program, sgd
 from tests.test_weights import built
 
 deepseek = partial(built, "DeepseekV3ForCausalLM", n_routed_experts=4, n_group=1, num_experts_per_tok=4)
-t5 = partial(built, "T5ForConditionalGeneration", decoder_start_token_id=0, num_layers=1)
+t5 = partial(built, "T5ForConditionalGeneration", decoder_start_token_id=0, num_layers=1, dropout_rate=0.0)
 ROUTER = "model.layers.1.mlp.gate.weight"
 CPU = {"device": "cpu"}
 RATES = (0.1, 0.05)
@@ -93,6 +93,25 @@ def test_they_train_resume_and_export_in_fp32(plan, zero, tmp_path):
         torch.testing.assert_close(state[ROUTER], want, rtol=0, atol=3e-8)
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
     assert exported.dtype is torch.bfloat16 and torch.equal(exported.get_parameter(ROUTER), steps[1][1][ROUTER])
+
+
+def one_step_in_fp16(weights, program):
+    engine = dscc.initialize(program, config=sgd_config(fp16={"enabled": True, "loss_scale": 64}), weights=weights)
+    engine.keep_gradients()
+    engine.train_batch(share(engine, tokens()))
+    return engine.full_gradients(), engine.full_state_dict()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("plan", ["tp1", "dp2zero2", "dp2zero3"])
+def test_t5_trains_in_fp16_with_outputs_that_only_fp32_holds(plan):
+    model, name = noisy(t5), "decoder.block.0.layer.2.DenseReluDense.wo.weight"
+    model.get_parameter(name).data.mul_(1e6)
+    job = partial(one_step_in_fp16, model.state_dict())
+    gradients, state = run_program(job, compiled(t5, plan, dtype="fp16"), t5)[0]
+    model(**tokens()).loss.backward()
+    assert state[name].dtype is torch.float32 and state[name].abs().max() > torch.finfo(torch.float16).max
+    assert_same_tensors(gradients, {key: x.grad for key, x in model.named_parameters()}, "gradient", 0.05)
 
 
 def offloading_parameters(program):

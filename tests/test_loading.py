@@ -86,6 +86,14 @@ def test_a_stored_head_that_is_equal_stays_tied(form):
     assert module.lm_head.weight is module.model.embed_tokens.weight
 
 
+@pytest.mark.parametrize(("form", "architectures"), [("net.py", ["BertForMaskedLM"]), ("m", None)])
+def test_a_tied_head_with_a_large_bias_is_loaded(form, architectures, monkeypatch):
+    monkeypatch.setattr(deferred, "SMALL", 20)
+    model = bert("BertForMaskedLM")
+    nn.init.normal_(model.cls.predictions.bias)
+    assert_same_loss(form, store(model, architectures=architectures))
+
+
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 @pytest.mark.parametrize(
     ("change", "message"),
