@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 
 from dscc.compiler.skeleton import seeded
 from dscc.runtime.errors import DsccError
-from dscc.runtime.weights import listed, say, strays
+from dscc.runtime.weights import listed, note_once, strays
 
 _OTHER_SHAPES = "its weights must have the shapes that its config and the --arg values give"
 
@@ -59,7 +59,7 @@ def checking_coverage(*, announce: bool) -> Iterator[None]:
                 "correct its config; to drop them, load it with transformers and save it again",
             )
         if announce and (fresh := missing | {name for name, _, _ in report.mismatched_keys}):
-            say(f"{where} has no weights for {listed(fresh)} of {type(model).__name__}, so they start fresh")
+            note_once(f"{where} has no weights for {listed(fresh)} of {type(model).__name__}, so they start fresh")
         return report
 
     with (

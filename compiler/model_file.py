@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from dscc.compiler.frames import blamed
+from dscc.compiler.frames import blamed, cite_line
 from dscc.compiler.loading import Loading
 from dscc.compiler.overrides import Overrides
 from dscc.compiler.script_main import ScriptMain, is_main_guard
@@ -32,10 +32,8 @@ _ADVICE = "correct that line, or the --arg values that reach it"
 class ModelFile:
     """The model that `file.py` or `file.py:NAME` stands for, as a skeleton, with the file's hooks."""
 
-    def __init__(
-        self, path: Path, name: str | None, overrides: Overrides, loading: Loading, *, check_main: bool
-    ) -> None:
-        """With `check_main`, a model that dscc chooses must be the one that the file's own `main()` would train."""
+    def __init__(self, path: Path, name: str | None, overrides: Overrides, loading: Loading, *, is_new: bool) -> None:
+        """If it `is_new`, and not a stored run's, a file is refused of which dscc would ignore a part that matters."""
         self._given, self._loading = overrides, loading
         with blamed(f"load {path.name}", _ADVICE):
             self._file = UserFile(path)
@@ -47,7 +45,9 @@ class ModelFile:
             with loading.checked():
                 self._overrides, self._module = without_weights(self._survey, large_on_meta=False)
         self._name = name or self._choose()
-        if name is None and check_main:
+        if is_new:
+            self._check_hooks()
+        if is_new and name is None:
             self._check_main()
         self._action = f"build {self._name} of {path.name}"
         with blamed(self._action, _ADVICE), loading.checked():
@@ -130,6 +130,20 @@ class ModelFile:
         return self._only(
             classes or [name for name, value in vars(self._module).items() if isinstance(value, nn.Module)]
         )
+
+    def _check_hooks(self) -> None:
+        """A function that the file itself calls is a script's own, and no hook."""
+        calls = (node for node in ast.walk(self._file.tree) if isinstance(node, ast.Call))
+        called = set(map(_head, calls))
+        for name, argument in (("optimizer", "named"), ("scheduler", "optimizer")):
+            definition = self._definitions().get(name)
+            is_own = self._script is not None or name in called
+            if isinstance(definition, ast.FunctionDef) and not is_own and self.hook(name) is None:
+                raise DsccError(
+                    f"{name}() of {self._file.path.name} takes other arguments than dscc gives it",
+                    cite_line(str(self._file.path), definition.lineno),
+                    f"write it as {name}({argument}), or give it another name",
+                )
 
     def _check_main(self) -> None:
         scope = vars(self._module)

@@ -23,7 +23,7 @@ from dscc.compiler.skeleton import seeded, with_weights, without_weights
 from dscc.compiler.stored import files_in, require_no_other_weights, stored_tensors
 from dscc.runtime.errors import DsccError, nearest
 from dscc.runtime.hub import Repo
-from dscc.runtime.weights import listed, say
+from dscc.runtime.weights import listed, note_once
 
 _NAME_THE_CLASS = "name the class: --arg 'architectures=[\"CLASS\"]'"
 
@@ -51,7 +51,7 @@ class Pretrained:
         if self._has_weights():
             with seeded(seed):  # For a head that the checkpoint lacks.
                 return self._load(announce=True)
-        say(f"{self.repo} holds no weights, so the model starts fresh")
+        note_once(f"{self.repo} holds no weights, so the model starts fresh")
         with blamed(f"build {self.repo}", "correct its config, or the --arg values"):
             return with_weights(self._initialize, seed)
 

@@ -13,7 +13,7 @@ from dscc.compiler.streams import SerialStream, seed_for_each_tensor
 from dscc.runtime.checkpoint.folder import is_checkpoint, newest
 from dscc.runtime.errors import DsccError
 from dscc.runtime.init import Init
-from dscc.runtime.weights import real, say
+from dscc.runtime.weights import note_once, real
 
 
 def weights_of(materialize: Callable[[int], nn.Module], seed: int, init: Init = Init.SERIAL) -> dict[str, Tensor]:
@@ -34,12 +34,12 @@ def weights_of(materialize: Callable[[int], nn.Module], seed: int, init: Init = 
     else:
         return _tensors(model)
     model = materialize(seed)
-    say(f"each rank builds the whole model, as its weights cannot be deferred: {cause}")
+    note_once(f"each rank builds the whole model, as its weights cannot be deferred: {cause}")
     return _tensors(model)
 
 
 def _offer_seeds() -> None:
-    say(
+    note_once(
         "each rank draws all of this model's initial weights, as they come from one serial stream. "
         'With --init per-tensor, or init="per-tensor", it draws only its own, from the same distributions.'
     )

@@ -253,8 +253,12 @@ class SavedModel(_TakesWeights):
         source, base = open_model(origin.model, origin.args, origin), replace(origin, lora=None)
         if ".py:" in origin.model and base == _builder_origin(origin.model, origin.args):
             # The file's hooks had no part in it.
-            source = replace(source, origin=base, example=None, loss=None, schedule=None, optimizer=None, dataset=None)
-        if source.origin != base:
+            source = ModelSource(
+                source.module, source.materialize, base, tokenizer=source.tokenizer, commit=source.commit
+            )
+        # Format 1 had credentials in its fingerprint, which therefore says nothing now.
+        is_comparable = origin.derives or origin.public().args == origin.args
+        if is_comparable and source.origin != base:
             raise DsccError(f"{origin.model} has changed since {self.folder} was compiled", "compile it again")
         return source
 

@@ -17,6 +17,7 @@ from dscc.runtime.manifest import Manifest
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.parts import raw_bytes, select
 from dscc.runtime.program import Program, dtype_of
+from dscc.runtime.terminal import printable
 
 DEQUANTISE = "start from the model's unquantised weights, or dequantise these and save them with save_pretrained()"
 _log = logging.getLogger("dscc.weights")
@@ -49,10 +50,10 @@ def real(x: Tensor) -> Tensor:
     return x.read({}) if isinstance(x, Lazy) else x.detach()
 
 
-def say(note: str) -> None:
+def note_once(note: str) -> None:
     """Tells the user, once for all ranks, how the weights come about."""
     if is_first():
-        _log.warning("dscc: %s", note)
+        _log.warning("dscc: %s", printable(note))
 
 
 def listed(names: Iterable[str]) -> str:

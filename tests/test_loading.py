@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+import dscc
 from dscc.compiler import deferred
 from dscc.compiler.source import open_model
 from dscc.compiler.weights import read_weights, weights_of
@@ -405,6 +406,24 @@ def test_a_script_whose_main_builds_another_model_is_asked_for_a_builder(main, t
 )
 def test_a_script_whose_main_builds_the_same_model_opens(main, args, dropout):
     assert open_model(script(main), args).module.drop.p == dropout
+
+
+@pytest.mark.parametrize("name", ["optimizer", "scheduler"])
+def test_a_hook_with_other_arguments_is_refused(name):
+    hook = f"def {name}(model, rate): pass"
+    with pytest.raises(DsccError, match=rf"(?s){name}\(\) of script.py takes other arguments.*script.py:\d+"):
+        open_model(script("model = Net()", hook))
+    assert getattr(open_model(script(f"model = Net()\n    own = {name}(model, 1)", hook)), name) is None
+
+
+def test_a_program_of_format_1_with_a_credential_among_its_arguments_opens():
+    Path("net.py").write_text("from tests.test_weights import built\ndef build_model(token): return built()")
+    compiled("net.py", "tp1", args={"token": "hf_secret"}).save("program")
+    entries = json.loads(Path("program/manifest.json").read_text())
+    origin = entries["recipe"]["origin"]
+    entries["recipe"]["origin"] = {"model": origin["model"], "args": {"token": "hf_secret"}, "fingerprint": "with it"}
+    Path("program/manifest.json").write_text(json.dumps(entries))
+    assert UP in dscc.load("program").model.weights(0)
 
 
 def test_a_wrapped_model_has_its_tokenizer():
