@@ -40,10 +40,10 @@ class ScriptMain:
                 way = None if "*" in others else f"or pass {flags}"
                 raise self._refusal(f"builds {name} with its own values for {', '.join(others)}", call, name, way)
             statement = _statement_of(body, call)
-            variable = _assigned_whole(statement, call)
-            if variable is None:
-                raise self._refusal(f"builds {name} as a part of something else", call, name)
-            self._require_unchanged(variable, body, name, statement)
+            if variable := _assigned_whole(statement, call):
+                self._require_unchanged(variable, body, name, statement)
+            elif not _uses_at_once(statement, call):
+                raise self._refusal(f"hands {name} on, to where it may be changed", call, name)
         if not calls:
             for body in bodies:
                 if step := next((x for x in _calls(body) if getattr(x.func, "attr", None) == "backward"), None):
@@ -117,6 +117,13 @@ def _assigned_whole(statement: ast.stmt, call: ast.Call) -> str | None:
         if value is call and isinstance(target, ast.Name):
             return target.id
     return None
+
+
+def _uses_at_once(statement: ast.stmt, call: ast.Call) -> bool:
+    """As in `Net()(x)` or `print(Net())`, which leave no model behind."""
+    is_run = any(outer.func is call for outer in _calls([statement]))
+    outermost = statement.value if isinstance(statement, ast.Expr) else None
+    return is_run or (isinstance(outermost, ast.Call) and call in outermost.args)
 
 
 def _only_places(statement: ast.stmt) -> bool:

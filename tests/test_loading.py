@@ -401,6 +401,7 @@ def test_a_script_whose_main_builds_another_model_is_asked_for_a_builder(main, t
     [
         ("model = Net(4).to(args.device)\n    model.train()\n    print(model)", {}, 0.1),
         ("model = Net()\n    model = nn.parallel.DistributedDataParallel(model)", {}, 0.1),
+        ("print(Net())\n    out = Net()(1)", {}, 0.1),
         ("model = Net(args.width, dropout=0.0)", {"width": 2, "dropout": 0.0}, 0.0),
     ],
 )
