@@ -46,7 +46,10 @@ def _in_module(part: nn.Module) -> Iterator[str]:
     if any(map(_is_own, (*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()))):
         yield "every module has a forward hook"
     for name, value in vars(part).items():
-        if name not in _SETTING_UP and (_is_own(value) or (hasattr(kind, name) and _is_foreign(value))):
+        method = getattr(kind, name, None)
+        # A library may put a wrapper of the method itself there, as accelerate does.
+        hides_method = inspect.isfunction(method) and (_is_foreign(value) or method not in _functions(value))
+        if name not in _SETTING_UP and (hides_method or _is_own(value)):
             yield f"{kind.__name__}.{name} is replaced"
 
 
@@ -67,7 +70,7 @@ def _in_file(module: str, choices: set[str]) -> Iterator[str]:
         if _is_own(value):
             yield f"{module}.{name} is replaced"
         elif name.isupper() and isinstance(value, Mapping):
-            chosen = sorted(choices.intersection(key for key in value if isinstance(key, str)))
+            chosen = sorted(key for key in choices if key in value)
             yield from (f"{name}[{key!r}] is not that of transformers" for key in chosen if _is_own(value[key]))
 
 
@@ -112,6 +115,7 @@ def _functions(value: Any) -> Iterator[Any]:
         yield from _functions(vars(value).get("__wrapped__"))
     elif isinstance(value, functools.partial):
         yield from _functions(value.func)
+        yield from _functions(vars(value).get("__wrapped__"))
     elif inspect.ismethod(value) or isinstance(value, staticmethod | classmethod):
         yield from _functions(value.__func__)
     elif isinstance(value, property):

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from dscc.runtime.errors import DsccError
+from dscc.runtime.hub import Repo
 
 _PREFIX = "base_model.model."
 _LAYERS: dict[type[nn.Module], Callable[..., nn.Module]] = {
@@ -27,8 +29,8 @@ _LAYERS: dict[type[nn.Module], Callable[..., nn.Module]] = {
 }
 
 
-def describe_adapter(model: Any, folder: str) -> tuple[dict[str, Any], nn.Module]:
-    """The facts about a weightless PeftModel, and its base model, which it loses. Its config goes to `folder`.
+def describe_adapter(model: Any, repo: Repo | None) -> tuple[dict[str, Any], bytes, nn.Module]:
+    """The facts about a weightless PeftModel, its config, and its base model, which it loses and which is from `repo`.
 
     `keys` and `merged` lead from the names in an adapter's file, and in the base model, to those in a checkpoint.
     """
@@ -37,7 +39,14 @@ def describe_adapter(model: Any, folder: str) -> tuple[dict[str, Any], nn.Module
     name, state = model.active_adapter, model.state_dict(keep_vars=True)
     config = copy.deepcopy(model.peft_config[name])
     config.inference_mode = True
-    config.save_pretrained(folder)
+    if repo:
+        config.base_model_name_or_path, config.revision = repo.name, repo.revision or config.revision
+    # Without a task, peft finds the base's class by this.
+    kind = type(model.get_base_model())
+    mapping = None if config.task_type else {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder, auto_mapping_dict=mapping)
+        content = Path(folder, peft.utils.CONFIG_NAME).read_bytes()
     names = {id(tensor): key for key, tensor in state.items()}
     own = peft.get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
     keys = {key: names[id(tensor)] for key, tensor in own.items()}
@@ -54,7 +63,7 @@ def describe_adapter(model: Any, folder: str) -> tuple[dict[str, Any], nn.Module
         for path, part in base.named_modules(remove_duplicate=False)
         for key in _own_tensors(part)
     }
-    return {"name": name, "keys": keys, "merged": merged, "layers": layers}, base
+    return {"name": name, "keys": keys, "merged": merged, "layers": layers}, content, base
 
 
 def _own_tensors(module: nn.Module) -> list[str]:

@@ -1,123 +1,134 @@
 """What export needs to know of a model. It is saved with each checkpoint, so that export needs nothing else."""
 
-import copy
-import fnmatch
-import logging
-import re
+import json
 import sys
-import tempfile
-import threading
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
+import safetensors.torch
 import torch
-from torch import nn
 
-from dscc.runtime.checkpoint.index import PLAIN_NAME
-from dscc.runtime.errors import DsccError
+from dscc.runtime.checkpoint.privacy import public
+from dscc.runtime.checkpoint.provenance import CONFIG, GENERATION, Provenance
+from dscc.runtime.checkpoint.stock import differences, skeleton, stock_class, without_quantization
+from dscc.runtime.credentials import without_credentials
+from dscc.runtime.patches import patches_in
 from dscc.runtime.program import Program
+from dscc.runtime.program_folder import BUFFERS, MANIFEST
 
-CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
-_TOKENIZER_FILES = (
-    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "bpe.codes", "added_tokens.json"),
-    *("special_tokens_map.json", "chat_template.*", "*processor_config.json"),
-)
+ADAPTER = "adapter_config.json"
+PROGRAM = "program"
+"""The subfolder with the program that trained, where no other code computes the same."""
+
+
+class Rebuild(StrEnum):
+    """The least that computes the trained function from the trained weights."""
+
+    MODEL = "model"
+    """The model as the user built it."""
+    SCHEDULE = "schedule"
+    """The model of a schedule that replaces modules."""
+    GRAPH = "graph"
+    """A program that is compiled from the model's file."""
+    PROGRAM = "program"
+    """The very program that trained."""
+
+    @classmethod
+    def of(cls, facts: Mapping[str, Any]) -> "Rebuild":
+        """The first release recorded only whether modules had changed."""
+        return cls(facts.get("rebuild", cls.SCHEDULE if facts["changed"] else cls.MODEL))
 
 
 @dataclass(frozen=True)
 class Description:
     facts: dict[str, Any]
-    """`name`, `origin`, `steps` and `changed`; for a model that transformers has, `class`; with peft, `adapter`."""
+    """As `docs/checkpoints.md` lists them under `model`."""
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def describe(program: Program) -> Description:
-    """Whatever cannot be found is left out with a warning, because a checkpoint is worth more than its export."""
-    recipe = program.manifest.recipe
-    origin = recipe.origin and asdict(recipe.origin)
-    steps = recipe.steps and [asdict(step) for step in recipe.steps]
-    facts = {"name": program.manifest.model, "origin": origin, "steps": steps, "changed": recipe.replaces}
-    description = Description(facts)
-    try:
-        model = program.model.module("")
-    except DsccError:  # A saved program that was compiled from a Python object has only the names.
-        return description
-    for add in (_add_model, _add_tokenizer):
-        draft = copy.deepcopy(description)
+def describe(provenance: Provenance) -> Description:
+    """The model as it is now. Whatever keeps it from being a stock model is among the `changes`, and is no error."""
+    provenance.fetch()
+    program, model = provenance.program, provenance.model()
+    recipe, patches = program.manifest.recipe, () if model is None else patches_in(model)
+    changes = [f"the program's {file} was edited" for file in provenance.edited]
+    changes += ["the schedule put a function or a pass into the graph"] * provenance.rewrites_graph
+    changes += ["modules were replaced"] * recipe.replaces
+    facts: dict[str, Any] = {
+        "name": program.manifest.model,
+        "origin": recipe.origin and asdict(recipe.origin.public()),
+        "steps": recipe.steps and without_credentials([asdict(step) for step in recipe.steps]),
+        "needs": sorted(provenance.needs),
+        "lacks": provenance.lacking and str(provenance.lacking),
+        "changes": [*changes, *dict.fromkeys((*recipe.patches, *patches))],
+        "rebuild": _rebuild(provenance, patches),
+    }
+    files = (provenance.base_files or {}) | (provenance.tokenizer_files or {})
+    stored = {name: files.pop(name) for name in (CONFIG, GENERATION) if name in files}
+    if facts["rebuild"] == Rebuild.PROGRAM:
+        files |= _program_files(program)
+    # Neither library can have made the model unless it has been imported.
+    if "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel):
+        from dscc.runtime.checkpoint.adapters import describe_adapter
+
+        with suppress(Exception):  # Then the export is the whole state dict, which any of peft's methods has.
+            facts["adapter"], files[ADAPTER], model = describe_adapter(model, provenance.base)
+    if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
         try:
-            add(draft, model, recipe.tokenizer)
-            description = draft
-        except Exception as error:  # transformers, peft and the hub's client each have classes of their own.
-            lacking = "config" if add is _add_model else "tokenizer"
-            logging.getLogger("dscc").warning("dscc: an export will lack the model's %s: %s", lacking, error)
-    return description
+            _add_transformers(model, facts, files, stored)
+        except Exception as error:  # A config's validators and a model's constructor raise what they like.
+            facts["changes"].append(f"transformers cannot build it from its config ({type(error).__name__})")
+    return Description(facts | {"changed": bool(facts["changes"])}, public(files))
 
 
-def skeleton(class_name: str, config: Any) -> Any:
-    """The transformers model that `from_pretrained` would build, on the meta device."""
+def _rebuild(provenance: Provenance, patches: tuple[str, ...]) -> Rebuild:
+    """`patches` are those that the model has in this process, which need not be the one that compiled it."""
+    recipe = provenance.program.manifest.recipe
+    if provenance.edited or not {*recipe.patches} <= {*patches}:
+        return Rebuild.PROGRAM
+    if provenance.rewrites_graph:
+        return Rebuild.GRAPH if recipe.origin and recipe.steps is not None else Rebuild.PROGRAM
+    return Rebuild.SCHEDULE if recipe.replaces else Rebuild.MODEL
+
+
+def _add_transformers(model: Any, facts: dict[str, Any], files: dict[str, bytes], stored: Mapping[str, bytes]) -> None:
+    """`stored` has the configs of the folder or the hub name that the model was opened by."""
     import transformers
 
-    with torch.device("meta"):
-        return getattr(transformers, class_name)._from_config(copy.deepcopy(config))
-
-
-def _add_model(description: Description, model: Any, _: str | None) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        # Neither library can have made the model unless it has been imported.
-        if "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel):
-            from dscc.runtime.checkpoint.adapters import describe_adapter
-
-            description.facts["adapter"], model = describe_adapter(model, folder)
-        if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
-            _add_transformers(description.facts, model, folder)
-        description.files.update({file.name: file.read_bytes() for file in Path(folder).iterdir()})
-
-
-def _add_transformers(facts: dict[str, Any], model: Any, folder: str) -> None:
-    import transformers
-
-    # Of a user's subclass, the class that it extends.
-    kind = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers."))
-    known = kind is not transformers.PreTrainedModel and hasattr(transformers, kind.__name__)
-    model.config.architectures = [(kind if known else type(model)).__name__]
-    model.config.save_pretrained(folder)
+    kind = stock_class(model)
+    model.config.architectures = [(kind or type(model)).__name__]
+    config = public({CONFIG: model.config.to_json_string().encode()}, without_quantization)[CONFIG]
+    files[CONFIG] = config
     if model.can_generate():
-        # Unlike `save_pretrained`, this takes the contradictory settings that many published models have.
-        model.generation_config.to_json_file(Path(folder, GENERATION))
-    if known:
+        files[GENERATION] = _generation_config(model, stored)
+    if kind:
         facts["class"] = kind.__name__
-        facts["changed"] |= _outline(model) != _outline(skeleton(kind.__name__, model.config))
+        facts["changes"] += differences(model, skeleton(kind.__name__, config))
+    elif model.config.model_type in transformers.CONFIG_MAPPING:
+        facts["changes"].append(f"its config is that of {model.config.model_type}, and its class is another")
 
 
-def _outline(model: nn.Module) -> Any:
-    classes = {path: type(part) for path, part in model.named_modules(remove_duplicate=False) if path}
-    return classes, {name: tensor.shape for name, tensor in model.state_dict().items()}
+def _generation_config(model: Any, stored: Mapping[str, bytes]) -> bytes:
+    """The model's own; or the stored one, with the fields that follow from a changed config."""
+    # Unlike `save_pretrained`, this takes the contradictory settings that many published models have.
+    fields = json.loads(model.generation_config.to_json_string(keys_to_pop=["compile_config"]))
+    if fields.get("_from_model_config") and stored.keys() == {CONFIG, GENERATION}:
+        config = model.config.from_dict(model.config._decode_special_floats(json.loads(stored[CONFIG])))
+        before = json.loads(model.generation_config.from_model_config(config).to_json_string())
+        fields = json.loads(stored[GENERATION]) | {key: x for key, x in fields.items() if x != before.get(key)}
+    return json.dumps(fields, indent=2).encode() + b"\n"
 
 
-def _add_tokenizer(description: Description, model: Any, name: str | None) -> None:
-    """The files as they are, with the generation config that came with them if the model has only the default."""
-    # A model without a tokenizer may have come with an image processor.
-    if not (name := name or getattr(getattr(model, "config", None), "name_or_path", None)):
-        return
-    is_default = getattr(getattr(model, "generation_config", None), "_from_model_config", False)
-    patterns = [*_TOKENIZER_FILES, *[GENERATION] * bool(is_default)]
-    for file in _local(name, patterns).iterdir():
-        wanted = any(fnmatch.fnmatch(file.name, pattern) for pattern in patterns)
-        if wanted and re.fullmatch(PLAIN_NAME, file.name) and file.is_file():
-            description.files[file.name] = file.read_bytes()
-
-
-def _local(name: str, patterns: list[str]) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Silent(tqdm):
-        _lock = threading.RLock()  # Its own would be a semaphore, which a rank's exit leaves behind with a warning.
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Silent))
+def _program_files(program: Program) -> dict[str, bytes]:
+    """A saved program that leads to no model, and so names none of this machine's files."""
+    recipe = replace(program.manifest.recipe, origin=None, steps=None, tokenizer=None)
+    manifest = replace(program.manifest, recipe=recipe, notes=())
+    if any(paths for code in (*manifest.training, *manifest.evaluation) for paths in code.originals):
+        return {}  # It runs modules of the model's, which only the model can give.
+    buffers = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in program.buffers.items()}
+    files = {name: source.encode() for name, source in program.sources.items()}
+    files |= {MANIFEST: manifest.to_json().encode(), BUFFERS: safetensors.torch.save(buffers)}
+    return {f"{PROGRAM}/{name}": content for name, content in files.items()}

@@ -1,26 +1,35 @@
 """From a checkpoint to a folder that is loaded without dscc. It takes one process, and memory for about a shard."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from dscc.runtime.checkpoint import shards
-from dscc.runtime.checkpoint.description import ADAPTER, CONFIG, GENERATION, skeleton
-from dscc.runtime.checkpoint.index import MODEL, read_index
-from dscc.runtime.checkpoint.instructions import instructions
-from dscc.runtime.checkpoint.shards import Reader, save_bytes, save_tensors
+from dscc.runtime.checkpoint.base import is_stored_in, weight_files
+from dscc.runtime.checkpoint.description import ADAPTER, Rebuild
+from dscc.runtime.checkpoint.index import read_index
+from dscc.runtime.checkpoint.instructions import BASE, ORIGINAL_CONFIG, instructions
+from dscc.runtime.checkpoint.output import Output
+from dscc.runtime.checkpoint.privacy import public, without_paths
+from dscc.runtime.checkpoint.provenance import CONFIG, GENERATION, is_python_file
+from dscc.runtime.checkpoint.published import as_transformers_stores, configs_in, tie_as_trained, write_shards
+from dscc.runtime.checkpoint.shards import save_bytes, save_tensors
+from dscc.runtime.checkpoint.source import Source
+from dscc.runtime.checkpoint.stock import without_quantization
+from dscc.runtime.checkpoint.tokenizer import tokenizer_files
+from dscc.runtime.credentials import without_credentials
 from dscc.runtime.dtypes import FULL_NAMES, full_name
 from dscc.runtime.errors import DsccError
+from dscc.runtime.fp32 import kept_in_fp32
+from dscc.runtime.hub import Repo
 
-_ADAPTER_WEIGHTS = "adapter_model.safetensors"
-Tensors = Iterator[tuple[str, Tensor]]
+_ADAPTER_WEIGHTS, _README = "adapter_model.safetensors", "README.md"
+# What peft did to the base when it added the adapter must not be done to it again.
+_FOR_A_TRAINED_BASE = {"init_lora_weights": True, "layer_replication": None, "revision": None}
 
 
 @dataclass(frozen=True)
@@ -36,143 +45,105 @@ def export_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return None if dtype is None else getattr(torch, full_name(dtype))
 
 
-def write_export(checkpoint: Path, draft: Path, dtype: torch.dtype | None, *, merge: bool) -> Exported:
-    """Fill the empty folder `draft`. Without a `dtype`, each tensor has the one that it trained in."""
-    source = _Source(checkpoint, dtype)
-    facts, files = source.index.model, source.files()
-    adapter, is_stock = facts.get("adapter"), "class" in facts and not facts["changed"]
-    if merge and not adapter:
+def write_export(checkpoint: Path, output: Output, dtype: torch.dtype | None, *, merge: bool) -> Exported:
+    """Fill an `output` that has begun, and publish it. Without a `dtype`, each tensor keeps its own."""
+    index = read_index(checkpoint)
+    facts, how = index.model, Rebuild.of(index.model)
+    if merge and "adapter" not in facts:
         raise DsccError(f"{checkpoint} has no adapter to merge", "export it without merging")
-    if adapter and not merge:
-        form = "a peft adapter"
-        save_tensors({key: source.read(name) for key, name in adapter["keys"].items()}, draft / _ADAPTER_WEIGHTS)
-        files = {name: content for name, content in files.items() if name not in (CONFIG, GENERATION)}
-    else:
-        files.pop(ADAPTER, None)
-        names = adapter["merged"] if adapter else source.state_dict_names()
-        if adapter:
-            source.merge(adapter, source.skeleton() if is_stock else None)
-        if is_stock:
-            form, model = "a transformers model", source.skeleton()
-            _write_shards(_as_transformers_stores(model, names, source), draft)
-            model.config.dtype = source.main_dtype()
-            files[CONFIG] = model.config.to_json_string().encode()
-        else:
-            form = "a state dict"
-            _write_shards(((key, source.read(name)) for key, name in names.items()), draft)
-            files["README.md"] = instructions(source.index).encode()
-            if facts["changed"] and CONFIG in files:
-                # Otherwise `from_pretrained` would build the old model, and fill in random weights.
-                files[f"original_{CONFIG}"] = files.pop(CONFIG)
-    for name, content in files.items():
-        save_bytes(content, draft / name)
-    return Exported(source.index.step, form)
-
-
-class _Source:
-    """A checkpoint's tensors by any of their names, as they are to be written."""
-
-    def __init__(self, checkpoint: Path, dtype: torch.dtype | None) -> None:
-        self.index = read_index(checkpoint)
-        self._reader, self._dtype = Reader(checkpoint, self.index), dtype
-        self._first = {name: first for first, weight in self.index.weights.items() for name in weight.names}
-        self._merger: Any = None
-        contents = self.index.contents
-        self._own_files = [name for name in contents.files if name.startswith(f"{MODEL}/")]
-        self._reader.verify({*self._own_files, *(x.file for stored in contents.values.values() for x in stored.pieces)})
-
-    def files(self) -> dict[str, bytes]:
-        return {Path(name).name: (self._reader.folder / name).read_bytes() for name in self._own_files}
-
-    def state_dict_names(self) -> dict[str, str]:
-        return {name: name for name, first in self._first.items() if self.index.weights[first].kind != "private"}
-
-    def skeleton(self) -> Any:
-        import transformers
-
-        name = self.index.model["class"]
-        kind = getattr(transformers, name, None)
-        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-            raise DsccError(f"transformers {transformers.__version__} has no model {name}", "upgrade transformers")
-        config_class: Any = kind.config_class
-        return skeleton(name, config_class.from_json_file(self._reader.folder / MODEL / CONFIG))
-
-    def merge(self, adapter: Mapping[str, Any], base: Any) -> None:
-        try:
-            from dscc.runtime.checkpoint.adapters import Merger
-        except ImportError as error:
-            raise DsccError(f"merging needs peft, which cannot be imported: {error}", "pip install peft") from error
-        self._merger = Merger(adapter, self._reader.folder / MODEL, base, lambda x: self._reader.whole(self._first[x]))
-
-    def identity(self, name: str) -> str:
-        """Equal for names that have one value. Merging into one side of a tie ends it."""
-        return f"{name}, merged" if self._merges(name) else self._first[name]
-
-    def main_dtype(self) -> torch.dtype:
-        values, weights = self.index.contents.values, self.index.weights
-        parameters = (name for name, weight in weights.items() if weight.kind == "parameter")
-        largest = max(parameters, key=lambda name: torch.Size(values[name].shape).numel())
-        return self._dtype or getattr(torch, weights[largest].dtype)
-
-    def read(self, name: str) -> Tensor:
-        weight = self.index.weights[self._first[name]]
-        value: Tensor = self._merger.merged(name) if self._merges(name) else self._reader.whole(self._first[name])
-        # A buffer, such as a rotary table, keeps its precision here as it does in training.
-        is_cast = self._dtype and weight.kind == "parameter" and value.is_floating_point()
-        result = value.to(self._dtype if is_cast else getattr(torch, weight.dtype))
-        if result.dtype is torch.float16 and (result.isinf() & value.isfinite()).any():
-            raise DsccError(f"{name} has values that are too large for fp16", "export in bf16 or fp32")
-        return result
-
-    def _merges(self, name: str) -> bool:
-        return bool(self._merger and self._merger.changes(name))
-
-
-def _as_transformers_stores(model: Any, names: Mapping[str, str], source: _Source) -> Tensors:
-    """Without the tied copies, and in the form of the published files: Mixtral's experts, say, are apart there."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    ties = model.all_tied_weights_keys
-    if any(source.identity(names[copy]) != source.identity(names[original]) for copy, original in ties.items()):
-        ties, model.config.tie_word_embeddings = {}, False
-    wanted = (key for key in names if key not in ties and key not in (model._keys_to_ignore_on_save or ()))
-    # A conversion may join several tensors of a layer.
-    for _, keys in groupby(sorted(wanted, key=_layer), _layer):
-        yield from revert_weight_conversion(model, {key: source.read(names[key]) for key in keys}).items()
-
-
-def _layer(name: str) -> str:
-    numbered = re.match(r".*?\.[0-9]+\.", name)
-    return numbered[0] if numbered else name.rsplit(".", 2)[0]
-
-
-def _write_shards(tensors: Iterable[tuple[str, Tensor]], draft: Path) -> None:
-    """One `model.safetensors`, or several files and an index, as transformers names them."""
-    written: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    total = size = 0
-
-    def flush() -> None:
-        save_tensors(pending, draft / str(len(written)))
-        written.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and size + tensor.nbytes > shards.SHARD_BYTES:
-            flush()
-            size = 0
-        # A conversion returns views, which safetensors takes for ties.
-        pending[name] = (
-            tensor.clone(memory_format=torch.contiguous_format) if tensor._is_view() else tensor.contiguous()
+    if merge and how in (Rebuild.GRAPH, Rebuild.PROGRAM):
+        raise DsccError(
+            "the adapter cannot be merged, as only the program with its adapters computes what was trained",
+            *facts["changes"],
+            "export it without merging",
         )
-        total, size = total + tensor.nbytes, size + tensor.nbytes
-    flush()
-    if len(written) == 1:
-        (draft / "0").rename(draft / "model.safetensors")
-        return
-    places: dict[str, str] = {}
-    for number, keys in enumerate(written):
-        file = (draft / str(number)).rename(draft / f"model-{number + 1:05}-of-{len(written):05}.safetensors")
-        places |= dict.fromkeys(keys, file.name)
-    index = {"metadata": {"total_size": total}, "weight_map": places}
-    save_bytes(json.dumps(index, indent=2).encode(), draft / "model.safetensors.index.json")
+    source = Source(checkpoint, index, dtype)
+    files = source.files()
+    output.spare(_needs(facts, files))
+    if facts.get("lacks"):
+        files |= _fetched_tokenizer(facts["lacks"])
+    adapter_config = files.pop(ADAPTER, None)
+    files = public(files, without_paths, without_quantization)
+    if adapter_config and how is Rebuild.MODEL and not merge:
+        form = _write_adapter(source, json.loads(adapter_config), files, output)
+    else:
+        if merge:
+            source.merge(facts["adapter"], source.skeleton() if source.is_stock else None)
+        names = facts["adapter"]["merged"] if merge else source.state_dict_names()
+        form = _write_model(source, names, files, output.draft)
+        if not source.is_stock:
+            files[_README] = instructions(index, files, merged=merge).encode()
+    for name, content in files.items():
+        save_bytes(content, output.draft / name)
+    output.publish(index.step)
+    return Exported(index.step, form)
+
+
+def _needs(facts: Mapping[str, Any], files: Mapping[str, bytes]) -> list[Path]:
+    """The files and folders that the run came from. The first release recorded only its origin and its base."""
+    base = json.loads(files[ADAPTER])["base_model_name_or_path"] if ADAPTER in files else None
+    places = [*facts.get("needs", ()), facts["origin"] and facts["origin"]["model"], base]
+    return [Path(place) for place in places if place]
+
+
+def _fetched_tokenizer(name: str) -> dict[str, bytes]:
+    try:
+        return tokenizer_files(Repo.parse(name))
+    except DsccError as error:
+        raise DsccError(f"the run could not get its tokenizer, {name}, and the export cannot", str(error)) from error
+
+
+def _write_model(source: Source, names: Mapping[str, str], files: dict[str, bytes], draft: Path) -> str:
+    """Write the weights, and bring the config among `files` into line with them."""
+    if not source.is_stock:
+        write_shards(((key, source.read(name)) for key, name in names.items()), draft)
+        if source.index.model["changed"] and CONFIG in files:
+            # Otherwise `from_pretrained` would build the original model.
+            files[ORIGINAL_CONFIG] = files.pop(CONFIG)
+        return "a state dict, which its README.md shows how to load"
+    model = source.skeleton()
+    source.keep_in_fp32(names[key] for key in kept_in_fp32(model, source.main_dtype()) if key in names)
+    copies = tie_as_trained(model, {key: source.identity(name) for key, name in names.items()})
+    write_shards(as_transformers_stores(model, {key: names[key] for key in names.keys() - copies}, source.read), draft)
+    for config in configs_in(model.config):
+        config.dtype = source.main_dtype()
+    files |= public({CONFIG: model.config.to_json_string().encode()}, without_paths)
+    return "a transformers model"
+
+
+def _write_adapter(source: Source, config: dict[str, Any], files: dict[str, bytes], output: Output) -> str:
+    """The adapter, and its base unless peft finds that very model by the name in `config`."""
+    adapter, draft, form = source.index.model["adapter"], output.draft, "a peft adapter"
+    save_tensors({key: source.read(name) for key, name in adapter["keys"].items()}, draft / _ADAPTER_WEIGHTS)
+    base_files = {name: files[name] for name in (CONFIG, GENERATION) if name in files}
+    files.pop(CONFIG, None)
+    base = config["base_model_name_or_path"]
+    base = os.path.abspath(base) if base and os.path.isdir(base) else base
+    if not (base and source.is_stock and _is_the_base(Repo(base, config.get("revision")), source)):
+        (draft / BASE).mkdir()
+        _write_model(source, adapter["merged"], base_files, draft / BASE)
+        files |= {f"{BASE}/{name}": content for name, content in base_files.items()}
+        base, form = str(output.folder.resolve() / BASE), f"{form}, with the base that it trained on in {BASE}/"
+        config = config | {key: value for key, value in _FOR_A_TRAINED_BASE.items() if key in config}
+        if not source.is_stock:
+            base, files[_README] = None, instructions(source.index, files, adapter=True).encode()
+    config = without_paths(without_credentials(config)) | {"base_model_name_or_path": base}
+    files[ADAPTER] = json.dumps(config, indent=2, sort_keys=True).encode()
+    return form
+
+
+def _is_the_base(repo: Repo, source: Source) -> bool:
+    facts = source.index.model
+    if not (files := weight_files(repo)):
+        return not os.path.isabs(repo.name) and _started_as_published(facts, repo)
+    own = {source.identity(name) for name in facts["adapter"]["keys"].values()}
+    frozen = {key: name for key, name in facts["adapter"]["merged"].items() if source.identity(name) not in own}
+    model = source.skeleton()
+    return is_stored_in(files, model, as_transformers_stores(model, frozen, source.as_trained))
+
+
+def _started_as_published(facts: Mapping[str, Any], repo: Repo) -> bool:
+    """Whether the run opened a hub name without changes, and read the weights of that commit if it says which."""
+    origin = facts["origin"]
+    has_read = "needs" not in facts or any(repo.revision in Path(need).parts for need in facts["needs"])
+    return bool(origin and not origin["args"] and not is_python_file(origin["model"]) and has_read)

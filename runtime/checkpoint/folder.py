@@ -70,7 +70,7 @@ def begin(folder: Path, step: int) -> None:
 def publish(folder: Path, step: int) -> None:
     """Turn the draft, whose files are on the disk, into the checkpoint of `step`."""
     draft, target, aside = draft_of(folder, step), folder / f"step-{step}", folder / f"step-{step}{_ASIDE}"
-    for part in (*filter(Path.is_dir, draft.iterdir()), draft):
+    for part in (*filter(Path.is_dir, draft.rglob("*")), draft):
         sync(part)
     if target.exists():
         target.rename(aside)

@@ -13,8 +13,6 @@ from dscc.runtime.errors import DsccError
 INDEX, FORMAT, VERSION = "index.json", "dscc-checkpoint", 1
 MODEL = "model"
 """The subfolder with the model's config and tokenizer."""
-PLAIN_NAME = r"\w[\w.-]*"
-_FILE_NAME = re.compile(f"({MODEL}/)?{PLAIN_NAME}")
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64|8_e[0-9]m[0-9][a-z]*)|complex(64|128)")
 
 
@@ -134,7 +132,7 @@ class Index:
         if type(self.step) is not int or type(self.seed) is not int or self.step < 0:
             raise ValueError("its step or its seed is no whole number")
         for name in contents.files:
-            if not _FILE_NAME.fullmatch(name):
+            if not is_inside(name) or ("/" in name and not name.startswith(f"{MODEL}/")):
                 raise ValueError(f"it names the file {name!r}, which is not in its folder")
         for key in {"name", "origin", "steps", "changed"} - self.model.keys():
             raise ValueError(f"its model lacks {key!r}")
@@ -152,6 +150,11 @@ class Index:
             for piece in stored.pieces:
                 if piece.file not in contents.files:
                     raise ValueError(f"it does not list the file {piece.file!r}, where {name} should be")
+
+
+def is_inside(name: str) -> bool:
+    """Whether it is a relative path that stays in its folder."""
+    return "\0" not in name and all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 def read_index(checkpoint: Path) -> Index:

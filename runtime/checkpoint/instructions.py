@@ -1,49 +1,98 @@
 """The text that goes with an exported state dict. Whatever comes from the model is quoted, and so stays text."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
+from dscc.runtime.checkpoint.description import PROGRAM, Rebuild
 from dscc.runtime.checkpoint.index import Index
+from dscc.runtime.checkpoint.privacy import without_paths
+from dscc.runtime.checkpoint.provenance import CONFIG, is_python_file
+from dscc.runtime.credentials import without_credentials
+from dscc.runtime.program_folder import MANIFEST
 
+ORIGINAL_CONFIG, BASE = f"original_{CONFIG}", "base"
+_MOST_CHANGES = 10
 _TEXT = """\
-# The state dict of {name!a} after step {step}
+# The {what} of {name!a} after step {step}
 
-{lead} Then load it; FOLDER is this folder.
+{lead} FOLDER is this folder.
 
 ```python
 from pathlib import Path
 
-{imports}from safetensors.torch import load_file
+{imports}
 
-{building}
-files = Path(FOLDER).glob("model*.safetensors")
-model.load_state_dict({{name: tensor for file in files for name, tensor in load_file(file).items()}})
+{code}
 ```
 """
-_PLAIN = "Build the model as it was built for training."
-_CHANGED = (
-    "Some of its modules were replaced, so the original class does not fit these weights.\n"
-    "Make the changed model as it was made for training."
+_AS_TRAINED = "Build the model as it was built for training, and load the weights into it."
+_BY_SCHEDULE = "Make the changed model as it was made for training, and load the weights into it."
+_BY_COMPILING = "Compile the model again, for any plan, and start it from these weights."
+_BY_PROGRAM = (
+    "Start the program that trained from these weights, on the ranks of its plan, {plan}.\n"
+    "Any functions of yours that it calls must be importable. For another plan, or for `program.module()`, compile\n"
+    "the model again with the same changes, and pass `weights=FOLDER`."
 )
 
 
-def instructions(index: Index) -> str:
-    facts, origin = index.model, index.model["origin"]
-    if facts["changed"]:
-        parts = {"lead": _CHANGED, "imports": "import dscc\n", "building": "\n".join(_rebuilding(facts))}
+def instructions(index: Index, files: Collection[str], *, merged: bool = False, adapter: bool = False) -> str:
+    """For a folder with `files`, and with the whole state dict, the `merged` one, or an `adapter` and its base."""
+    facts, how = without_paths(without_credentials(index.model)), Rebuild.of(index.model)
+    origin = facts["origin"]
+    source = origin and PurePosixPath(origin["model"]).name
+    imports = ["import dscc"]
+    if how is Rebuild.PROGRAM:
+        lead = _BY_PROGRAM.format(plan=ascii(index.plan))
+        is_here = f"{PROGRAM}/{MANIFEST}" in files
+        program = f"dscc.load(Path(FOLDER, {PROGRAM!a}))" if is_here else "...  # the program that trained"
+        lines = [f"program = {program}", "engine = dscc.initialize(program, weights=FOLDER)"]
+    elif how is Rebuild.MODEL:
+        lead, imports = _AS_TRAINED, []
+        lines = ["model = ..." + (f"  # from {source!a}, with the arguments {origin['args']!a}" if origin else "")]
     else:
-        source = f"  # from {origin['model']!a}" if origin else ""
-        parts = {"lead": _PLAIN, "imports": "", "building": f"model = ...{source}"}
-    return _TEXT.format(name=facts["name"], step=index.step, **parts)
+        lead, lines = _BY_COMPILING if how is Rebuild.GRAPH else _BY_SCHEDULE, _schedule(facts, files, merged=merged)
+        imports += ["import transformers"] * lines[0].startswith("config")
+        if how is Rebuild.GRAPH:
+            lines.append('model = dscc.compile(sch, plan="tp1").module(weights=FOLDER).eval()')
+        else:
+            lines.append("model = sch.model(seed=0)")
+    if how is not Rebuild.PROGRAM and origin and is_python_file(origin["model"]):
+        lead += f" Do so in the folder of {source.partition(':')[0]!a}, and give paths among its arguments in full."
+    if how in (Rebuild.MODEL, Rebuild.SCHEDULE):
+        imports += ["import peft"] * adapter + ["from safetensors.torch import load_file"]
+        lines += [
+            f'files = Path(FOLDER{f", {BASE!a}" * adapter}).glob("model*.safetensors")',
+            "model.load_state_dict({name: tensor for file in files for name, tensor in load_file(file).items()})",
+            *["model = peft.PeftModel.from_pretrained(model, FOLDER)"] * adapter,
+        ]
+    if changes := facts.get("changes", [])[:_MOST_CHANGES]:
+        reasons = "".join(f"- {ascii(change)[1:-1]}\n" for change in changes)
+        lead = f"The original class does not compute what these weights were trained for:\n\n{reasons}\n{lead}"
+    parts = {"lead": lead, "imports": "\n".join(imports), "code": "\n".join(lines)}
+    return _TEXT.format(what="adapter" if adapter else "state dict", name=facts["name"], step=index.step, **parts)
 
 
-def _rebuilding(facts: Mapping[str, Any]) -> list[str]:
-    origin, steps = facts["origin"], facts["steps"]
-    model = f"{origin['model']!a}, args={origin['args']!a}" if origin else "MODEL"
-    lines = ["...  # the steps that replace modules"] if steps is None else []
+def _schedule(facts: Mapping[str, Any], files: Collection[str], *, merged: bool) -> list[str]:
+    origin, steps, lines = facts["origin"], facts["steps"], []
+    if origin and is_python_file(origin["model"]):
+        model = f"{PurePosixPath(origin['model']).name!a}, args={origin['args']!a}"
+    elif origin and "class" in facts and ORIGINAL_CONFIG in files:
+        lines.append(f"config = transformers.AutoConfig.from_pretrained(Path(FOLDER, {ORIGINAL_CONFIG!a}))")
+        model = f"lambda: getattr(transformers, {facts['class']!a})(config)"
+    else:
+        model = "MODEL"
+    lora = f", lora={origin['lora']!a}" if origin and origin["lora"] is not None and not merged else ""
+    lines.append(f"sch = dscc.create_schedule({model}{lora})")
+    if steps is None:
+        lines.append("...  # the steps that replace modules")
+
+    def quoted(path: str) -> str:
+        return ascii(path.replace("base_model.model.", "", 1) if merged else path)
+
     for step in steps or ():
         if step["method"] == "replace_moe":
-            arguments = [*map(ascii, step["paths"]), *(f"{key}={x!a}" for key, x in step["argument"].items())]
-            scope = f"[{step['under']!a}]" if step["under"] else ""
+            arguments = [*map(quoted, step["paths"]), *(f"{key}={x!a}" for key, x in step["argument"].items())]
+            scope = f"[{quoted(step['under'])}]" if step["under"] else ""
             lines.append(f"sch{scope}.replace_moe({', '.join(arguments)})")
-    return [f"sch = dscc.create_schedule({model})", *lines, "model = sch.model(seed=0)"]
+    return lines

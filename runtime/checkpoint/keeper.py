@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from dscc.runtime.checkpoint.export import export_dtype, write_export
 from dscc.runtime.checkpoint.folder import Folder
 from dscc.runtime.checkpoint.load import Loader
 from dscc.runtime.checkpoint.output import Output
+from dscc.runtime.checkpoint.provenance import Provenance
 from dscc.runtime.checkpoint.save import Position, save
 from dscc.runtime.checkpoint.share import Share, saved_buffers
 from dscc.runtime.checkpoint.together import together
@@ -42,12 +42,13 @@ class Keeper:
         read: Iterable[Path] = (),
     ) -> None:
         """`groups` are the `members` of the optimizer as the user made it. The starting weights lie in `read`."""
-        self._read = tuple(read)
         self._program, self._module, self._mesh, self._state, self._groups = program, module, mesh, state, groups
+        with together(mesh, "take the model's tokenizer and configs"):
+            self._provenance = Provenance(program, read) if mesh.rank == 0 else None
 
     def save(self, folder: Folder, seed: int, state: Any, keep: int | None) -> Path:
         position = Position(self._state.step, seed, self._state.progress(), state)
-        return save(self._share(), position, lambda: self._description, Path(folder).expanduser(), keep=keep)
+        return save(self._share(), position, self._describe, Path(folder).expanduser(), keep=keep)
 
     def load(self, folder: Folder, changing: AbstractContextManager[None]) -> Position:
         """Nothing is changed until all is checked, and then only inside `changing`."""
@@ -59,6 +60,8 @@ class Keeper:
                 share.buffers[layout.name].data = share.buffers[layout.name].clone()
             loader.restore()
             self._state.set_progress(loader.index.step, loader.index.progress)
+        if self._provenance:
+            self._provenance.needs.update(loader.index.model.get("needs", ()))
         return Position(loader.index.step, loader.index.seed, loader.index.progress, loader.state)
 
     def export(self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool) -> None:
@@ -70,19 +73,18 @@ class Keeper:
                 if first:
                     output.begin()
             position = Position(self._state.step, 0, {})
-            weights = save(self._share(), position, lambda: self._description, output.scratch, weights_only=True)
+            weights = save(self._share(), position, self._describe, output.scratch, weights_only=True)
             with together(self._mesh, action):
                 if first:
-                    write_export(weights, output.draft, wanted, merge=merge)
-                    output.publish(position.step)
+                    write_export(weights, output, wanted, merge=merge)
                     output.clean()  # Before the others go on, and look into the folder.
         finally:
             if first:
                 output.clean()
 
-    @cached_property
-    def _description(self) -> Description:
-        return describe(self._program)
+    def _describe(self) -> Description:
+        assert self._provenance, "only rank 0 describes"
+        return describe(self._provenance)
 
     def _share(self) -> Share:
         state, buffers = self._state, self._module.buffer_values

@@ -61,7 +61,7 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def save_bytes(content: bytes, file: Path) -> File:
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(content)
     sync(file)
     return File(len(content), zlib.crc32(content))

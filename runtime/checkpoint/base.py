@@ -1,0 +1,77 @@
+"""Whether the base that peft would load for an adapter is the one that it trained on."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from dscc.runtime.checkpoint.privacy import public, without_paths
+from dscc.runtime.checkpoint.provenance import CONFIG
+from dscc.runtime.checkpoint.stock import skeleton
+from dscc.runtime.hub import Repo
+from dscc.runtime.parts import raw_bytes
+from dscc.runtime.tensor_file import FileTensor, tensors_in
+
+# The weights show the ties.
+_NO_PART_IN_IT = {"architectures", "dtype", "tie_word_embeddings", "transformers_version", "use_cache", "_name_or_path"}
+
+
+def weight_files(repo: Repo) -> list[Path]:
+    """The safetensors files that `from_pretrained` would read, as far as this machine has them."""
+    import huggingface_hub
+
+    def find(name: str) -> Path | None:
+        if Path(repo.name).is_absolute():
+            return file if (file := Path(repo.name, name)).is_file() else None
+        cached = huggingface_hub.try_to_load_from_cache(repo.name, name, revision=repo.revision)
+        return Path(cached) if isinstance(cached, str) else None
+
+    if single := find("model.safetensors"):
+        return [single]
+    with suppress(OSError, ValueError, KeyError):
+        if index := find("model.safetensors.index.json"):
+            files = [index.with_name(name) for name in {*json.loads(index.read_bytes())["weight_map"].values()}]
+            return sorted(files) if all(map(Path.is_file, files)) else []
+    return []
+
+
+def is_stored_in(files: list[Path], model: Any, tensors: Iterable[tuple[str, Tensor]]) -> bool:
+    """Whether `files` hold `tensors`, beside a config for the skeleton `model`. One tensor is in memory at a time."""
+    try:
+        config = public({CONFIG: files[0].with_name(CONFIG).read_bytes()})[CONFIG]
+        published = skeleton(type(model).__name__, config)
+        stored = {name: tensor for file in files for name, tensor in tensors_in(file).items()}
+    except (OSError, ValueError, TypeError, SafetensorError):
+        return False
+    if _settings(without_paths(published.config.to_dict())) != _settings(without_paths(model.config.to_dict())):
+        return False
+
+    @functools.cache
+    def digest(candidate: FileTensor, dtype: torch.dtype) -> bytes:
+        return _digest(candidate.read({}).to(dtype))
+
+    for name, tensor in tensors:
+        # A tied tensor, or one in an old file, is stored under another name.
+        named = stored.get(name) or stored.get(name.removeprefix(f"{model.base_model_prefix}."))
+        candidates = (x for x in ([named] if named else stored.values()) if x.shape == tensor.shape)
+        wanted = _digest(tensor)
+        if not any(digest(candidate, tensor.dtype) == wanted for candidate in candidates):
+            return False
+    return True
+
+
+def _settings(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return {key: _settings(value) for key, value in fields.items() if key not in _NO_PART_IN_IT}
+
+
+def _digest(tensor: Tensor) -> bytes:
+    return hashlib.sha256(raw_bytes(tensor)).digest()
