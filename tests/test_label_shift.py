@@ -85,6 +85,16 @@ def recurrent(m, ids, labels):
     return ce(m.head(torch.stack(states, 1)), labels)
 
 
+def routed(m, ids):
+    rows = m.table(ids).flatten(0, 1)
+    weights, chosen = m.part(rows).softmax(-1).topk(1)
+    result = torch.zeros_like(rows)
+    for expert in range(2):
+        own, _ = torch.where(chosen == expert)
+        result.index_add_(0, own, rows[None, own][0] * weights[own])
+    return m.head(result.view(*ids.shape, WIDTH))
+
+
 LOSSES = {
     "cross entropy": ce,
     "classes second": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
@@ -163,6 +173,8 @@ def test_every_form_of_a_shift_is_read(run, expected):
     ("part", "run", "expected"),
     [
         (Branching(), lambda m, x, y: m.part(m.logits(x), y), False),
+        (nn.Linear(WIDTH, 2), lambda m, x, y: ce(routed(m, x), y), True),
+        (nn.Linear(WIDTH, 2), lambda m, x, y: ce(routed(m, x)[:, :-1], y[:, 1:]), False),
         (nn.GRU(WIDTH, WIDTH, batch_first=True), lambda m, x, y: ce(m.head(m.part(m.table(x))[0]), y), True),
         (nn.LSTM(WIDTH, WIDTH), lambda m, x, y: ce(m.head(m.part(m.table(x.t()))[0])[:-1], y.t()[1:]), False),
         (nn.Conv1d(WIDTH, WIDTH, 3), lambda m, x, y: ce(m.head(m.part(F.pad(m.table(x).mT, (2, 0))).mT), y), True),

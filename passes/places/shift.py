@@ -12,11 +12,13 @@ from torch.fx import Node
 
 from dscc.compiler.canonical import positional
 from dscc.compiler.dataflow import ancestors, is_opaque
-from dscc.compiler.ir import Trace, arguments, aten, info, operands, shape
+from dscc.compiler.ir import Size, Trace, arguments, aten, info, operands, shape
 from dscc.passes.places.rules import Grids, carried, varying
 from dscc.passes.places.sample import Sample, Unknown
 from dscc.passes.places.sealed import tried_lead
 from dscc.runtime.token_format import TokenFormat
+
+_PRODUCTS = (aten.matmul.default, aten.einsum.default)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class _Walk:
         self._grids: dict[Node, Tensor] = {}
         self._tokens: dict[Node, _Tokens] = {}
         self._met: list[_Meeting] = []
+        self._routed: dict[Node, list[Node]] = {}
+        """For a value whose places the weights have rearranged, as a router does: the activations before that."""
 
     def meetings(self) -> list[_Meeting]:
         """Those in the loss. Tokens may also meet activations on the way to it, as in routing by a hash."""
@@ -75,6 +79,8 @@ class _Walk:
                 self._sample.learn_size(node)
             with suppress(Unknown):
                 self._visit(node)
+            if node not in self._grids and self._is_learned(node):
+                self._follow_route(node)
         found = [meeting for meeting in self._met if meeting.wanted.key == self._format.labels] or self._met
         earlier = ancestors(x for meeting in found for x in meeting.node.all_input_nodes)
         return [meeting for meeting in found if meeting.node not in earlier]
@@ -98,6 +104,26 @@ class _Walk:
             self._meet(node, moved)
         if moved:
             self._merge(node, moved)
+
+    def _follow_route(self, node: Node) -> None:
+        """What is dispatched is back in its place once it has its shape again."""
+        inputs = operands(node)
+        sources = [source for x in inputs for source in self._routed.get(x, ())]
+        if not sources and self._is_dispatch(node):
+            sources = [x for x in inputs if x in self._grids and self._is_learned(x) and not _is_index(x)]
+        same = next((x for x in sources if _long_dims(x) == _long_dims(node)), None)
+        if same and not _is_index(node):
+            sizes = (size for size, full in zip(self._grids[same].shape, shape(same), strict=True) if full != 1)
+            self._grids[node] = self._grids[same].reshape([1 if full == 1 else next(sizes) for full in shape(node)])
+            self._tokens[node] = self._tokens[same]
+        elif sources:
+            self._routed[node] = list(dict.fromkeys(sources))
+
+    def _is_dispatch(self, node: Node) -> bool:
+        """Whether it picks by learned indices, or weighs by a learned matrix."""
+        if node.target in _PRODUCTS:
+            return all(map(self._is_learned, operands(node)))
+        return any(self._is_learned(x) and _is_index(x) for x in operands(node))
 
     def _merge(self, node: Node, moved: Grids) -> None:
         """An activation stands for the last place that has gone into it."""
@@ -174,6 +200,15 @@ def _is_condition(node: Node) -> bool:
     if info(node).dtype is not torch.bool:
         return False
     return node.target is not aten.eq.Tensor or any(shape(x) == shape(node) for x in operands(node))
+
+
+def _long_dims(node: Node) -> list[Size]:
+    return [size for size in shape(node) if size != 1]
+
+
+def _is_index(node: Node) -> bool:
+    dtype = info(node).dtype
+    return dtype is not None and not dtype.is_floating_point
 
 
 def _is_loss(node: Node) -> bool:
