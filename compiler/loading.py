@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 from dscc.compiler.commits import Commits
+from dscc.runtime.errors import DsccError
 
 
 class Loading:
@@ -30,6 +31,7 @@ class Loading:
 
         with (
             patch.object(PreTrainedModel, "from_pretrained", classmethod(without_kernels)),
+            _no_hub_kernels(),
             self.commits.pinning(),
             dequantising(),
         ):
@@ -45,3 +47,21 @@ class Loading:
 
         with self.pinned(), checking_coverage(announce=announce):
             yield
+
+
+@contextmanager
+def _no_hub_kernels() -> Iterator[None]:
+    """A config can name one for attention, and some models fetch one when they are imported or built."""
+    from transformers.integrations import hub_kernels
+
+    def refuse(repo_id: str, *_: Any, **__: Any) -> NoReturn:
+        raise DsccError(
+            f"the model asks for the kernel {repo_id}, and dscc runs no code from the hub",
+            'set its attn_implementation to "sdpa" or "eager"',
+        )
+
+    if "kernels" not in sys.modules:  # transformers has imported it, if it is installed.
+        yield
+        return
+    with patch("kernels.get_kernel", refuse), patch.object(hub_kernels, "get_kernel_hub", refuse, create=True):
+        yield

@@ -38,7 +38,7 @@ class Pretrained:
             self.repo = loading.commits.at(repo)
             fields, _ = transformers.PreTrainedConfig.get_config_dict(repo.name, revision=self.repo.revision)
         self.definition = json.dumps(fields, sort_keys=True).encode()
-        with blamed(f"build {repo}", "correct its config, or the --arg values"):
+        with blamed(f"build {repo}", "correct its config, or the --arg values"), loading.pinned():
             self._config = overrides.configure(stored)
             overrides.check_all_used(repo.name)
             self._class = self._named_class(stored) or self._shown_class()
@@ -52,7 +52,7 @@ class Pretrained:
             with seeded(seed):  # For a head that the checkpoint lacks.
                 return self._load(announce=True)
         note_once(f"{self.repo} holds no weights, so the model starts fresh")
-        with blamed(f"build {self.repo}", "correct its config, or the --arg values"):
+        with blamed(f"build {self.repo}", "correct its config, or the --arg values"), self._loading.pinned():
             return with_weights(self._initialize, seed)
 
     def _has_weights(self) -> bool:
@@ -143,7 +143,7 @@ class Pretrained:
         if on_meta(cls, self._config) is None:
             return False
         load = partial(self._from_pretrained, cls, ignore_mismatched_sizes=True, output_loading_info=True)
-        with self._loading.pinned(), quietly():
+        with quietly():
             _, report = without_weights(load)
         return not any(report[f"{kind}_keys"] for kind in ("missing", "unexpected", "mismatched"))
 

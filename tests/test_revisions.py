@@ -118,6 +118,14 @@ def test_a_models_own_call_fetches_no_kernels(monkeypatch):
     assert asked and not any(asked)
 
 
+def test_nor_does_a_config_that_names_one(repo):
+    pytest.importorskip("kernels")
+    config = repo / "snapshots" / OLD / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "kernels-community/some"}))
+    with pytest.raises(DsccError, match="kernels-community/some, and dscc runs no code from the hub"):
+        open_model(NAME)
+
+
 def start_from_own_commit(program):
     recipe = program.manifest.recipe
     origin = replace(recipe.origin, commits={NAME: (OLD, NEW)[rank_and_world()[0]]})
