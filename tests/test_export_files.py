@@ -207,6 +207,23 @@ def test_a_tokenizer_that_was_missing_is_fetched_later_or_refused(tmp_path, base
     assert_refused(tmp_path / "without", tmp_path / "first", "could not get its tokenizer")
 
 
+def resume_without_the_tokenizer(base, folder):
+    program = dscc.compile(transformers.LlamaForCausalLM.from_pretrained(base), plan="tp1", example=tokens(2))
+    one_step(program, folder)
+    shutil.rmtree(base)
+    engine = dscc.initialize(program, config=sgd_config())
+    engine.load_checkpoint(folder / "run")
+    engine.export(folder / "resumed")
+
+
+def test_a_resumed_run_keeps_its_checkpoints_tokenizer(tmp_path, base):
+    tokenizer().save_pretrained(base)
+    on_a_rank(resume_without_the_tokenizer, base, tmp_path)
+    assert "tokenizer.json" in contents(tmp_path / "out") and contents(tmp_path / "resumed") == contents(
+        tmp_path / "out"
+    )
+
+
 def test_every_file_that_a_tokenizer_writes_is_taken(tmp_path):
     """No pattern knows the name of this one's emoji file."""
     (tmp_path / "vocab.txt").write_text("a\nb\n<|endoftext|>\n<|startoftext|>\n")

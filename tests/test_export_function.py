@@ -283,3 +283,15 @@ def test_what_transformers_keeps_in_fp32_is_not_cast(tmp_path):
         != set()
     )
     assert json.loads(Path(tmp_path, "half", "config.json").read_text())["dtype"] == "float16"
+
+
+class WithAnExactHead(transformers.LlamaForCausalLM):
+    _keep_in_fp32_modules_strict = ("lm_head",)
+
+
+def test_nor_is_what_trained_in_fp32_beside_16_bits(tmp_path):
+    on_a_rank(compile_and_step, partial(llama, WithAnExactHead), tmp_path, dtype="bf16")
+    export.run(tmp_path / "run", tmp_path / "half", "bf16", False)
+    for folder in (tmp_path / "out", tmp_path / "half"):
+        assert [name for name, x in tensors_in(folder).items() if x.dtype is torch.float32] == ["lm_head.weight"]
+        assert json.loads((folder / "config.json").read_text())["dtype"] == "bfloat16"

@@ -12,16 +12,12 @@ import safetensors.torch
 import torch
 
 from dscc.runtime.checkpoint.privacy import public
-from dscc.runtime.checkpoint.provenance import CONFIG, GENERATION, Provenance
+from dscc.runtime.checkpoint.provenance import ADAPTER, CONFIG, GENERATION, PROGRAM, Provenance
 from dscc.runtime.checkpoint.stock import differences, skeleton, stock_class, without_quantization
 from dscc.runtime.credentials import without_credentials
 from dscc.runtime.patches import patches_in
 from dscc.runtime.program import Program
 from dscc.runtime.program_folder import BUFFERS, MANIFEST
-
-ADAPTER = "adapter_config.json"
-PROGRAM = "program"
-"""The subfolder with the program that trained, where no other code computes the same."""
 
 
 class Rebuild(StrEnum):

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from dscc.runtime.checkpoint.base import is_stored_in, weight_files
-from dscc.runtime.checkpoint.description import ADAPTER, Rebuild
+from dscc.runtime.checkpoint.description import Rebuild
 from dscc.runtime.checkpoint.index import read_index
 from dscc.runtime.checkpoint.instructions import BASE, ORIGINAL_CONFIG, instructions
 from dscc.runtime.checkpoint.output import Output
 from dscc.runtime.checkpoint.privacy import public, without_paths
-from dscc.runtime.checkpoint.provenance import CONFIG, GENERATION, is_python_file
+from dscc.runtime.checkpoint.provenance import ADAPTER, CONFIG, GENERATION, is_python_file
 from dscc.runtime.checkpoint.published import as_transformers_stores, configs_in, tie_as_trained, write_shards
 from dscc.runtime.checkpoint.shards import save_bytes, save_tensors
 from dscc.runtime.checkpoint.source import Source

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from dscc.runtime.checkpoint.description import PROGRAM, Rebuild
+from dscc.runtime.checkpoint.description import Rebuild
 from dscc.runtime.checkpoint.index import Index
 from dscc.runtime.checkpoint.privacy import without_paths
-from dscc.runtime.checkpoint.provenance import CONFIG, is_python_file
+from dscc.runtime.checkpoint.provenance import CONFIG, PROGRAM, is_python_file
 from dscc.runtime.credentials import without_credentials
 from dscc.runtime.program_folder import MANIFEST
 

@@ -60,8 +60,9 @@ class Keeper:
                 share.buffers[layout.name].data = share.buffers[layout.name].clone()
             loader.restore()
             self._state.set_progress(loader.index.step, loader.index.progress)
-        if self._provenance:
-            self._provenance.needs.update(loader.index.model.get("needs", ()))
+        with together(self._mesh, f"read {loader.path}"):
+            if self._provenance:
+                self._provenance.resume(loader.path, loader.index)
         return Position(loader.index.step, loader.index.seed, loader.index.progress, loader.state)
 
     def export(self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool) -> None:

@@ -26,7 +26,7 @@ class Loader:
         self._share, mesh = share, share.mesh
         self._layouts = {layout.name: layout for layout in share.manifest.parameters}
         with together(mesh, f"read {folder}"):
-            path = locate(folder)
+            self.path = path = locate(folder)
             self.index = read_index(path)
         self._reader = Reader(path, self.index)
         if len(steps := set(mesh.share(self.index.step))) > 1:

@@ -7,13 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dscc.runtime.checkpoint.index import MODEL, Index
 from dscc.runtime.checkpoint.tokenizer import local_folder, tokenizer_files
 from dscc.runtime.edits import is_edited, with_digests
 from dscc.runtime.errors import DsccError
 from dscc.runtime.hub import Repo
 from dscc.runtime.program import Program, example_like
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
+PROGRAM = "program"
+"""The subfolder with the program that trained, where no other code computes the same."""
 
 
 def is_python_file(model: str) -> bool:
@@ -62,11 +65,23 @@ class Provenance:
                     files |= {x: (folder / x).read_bytes() for x in (CONFIG, GENERATION) if (folder / x).is_file()}
                 self.base_files = files
 
+    def resume(self, checkpoint: Path, index: Index) -> None:
+        """A run goes on needing what it needed, and keeps its tokenizer if that is nowhere else to be had."""
+        self.needs.update(index.model.get("needs", ()))
+        if self.tokenizer_files or self._recipe.tokenizer == "bytes":
+            return
+        names = (name.removeprefix(f"{MODEL}/") for name in index.contents.files if name.startswith(f"{MODEL}/"))
+        kept = [name for name in names if name.partition("/")[0] not in (CONFIG, GENERATION, ADAPTER, PROGRAM)]
+        if kept and not index.model.get("lacks"):
+            self.tokenizer_files = {name: (checkpoint / MODEL / name).read_bytes() for name in kept}
+
     @property
     def lacking(self) -> Repo | None:
         """The repository whose tokenizer or processor could not be fetched."""
+        if self.tokenizer_files is not None:
+            return None
         if self.tokenizer:
-            return self.tokenizer if self.tokenizer_files is None else None
+            return self.tokenizer
         is_by_name = self._recipe.origin and not is_python_file(self._recipe.origin.model)
         return self.base if is_by_name and self._recipe.tokenizer is None and self.base_files is None else None
 

@@ -15,7 +15,7 @@ _CONFIG = "tokenizer_config.json"
 _PROCESSOR = ("*processor_config.json", "*processing_*.py", "feature_extraction_*.py")
 _TOKENIZER = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "bpe.codes", "added_tokens.json"),
-    *("tekken.json", "special_tokens_map.json", "tokenization_*.py", "chat_template.*"),
+    *("normalizer.json", "tekken.json", "special_tokens_map.json", "tokenization_*.py", "chat_template.*"),
 )
 _TEMPLATES = "additional_chat_templates/*.jinja"
 
