@@ -18,6 +18,7 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.patches import patches_in
 from tests.harness import VOCAB, noisy, run_ranks, sgd_config, share, tokens
 from tests.test_export import BATCHES, follow_instructions, from_pretrained, loss_of, tensors_in
+from tests.test_saved_programs import FIXTURES, moved
 
 BUILDER = """
 import torch, transformers
@@ -295,3 +296,17 @@ def test_nor_is_what_trained_in_fp32_beside_16_bits(tmp_path):
     for folder in (tmp_path / "out", tmp_path / "half"):
         assert [name for name, x in tensors_in(folder).items() if x.dtype is torch.float32] == ["lm_head.weight"]
         assert json.loads((folder / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def export_released(run):
+    program = dscc.load(run / "program").on(dscc.Plan.parse("tp1"))
+    dscc.initialize(program, config=sgd_config()).export(run / "out")
+
+
+@pytest.mark.parametrize("activation", ["F.silu", "torch.cos"])
+def test_a_released_program_is_stock_unless_it_is_edited(tmp_path, activation):
+    run = moved(FIXTURES / "version-1" / "programs" / "flex", tmp_path / "run")
+    source = run / "program" / "model.py"
+    source.write_text(source.read_text().replace("F.silu", activation))
+    on_a_rank(export_released, run)
+    assert (run / "out" / "config.json").exists() == (activation == "F.silu")
