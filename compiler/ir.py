@@ -177,6 +177,8 @@ class Trace:
     """Whether the model turned the number of rows into a plain number, which no pass can then follow."""
     pools: bool = False
     """Whether a term of the loss is taken over each micro-batch, not over the step."""
+    scales: frozenset[str] = frozenset()
+    """The single numbers of the batch by which the loss scales a sum over the step."""
     estimates: dict[sympy.Symbol, Size] = field(default_factory=dict)
     """What to expect of sizes that depend on values."""
     notes: list[str] = field(default_factory=list)

@@ -82,16 +82,20 @@ class _Terms:
         if node.target in SCALINGS and not node.kwargs:
             varying = [x for x in operands(node) if not self._is_global(x)]
             if len(varying) == 1 and (node.target is aten.mul.Tensor or varying[0] is node.args[0]):
-                divided |= any(x.target is total for x in ancestors(set(operands(node)) - set(varying)))
+                factors = ancestors(set(operands(node)) - set(varying))
+                divided |= any(x.target is total for x in factors)
                 doubt = _OTHER_SIZE if symbols(node.args[1]) else doubt
                 terms = [self.additive(x, divided, doubt) if x in varying else x for x in operands(node)]
+                if not divided and not any(x.target is total for x in ancestors(terms)):
+                    self._trace.scales |= {str(x.target) for x in factors if x.op == "placeholder"}
                 return self._copy(node, terms)
         return self._inexact(node)
 
     def _same_in_every_micro_batch(self, node: Node) -> bool:
         if node.target is total or node not in self._flow.from_batch:
             return True
-        return not shape(node) and node.op != "placeholder" and all(map(self._is_global, node.all_input_nodes))
+        # An entry of the batch that is one number, as `num_items_in_batch` is, speaks of the whole step.
+        return math.prod(shape(node)) == 1 and all(map(self._is_global, node.all_input_nodes))
 
     def _summed(self, node: Node) -> Node | None:
         names = [name for name, _ in positional(node.target)] if hasattr(node.target, "_schema") else []

@@ -61,10 +61,10 @@ def with_digests(program: "Program", again: "Program") -> "Program":
         digest = {key: x.digest for key, x in own.items() if x.is_import}
         for key in emitted.keys() & own.keys():
             digest[key] = (own if UNLIKE_FORMAT_1.search(emitted[key].text) else emitted)[key].digest
-        found[code.file] = digest
+        found[code.file] = replace(code, digest=digest, order=model.order)
 
     def known(codes: tuple[Code, ...]) -> tuple[Code, ...]:
-        return tuple(replace(code, digest=code.digest or found.get(code.file)) for code in codes)
+        return tuple(code if code.digest else found.get(code.file, code) for code in codes)
 
     manifest = replace(manifest, training=known(manifest.training), evaluation=known(manifest.evaluation))
     return replace(program, manifest=manifest)

@@ -61,6 +61,10 @@ class Code:
     """How many experts each routed layer has, by the path of its module."""
     digest: dict[str, str] | None
     """Of each definition in the source as it was emitted, by which an edit is noticed. None if that is not known."""
+    order: str | None = None
+    """A digest of the order in which it reads the parameters."""
+    scales: tuple[str, ...] = ()
+    """The entries of the batch, such as `num_items_in_batch`, that scale a sum over the whole step."""
 
 
 @dataclass(frozen=True)

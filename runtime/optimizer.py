@@ -86,7 +86,7 @@ def build_optimizer(
     optimizer = factory(named or [("spare", spare())])
     if not isinstance(optimizer, optim.Optimizer):
         raise DsccError(f"optimizer(named) must return a torch optimizer, not a {type(optimizer).__name__}")
-    if refusal := _refusal(optimizer, shards, stages):
+    if refusal := refusal_of(optimizer, shards, stages):
         plan = "tp1 and zero0" if shards else "pp1"
         raise DsccError(refusal, f"use an element-wise optimizer such as AdamW, or a plan with {plan}")
     given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
@@ -107,11 +107,11 @@ def limits_of(
     with suppress(Exception):  # Whatever else is wrong with it, training will say.
         small = [(name, nn.Parameter(torch.zeros((2,) * x.ndim))) for name, x in named if factory and x.requires_grad]
         if factory and isinstance(optimizer := factory(small), optim.Optimizer):
-            return cache(partial(_refusal, optimizer))
+            return cache(partial(refusal_of, optimizer))
     return lambda shards, stages: None
 
 
-def _refusal(optimizer: optim.Optimizer, shards: bool, stages: bool) -> str | None:
+def refusal_of(optimizer: optim.Optimizer, shards: bool, stages: bool) -> str | None:
     if not (shards or stages) or _updates_parts_alike(optimizer, flat=shards):
         return None
     what = "element" if shards else "parameter"

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dscc.runtime.batch_checks import checksum, deviation, order_of, unequal_batches, unequal_orders
 from dscc.runtime.errors import DsccError
+from dscc.runtime.group import Group
+from dscc.runtime.manifest import Code
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.outputs import BALANCING, LOSS, receiving
 from dscc.runtime.program import Program, tensors_of
@@ -22,8 +25,10 @@ _IMPLIED = {"use_cache": False, "return_dict": True}
 class Calls:
     """The code for such calls is compiled when it is first needed, for the layouts of `program`."""
 
-    def __init__(self, program: Program, module: RankModule, mesh: Mesh) -> None:
-        self._program, self._module, self._mesh = program, module, mesh
+    def __init__(self, program: Program, module: RankModule, mesh: Mesh, in_step: Group) -> None:
+        """The ranks of `in_step` exchange tensors during a call, so their code must use the modules in one order."""
+        self._program, self._module, self._mesh, self._in_step = program, module, mesh, in_step
+        self.last_code = program.manifest.training[0]
         self._compiled = defaultdict[Hashable, list[Program]](list)
         self.keep_logits = False
         self.balancing_loss: Tensor | None = None
@@ -32,7 +37,11 @@ class Calls:
     def run(self, forward: Callable[[], Tensor], args: Sequence[Any], kwargs: Mapping[str, Any], training: bool) -> Any:
         """`forward()` calls the rank's module. As in the model itself, a mean is over this one batch."""
         batch = {key: x.to(self._mesh.device, non_blocking=True) for key, x in self._batch(args, kwargs).items()}
+        if (tp := self._mesh.tp).size > 1 and not self._all_have(checksum([batch], 0, self._mesh.device), tp):
+            raise unequal_batches()
         variant = self._variant(batch, training)
+        self.last_code = variant.code
+        self.require_one_order([variant.code], self._in_step)
         with torch.no_grad():
             counts = variant.prelude(batch)
         totals = torch.zeros(
@@ -46,6 +55,15 @@ class Calls:
             loss = forward()
         self.balancing_loss = outputs.tensors.get(BALANCING)
         return outputs.rebuild(outputs.tensors | {LOSS: loss})
+
+    def require_one_order(self, codes: Sequence[Code], group: Group) -> None:
+        if group.size > 1 and not self._all_have(order_of(codes, codes[0]), group):
+            raise unequal_orders()
+
+    def _all_have(self, value: Tensor | int, group: Group) -> bool:
+        term = torch.zeros((), dtype=torch.int64, device=self._mesh.device)
+        term += deviation(value, is_first=group.rank == 0, ranks=group.size)
+        return not group.summed(term)().item()
 
     @cached_property
     def _positions(self) -> list[str]:

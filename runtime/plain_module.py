@@ -17,6 +17,7 @@ from dscc.runtime.hosts import hosts, rank_and_world
 from dscc.runtime.init import Init
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.plain_calls import Calls
+from dscc.runtime.plain_guards import ASKED_BY_DDP, refusal_of_ddp, require_no_ddp, require_untouched, watch_optimizers
 from dscc.runtime.program import Program, Weights
 from dscc.runtime.rank_module import RankModule
 from dscc.runtime.replicas import equalize
@@ -47,6 +48,13 @@ class PlainModule(nn.Module):
         for name, parameter in module.held.items():
             for alias in module.layouts[name].names:
                 _register(self, alias, parameter)
+        shards = (parameter for name, parameter in module.held.items() if module.layouts[name].deal)
+        watch_optimizers(module, shards)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == ASKED_BY_DDP and self._rank.is_split:
+            raise refusal_of_ddp(self._rank.mesh.plan)
+        return super().__getattr__(name)
 
     @property
     def rank(self) -> int:
@@ -71,6 +79,9 @@ class PlainModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rank = self._rank
+        require_untouched(self, rank.module.held, rank.module.layouts)
+        if rank.is_split:
+            require_no_ddp(rank.mesh.plan)
         rank.turn += 1
         with seeded(self.device, rank.seed, rank.turn, self.dp_rank, 0):
             return rank.calls.run(rank.module, args, kwargs, self.training)
@@ -100,8 +111,8 @@ class PlainModule(nn.Module):
 class _Rank:
     def __init__(self, program: Program, module: RankModule, mesh: Mesh, seed: int) -> None:
         self.program, self.module, self.mesh, self.seed, self.turn = program, module, mesh, seed, 0
-        self.calls, self.gradients = Calls(program, module, mesh), Gradients(module.held, module.layouts, mesh)
-        self._last_backward = -1
+        self.calls, self.gradients = Calls(program, module, mesh, mesh.ep), Gradients(module.held, module.layouts, mesh)
+        self.is_split, self._last_backward = mesh.plan.tp * mesh.plan.ep > 1, -1
         for name, parameter in module.held.items():
             if parameter.requires_grad and mesh.plan.world > 1:
                 parameter.register_post_accumulate_grad_hook(self._reduce_afterwards)

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -102,7 +103,7 @@ class Program:
         try:
             program = self._with_digests()._joined(self.model.compile_again(self.manifest, batch, self.manifest.dtype))
             program.names((program.manifest.training if training else program.manifest.evaluation)[-1])
-            return program
+            return self._noting(program)
         except DsccError as error:
             sizes = ", ".join(f"{key} {dtype_name(x.dtype)}{list(x.shape)}" for key, x in batch.items())
             raise DsccError(f"the program cannot take a batch of {sizes}", str(error)) from error
@@ -118,7 +119,7 @@ class Program:
         for before, after in zip(self.manifest.parameters, program.manifest.parameters, strict=True):
             if after.trainable and before.spread != after.spread:
                 raise DsccError(f"called so, the model would place {before.name} differently", "use train_batch")
-        return program
+        return self._noting(program)
 
     def module(self, *, weights: Weights | None = None, seed: int = 0, init: str = "serial") -> "PlainModule":
         """This rank's module for a plain PyTorch loop. Call it on every rank; the plan's ZeRO stage plays no part.
@@ -143,7 +144,7 @@ class Program:
             program = with_edits(self._with_digests(), program)
         except DsccError as error:
             raise DsccError(f"the program was compiled for {manifest.dtype}, not {dtype}", str(error)) from error
-        return program
+        return self._noting(program)
 
     def for_device(self, device: torch.device | str | None = None) -> "Program":
         """This program if its code is the model on `device`, by default this process's; or else one whose code is."""
@@ -152,6 +153,12 @@ class Program:
     def as_traced(self) -> "Program":
         """The same code for every device: the caller's word that the model does not depend on which."""
         return replace(self, manifest=replace(self.manifest, device=DeviceUse()))
+
+    def _noting(self, again: "Program") -> "Program":
+        """Only the ranks that meet a new kind of batch compile for it, so each says what is new."""
+        for note in (note for note in again.notes if note not in self.notes):
+            logging.getLogger("dscc").warning("dscc: %s", note)
+        return again
 
     def _with_digests(self) -> "Program":
         manifest = self.manifest
@@ -236,7 +243,9 @@ def _require_same_layouts(old: Manifest, new: Manifest) -> None:
             raise DsccError(
                 f"it would place or train {before.name} differently", "compile with such a batch as the example"
             )
-    if (old.training[0].totals, old.evaluation[0].totals) != (new.training[0].totals, new.evaluation[0].totals):
+    # A loss that is given its divisor needs no totals.
+    codes = (old.training[0], new.training[0]), (old.evaluation[0], new.evaluation[0])
+    if any(after.totals != before.totals and (after.totals or not after.scales) for before, after in codes):
         raise DsccError("its loss would have other terms", "compile with such a batch as the example")
 
 

@@ -28,6 +28,7 @@ Batch = Mapping[str, Tensor]
 class Variant:
     """One source file, bound to this rank's tensors."""
 
+    code: Code
     prelude: Block
     stage: Block
 
@@ -163,7 +164,7 @@ class RankModule(nn.Module):
                 for root in (stage, prelude):
                     for alias in layout.names_in_code:
                         _attach(root, alias, self.buffer_values[layout.name])
-        return Variant(prelude, stage)
+        return Variant(code, prelude, stage)
 
 
 def _runs(layouts: Mapping[str, Layout], neighbours: Sequence[Sequence[str]]) -> Iterator[list[Layout]]:

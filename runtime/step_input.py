@@ -1,6 +1,6 @@
 """Draws a step's micro-batches, and has all ranks agree that they are good and on what they add up to."""
 
-import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dscc.runtime.batch_checks import checksum, deviation, order_of, unequal_batches, unequal_orders
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.group import Group
 from dscc.runtime.manifest import Code
 from dscc.runtime.mesh import Mesh
-from dscc.runtime.parts import raw_bytes
 from dscc.runtime.program import example_like, tensors_of
 from dscc.runtime.rank_module import Batch, RankModule, Variant
 
@@ -29,9 +29,12 @@ class StepInput:
 
 
 def draw(
-    batches: Iterable[Mapping[str, Any]], count: int | None, module: RankModule, code: Code, mesh: Mesh
+    batches: Iterable[Mapping[str, Any]], count: int | None, module: RankModule, code: Code, mesh: Mesh, in_step: Group
 ) -> StepInput:
-    """`count` micro-batches for training, or with None all of them for evaluation. Every rank raises a failure."""
+    """`count` micro-batches for training, or with None all of them for evaluation. Every rank raises a failure.
+
+    The ranks of `in_step` must use the model's modules in one order.
+    """
     work, failure = list[tuple[Variant, Batch]](), None
     counts = torch.zeros(code.totals, dtype=torch.float64, device=mesh.device)
     try:
@@ -43,41 +46,60 @@ def draw(
                     counts[index] += value
     except Exception as error:  # The other ranks must hear of it, or they would wait for this one.
         failure = error
-    tally = mesh.sum(torch.cat([counts.new_tensor([failure is not None, len(work)]), counts]))
-    failures, drawn, *sums = tally.tolist()
+    copies = mesh.plan.tp * mesh.plan.pp  # So many ranks count each batch.
+    codes = [variant.code for variant, _ in work]
+    on_host = [
+        failure is not None,
+        len(work),
+        deviation(order_of(codes, code, mesh.dp.rank // in_step.size), is_first=in_step.rank == 0, ranks=in_step.size),
+        sum(own.totals < code.totals for own in codes),
+    ]
+    tally = torch.cat([counts.new_tensor(on_host), _measures(work, mesh, copies), counts])
+    failures, drawn, orders, shorter, unequal, scales, squares, *sums = mesh.sum(tally).tolist()
     if failures:
         raise _shared(failure, mesh)
     if not drawn:
         raise DsccError("eval_batch was given no batch")
-    if not all(sums[index] for index in code.divisors):
+    if unequal:
+        raise unequal_batches()
+    if orders:
+        raise unequal_orders()
+    if shorter not in (0, drawn) or not math.isclose(drawn * squares, scales**2, rel_tol=1e-12):
+        names = sorted({key for own in codes for key in own.scales}) or ["an entry"]
+        raise DsccError(
+            f"{', '.join(names)} scales a sum over the batch, and is not the same in all micro-batches of the step",
+            "give each, on every rank, the value for the whole step",
+        )
+    if not shorter and not all(sums[index] for index in code.divisors):
         raise DsccError(
             "the loss is a mean over nothing: every label is ignored, or the mask is all zero", "skip this batch"
         )
-    copies = mesh.plan.tp * mesh.plan.pp  # So many ranks have counted each batch.
     sharers = mesh.dp if module.store.partitions else mesh.ep
     fillers = 0 if count or sharers.size == 1 else _most(len(work), sharers, mesh.device) - len(work)
     if fillers:
         filler = work[-1][1] if work else {key: x.to(mesh.device) for key, x in example_like(code).items()}
         work += [(module.variant(filler, training=False), filler)] * fillers
-    return StepInput(work, (tally[2:] / copies).to(torch.promote_types(module.dtype, torch.float32)), fillers)
+    totals = tally[len(tally) - code.totals :] / copies
+    return StepInput(work, totals.to(torch.promote_types(module.dtype, torch.float32)), fillers)
+
+
+def _measures(work: list[tuple[Variant, Batch]], mesh: Mesh, copies: int) -> Tensor:
+    """This rank's term for whether its copies have its batches; the sum of the loss's scales; that of their squares."""
+    measures = torch.zeros(3, dtype=torch.float64, device=mesh.device)
+    if copies > 1:
+        digest = checksum((batch for _, batch in work), mesh.dp.rank, mesh.device)
+        measures[0] = deviation(digest, is_first=mesh.tp.rank == mesh.stage == 0, ranks=copies)
+    for variant, batch in (item for item in work if item[0].code.scales):
+        scale = sum(number * batch[key].double().sum() for number, key in enumerate(variant.code.scales, 1))
+        measures[1] += scale
+        measures[2] += scale * scale
+    return measures
 
 
 def _most(count: int, group: Group, device: torch.device) -> int:
     most = torch.tensor(count, device=device)
     dist.all_reduce(most, dist.ReduceOp.MAX, group=group.processes)
     return int(most)
-
-
-def require_equal_batches(step: StepInput, mesh: Mesh) -> None:
-    digest = hashlib.sha256()
-    for key, value in (item for _, batch in step.work for item in sorted(batch.items())):
-        digest.update(f"{key}{value.shape}".encode())
-        digest.update(raw_bytes(value))
-    if len(set(mesh.share((mesh.dp.rank, digest.digest())))) > mesh.dp.size:
-        raise DsccError(
-            "ranks with the same dp_rank were given different batches",
-            "seed and shard the data by engine.dp_rank and engine.dp_size, not by the rank",
-        )
 
 
 def _exactly(count: int, batches: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

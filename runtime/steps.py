@@ -11,12 +11,13 @@ from dscc.runtime.accumulation import accumulating
 from dscc.runtime.chance import seeded
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.gradients import Gradients
+from dscc.runtime.manifest import Code
 from dscc.runtime.plain_calls import Calls
 from dscc.runtime.program import Program
 from dscc.runtime.rank_module import RankModule
 from dscc.runtime.rewrites import Rewrite
 from dscc.runtime.routing import Routing
-from dscc.runtime.step_input import draw, require_equal_batches
+from dscc.runtime.step_input import draw
 
 if TYPE_CHECKING:
     from dscc.runtime.adapter.engine import Adapter
@@ -37,7 +38,14 @@ class Steps:
         self.routing: Routing | None = None
         self.training = True
         """The mode of `call`."""
-        self._calls, self._broken, self._batches_checked = Calls(program, module, self._mesh), False, False
+        engine, mesh = adapter.engine, self._mesh
+        self._in_forward = mesh.dp if module.store.partitions else mesh.ep
+        """The ranks with which this one exchanges weights or tokens as it meets each module."""
+        reduces_early = engine.zero_optimization_partition_gradients() or engine.zero_overlap_comm()
+        self._in_backward = mesh.dp if reduces_early else self._in_forward
+        self._calls, self._broken = Calls(program, module, mesh, self._in_forward), False
+        self._called: list[Code] = []
+        """The code of each call since the last `backward`."""
         # What the DeepSpeed loop has done since the last optimizer step.
         self._calls_made = self._backwards = self._stepped = 0
         self._loss, self._tallied = torch.zeros_like(module.loss), torch.zeros_like(module.tally.values)
@@ -85,6 +93,7 @@ class Steps:
         output = self._calls.run(forward, args, kwargs, self.training)
         self._calls_made += self.training
         if learning:
+            self._called.append(self._calls.last_code)
             if (term := self._calls.balancing_loss) is not None:
                 self._balancing.append(term)
                 self._module.tally.values[0] = term.detach()
@@ -102,6 +111,9 @@ class Steps:
             raise DsccError("backward takes a loss: one number, computed with gradients from what engine(...) returned")
         if self._backwards > self._stepped:
             raise DsccError("backward was called twice in a row", "add the losses up, or call step() after each")
+        called, self._called = self._called or [self._calls.last_code], []
+        if self._in_backward is not self._in_forward:
+            self._calls.require_one_order(called, self._in_backward)
         with self.changing():
             self._adapter.backward(sum(self._balancing, loss))
         self._balancing.clear()
@@ -125,10 +137,7 @@ class Steps:
         """Queue `count` micro-batches for training, or all for evaluation, and return how many there are."""
         manifest = self._program.manifest
         code = (manifest.evaluation if count is None else manifest.training)[0]
-        step = draw(batches, count, self._module, code, self._mesh)
-        if count and not self._batches_checked:
-            require_equal_batches(step, self._mesh)
-            self._batches_checked = True
+        step = draw(batches, count, self._module, code, self._mesh, self._in_backward if count else self._in_forward)
         # DeepSpeed averages over micro-batches and dp ranks, where the program's losses are terms of a sum.
         self._module.load(step.work, step.totals, self._micro_batches * self._mesh.dp.size, step.fillers)
         return len(step.work)

@@ -1,5 +1,6 @@
 """Compiles a model's two graphs, and describes the result in a manifest."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -141,7 +142,16 @@ def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
         pools,
         lowered.experts,
         digest_of(lowered.emitted.source),
+        _order(lowered),
+        tuple(sorted(lowered.trace.scales)),
     )
+
+
+def _order(lowered: Lowered) -> str:
+    stored = lowered.trace.stored
+    inputs = (x for stage in lowered.stages for node in stage.nodes for x in node.all_input_nodes)
+    names = [str(x.target) for x in inputs if x.op == "get_attr" and stored[str(x.target)].parameter]
+    return hashlib.sha256(repr(names).encode()).hexdigest()[:12]
 
 
 def _layouts(stored: dict[str, Stored], training: Lowered, evaluation: Lowered) -> dict[str, Layout]:
