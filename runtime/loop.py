@@ -52,8 +52,9 @@ class Loop:
     data: Batches
     steps: int
     length: int | None
-    flops: float
-    """Of a step, for each device."""
+    """The tokens in the longest row."""
+    flops: Mapping[int | None, float]
+    """Of a step, for each device, by the length of its rows."""
     evaluation: Evaluation | None
     saving: Saving | None
 
@@ -62,13 +63,14 @@ class Loop:
         """Train up to step `steps`. Returns the number of the signal that ended it sooner, or 0."""
         rows, micro = (engine.config.values[key] for key in ("train_batch_size", "train_micro_batch_size_per_gpu"))
         where = {"dp_rank": engine.dp_rank, "dp_size": engine.dp_size, "rows": micro}
-        position, meter, stop = self._start(engine), report.Meter(rows, self.length, self.flops), 0
+        position, meter, stop = self._start(engine), report.Meter(rows, self.flops), 0
         saving = self.saving if self.saving and self.saving.has_checkpoints else None
         saved_step, saved_at = engine.global_step, time.monotonic()
         with ExitStack() as stack:
             signals = stack.enter_context(_deferred_signals()) if saving else []
             reporters = self._reporters(engine, stack) if engine.rank == 0 else []
             while engine.global_step < self.steps and not stop:
+                length = self.data.length(position, rows) or self.length
                 started, lr = time.perf_counter(), engine.lr
                 try:
                     loss = _step(engine, self.data.share(position, rows, **where))
@@ -84,7 +86,9 @@ class Loop:
                 stop, late, memory = _largest(
                     engine, max(signals, default=0), is_late, report.peak_memory(engine.device)
                 )
-                metrics = meter.measure(engine, loss=loss, lr=lr, seconds=seconds, memory=memory, eval_loss=eval_loss)
+                metrics = meter.measure(
+                    engine, length, loss=loss, lr=lr, seconds=seconds, memory=memory, eval_loss=eval_loss
+                )
                 for tell in reporters:
                     tell(metrics)
                 if saving and (stop or late or self._is_due(engine, saving.steps)):

@@ -4,7 +4,7 @@ import math
 import resource
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -25,14 +25,21 @@ _TIMED_STEPS = 1000
 @dataclass
 class Meter:
     rows: int
-    length: int | None
-    flops: float
-    """Of a step, for each device."""
+    flops: Mapping[int | None, float]
+    """Of a step, for each device, by the length of its rows."""
     _seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED_STEPS))
     _warm: bool = False
 
     def measure(
-        self, engine: Engine, *, loss: float, lr: float, seconds: float, memory: int, eval_loss: float | None
+        self,
+        engine: Engine,
+        length: int | None,
+        *,
+        loss: float,
+        lr: float,
+        seconds: float,
+        memory: int,
+        eval_loss: float | None,
     ) -> Metrics:
         # A process's first step also pays for allocations and kernels, so it counts only until there is another.
         if self._warm:
@@ -44,8 +51,8 @@ class Meter:
             "grad_norm": engine.grad_norm,
             "lr": lr,
             "samples_per_second": self.rows / seconds,
-            "tokens_per_second": self.length and self.rows * self.length / seconds,
-            "tflops_per_device": self.flops / seconds / 1e12,
+            "tokens_per_second": length and self.rows * length / seconds,
+            "tflops_per_device": self.flops[length] / seconds / 1e12,
             "peak_memory_bytes": memory,
             "step_seconds": seconds,
             "step_seconds_mean": float(times.mean()),

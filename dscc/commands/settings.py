@@ -146,8 +146,9 @@ class Saved:
         """`given`, with the run's value for each option left out, and notes on those that differ."""
         old, notes = dict(self.settings), []
         if given.length not in (None, old["length"]):
+            rows = f"has rows of {old['length']} tokens" if old["length"] else "began without one"
             raise DsccError(
-                f"--seq-len is {given.length}, and the run in {given.out} has rows of {old['length']} tokens",
+                f"--seq-len is {given.length}, and the run in {given.out} {rows}",
                 "leave it out; for other rows, export the run and start a new one from that",
             )
         if given.seed not in (None, old["seed"]):

@@ -15,6 +15,7 @@ from dscc.runtime.rewrites import Recompute, Rewrite
 from dscc.schedules.devices import LOCAL, Device, Link, parse_bytes, profiles, read_device
 
 if TYPE_CHECKING:
+    from dscc.runtime.token_format import TokenFormat
     from dscc.schedules.planner import Planner
     from dscc.schedules.schedule import Schedule
 
@@ -34,8 +35,9 @@ class Target:
     zero: int | None = None
     here: bool = False
     """Whether the plan is to run on this machine."""
-    own_data: bool = True
-    """Whether it is to train on the `dataset()` of the model's file, if there is one."""
+    data: str | None = None
+    """What it is to train on, in place of any `dataset()` of the model's file."""
+    tokenizer: str | None = None
 
     def __post_init__(self) -> None:
         if self.memory is not None:
@@ -64,22 +66,23 @@ class Target:
         raise DsccError("a plan is chosen for a number of devices, and this machine has no GPU", "add --devices N")
 
     def planner(self, schedule: "Schedule", *, derive: bool, recompute: Recompute | None) -> "Planner":
-        from dscc.commands.feed import own_length
-        from dscc.compiler.example import token_format
+        from dscc.commands.feed import longest_example, own_length
         from dscc.runtime.data_rows import row_width
         from dscc.runtime.program import dtype_name
+        from dscc.schedules.package import tokens_of
         from dscc.schedules.planner import Fixed, Planner
         from dscc.schedules.prediction import Job
 
         traced, devices, length = schedule.traced, self.count(), self.length
         if (dtype := dtype_name(traced.dtype)) == "float64":
             raise DsccError("the model is in float64, and DeepSpeed does not train in it", "add --dtype fp32")
-        if tokens := token_format(traced.source.module, traced.example):
-            if not length and self.own_data and traced.source.dataset:
+        if tokens := tokens_of(traced):
+            if not length and not self.data and traced.source.dataset:
                 length = own_length(traced.source.dataset, traced.example, tokens)
+            length = length or longest_example(traced.source, tokens, self.data, self.tokenizer)
             length = length or min(LENGTH, tokens.max_length or LENGTH)
             row_width(tokens, length)
-            schedule = _for_length(schedule, tokens.ids, length)
+            schedule = _for_length(schedule, tokens, length)
         elif length:
             raise DsccError(f"--seq-len is for models that take tokens, and {traced.training.name} takes more")
         batch = self.batch or math.lcm(ROWS, devices * (self.micro_batch or 1))
@@ -97,18 +100,20 @@ class Target:
         return device if self.memory is None else replace(device, memory=parse_bytes(self.memory))
 
 
-def _for_length(schedule: "Schedule", ids: str, length: int) -> "Schedule":
+def _for_length(schedule: "Schedule", tokens: "TokenFormat", length: int) -> "Schedule":
     """The model may take another branch at this length than on its example, as one with a sliding window does."""
     from dscc.compiler.ir import shape
     from dscc.models import retraced
+    from dscc.runtime.data import Batches
+    from dscc.runtime.data_rows import Synthetic, row_width
 
     trace, example = schedule.traced.training, schedule.traced.example
-    size = next(shape(node)[1] for node in trace.graph.find_nodes(op="placeholder") if node.target == ids)
+    size = next(shape(node)[1] for node in trace.graph.find_nodes(op="placeholder") if node.target == tokens.ids)
     tests = (guard.subs({**trace.hints, size: length}) for guard in trace.guards)
     if size == length or (size in trace.hints and all(test for test in tests if not test.free_symbols)):
         return schedule
-    more = length - example[ids].size(1)
-    return retraced(schedule, {key: x.new_ones(len(x), x.size(1) + more) for key, x in example.items()})
+    rows = Batches(Synthetic("random", tokens, row_width(tokens, length)), 0)
+    return retraced(schedule, rows.take(0, len(example[tokens.ids])))
 
 
 def _profile_here(devices: int, dtype: str) -> Device:

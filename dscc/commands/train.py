@@ -92,7 +92,9 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
     data, evaluation = _data(program, settings, saved, notes)
     program, loop = _planned(program, settings, resolved, data, evaluation)
     if folder:
-        kept = replace(settings, length=data.limit, batch=resolved.values[TOTAL], seed=data.batches.seed).remembered()
+        # A default that was stored as if it were given would cut the examples of --eval-data after a resume.
+        length = settings.length if settings.eval_data else data.limit
+        kept = replace(settings, length=length, batch=resolved.values[TOTAL], seed=data.batches.seed).remembered()
         rows = data.batches.rows.identity, data.batches.held_out
         state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
         state = replace(state, model=_model_options(program))
@@ -227,7 +229,7 @@ def _data(program: Program, settings: Settings, saved: Saved | None, notes: list
     batches, most, held = data.batches, settings.eval_rows or EVAL_ROWS, None
     notes += data.notes
     if settings.eval_data:
-        other = open_data(program, settings.eval_data, data.limit, 0, usual_length=LENGTH)
+        other = open_data(program, settings.eval_data, settings.length, 0, usual_length=data.limit or LENGTH)
         held = replace(other.batches, held_out=min(most, other.batches.rows.count))
         batches = replace(batches, held_out=saved.held_out if saved else 0)
         notes += other.notes
@@ -249,12 +251,14 @@ def _planned(
 ) -> tuple[Program, Loop]:
     """The program with code for every batch of the run, so that what it cannot take is refused before launch."""
     rows, micro = resolved.values[TOTAL], resolved.values[MICRO]
-    sample = data.batches.take(0, micro)
-    program = program.covering(sample)
+    samples = data.batches.samples(micro)
+    for sample in samples.values():
+        program = program.covering(sample)
     if held:
         for size in sorted({min(micro, held.held_out), held.held_out % micro} - {0}):
             program = program.covering(next(held.held_out_share(dp_rank=0, dp_size=1, rows=size)), training=False)
-    flops = program.flops(sample) * rows / micro / fitted_plan(program).world
+    share = rows / micro / fitted_plan(program).world
+    flops = {length or data.length: program.flops(sample) * share for length, sample in samples.items()}
     evaluation = Evaluation(held, settings.eval_every) if held else None
     return program, Loop(data.batches, settings.last_step, data.length, flops, evaluation, None)
 
@@ -270,7 +274,8 @@ def _announce(
         notes = [*notes, f"the run goes on with {rows} rows a step, where it had {saved.settings['batch']}"]
     for note in (*program.manifest.notes, *resolved.notes, *notes, *faster_settings(program, plan, resolved)):
         say(f"note: {note}")
-    sizes = f"{rows} rows" + (f" of {data.length} tokens" if data.length else "")
+    up_to = "up to " * (len(data.batches.samples(1)) > 1)
+    sizes = f"{rows} rows" + (f" of {up_to}{data.length} tokens" if data.length else "")
     start = f", going on from step {saved.step}" if saved else ""
     ranks = f"{plan.world} rank{'s' * (plan.world > 1)}"
     say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
