@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import peft
 import torch
@@ -57,7 +58,9 @@ def describe_adapter(model: Any, repo: Repo | None) -> tuple[dict[str, Any], byt
     places = {(id(part), key): f"{path}.{key}" for path, part in model.named_modules() for key in _own_tensors(part)}
     for part in [part for part in model.modules() if isinstance(part, ModulesToSaveWrapper)]:
         part.original_module = part.modules_to_save[name]  # What merging would leave there.
-    base = model.unload()
+    # Even a hidden progress bar makes a semaphore, which a rank's exit leaves behind with a warning.
+    with patch("peft.tuners.tuners_utils.tqdm", lambda items, **options: items):
+        base = model.unload()
     merged = {
         f"{path}.{key}".lstrip("."): places[id(part), key]
         for path, part in base.named_modules(remove_duplicate=False)
