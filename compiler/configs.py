@@ -11,6 +11,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from dscc.runtime import limits
+from dscc.runtime.errors import DsccError
+
 
 def changed_dataclass(config: Any, changes: Mapping[str, Any], *, derive: bool) -> Any:
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
@@ -29,6 +32,7 @@ def changed_config(config: Any, changes: Mapping[str, Any], *, derive: bool) -> 
     changed = copy.deepcopy(config)
     for name, value in own.items():
         setattr(changed, name, value)
+    require_few_layers(changed)
     before = getattr(config, "num_hidden_layers", None)
     if before and (after := changed.num_hidden_layers) != before:
         # Fields such as `layer_types` have one entry for each layer.
@@ -38,6 +42,11 @@ def changed_config(config: Any, changes: Mapping[str, Any], *, derive: bool) -> 
     if derive:
         vars(changed).update(_following(config, changed, own))
     return changed
+
+
+def require_few_layers(config: Any) -> None:
+    if isinstance(layers := getattr(config, "num_hidden_layers", None), int) and layers > limits.LAYERS:
+        raise DsccError(f"the model would have {layers:,} layers, and the limit is {limits.LAYERS:,}")
 
 
 def _following(config: Any, changed: Any, given: Mapping[str, Any]) -> dict[str, Any]:

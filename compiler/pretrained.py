@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import nn
 
-from dscc.compiler.configs import quietly
+from dscc.compiler.configs import quietly, require_few_layers
 from dscc.compiler.coverage import classes_for, model_class, on_meta
 from dscc.compiler.frames import blamed
 from dscc.compiler.loading import Loading
@@ -41,6 +41,7 @@ class Pretrained:
         with blamed(f"build {repo}", "correct its config, or the --arg values"), loading.pinned():
             self._config = overrides.configure(stored)
             overrides.check_all_used(repo.name)
+            require_few_layers(self._config)
             self._class = self._named_class(stored) or self._shown_class()
             self.skeleton = without_weights(self._initialize)
         if self._may_untie():

@@ -1,6 +1,7 @@
 """Runs a model's constructor: without its weights, or with them under a seed."""
 
 import copy
+import itertools
 import random
 import re
 import warnings
@@ -17,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dscc.compiler.deferred import Deferred, Deferring, count_deferred
 from dscc.compiler.stored import deferring_loads, deferring_pretrained
+from dscc.runtime import limits
 from dscc.runtime.errors import DsccError
 from dscc.runtime.weights import real
 
@@ -132,6 +134,7 @@ def _constants(module: nn.Module) -> Iterator[Tensor]:
 def _parameters_on_meta() -> Iterator[None]:
     twins = WeakIdKeyDictionary()  # From a parameter to its twin, and from that to nothing. One twin each keeps ties.
     loaded: list[tuple[nn.Module, str]] = []
+    counter = itertools.count()
 
     def twin(parameter: nn.Parameter) -> Any:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
@@ -143,6 +146,8 @@ def _parameters_on_meta() -> Iterator[None]:
 
     def swap(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         replaced = module._parameters.get(name)
+        if replaced is None and next(counter) >= limits.PARAMETERS:
+            raise DsccError(f"the model has more than {limits.PARAMETERS:,} parameter tensors", "check its depth")
         if replaced is None or replaced in twins:
             return twin(parameter)
         # A loader such as `from_pretrained` is filling a skeleton of its own, and checks that it has.

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from dscc.compiler.model_file import ModelFile, require_module
 from dscc.compiler.overrides import Overrides
 from dscc.compiler.provenance import commit_of, pin_adapters, tokenizer_of
 from dscc.compiler.skeleton import require_weights, with_weights, without_weights
+from dscc.runtime import limits
 from dscc.runtime.errors import DsccError, nearest
 from dscc.runtime.hub import Repo
 from dscc.runtime.origin import Origin
@@ -110,6 +112,8 @@ def parse_args(pairs: Iterable[str]) -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         if not equals or not key.strip():
             raise DsccError(f"cannot read --arg {pair!r}", "write it as NAME=VALUE, such as --arg depth=2")
+        if max(accumulate((char in "[{(") - (char in "]})") for char in text), default=0) > limits.NESTING:
+            raise DsccError(f"--arg {key[:40]} is nested more than {limits.NESTING} deep")
         args[key.strip()] = _literal(text)
     return args
 
@@ -117,7 +121,7 @@ def parse_args(pairs: Iterable[str]) -> dict[str, Any]:
 def _literal(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text)
-    with suppress(ValueError, SyntaxError, TypeError):
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return json.loads(json.dumps(ast.literal_eval(text)))
     return text
 

@@ -18,6 +18,7 @@ from rich.console import Console
 from dscc.commands.request import Request
 from dscc.commands.settings import Settings
 from dscc.commands.target import Target
+from dscc.runtime import limits
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.init import Init
 from dscc.runtime.launch import Stopped
@@ -47,7 +48,7 @@ Derive = Annotated[bool, typer.Option(help="Derive what the file's schedule leav
 Precision = Annotated[Dtype | None, typer.Option("--dtype", help="What to train in.", show_default="the model's")]
 Moe = Annotated[str | None, typer.Option(help="Turn the feed-forward layers into experts, such as experts=8,top_k=2.")]
 Lora = Annotated[str | None, typer.Option(help="Train LoRA adapters only, such as r=16.")]
-Length = Annotated[int | None, typer.Option("--seq-len", min=1, help="Tokens in a row.")]
+Length = Annotated[int | None, typer.Option("--seq-len", min=1, max=limits.TOKENS, help="Tokens in a row.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the data, the initial weights and dropout.")]
 Steps = Annotated[int, typer.Option(min=1, help="The step to end at.")]
 _speed = partial(typer.Option, rich_help_panel="Speed and memory")
@@ -60,8 +61,10 @@ _planning = partial(typer.Option, rich_help_panel="Planning")
 Devices = Annotated[int | None, _planning(min=1, max=65_536, help="How many to plan for.", show_default="those here")]
 Profile = Annotated[str | None, _planning("--device", help="a100, h100, h200, mi300x, cpu, local, or a file.")]
 Memory = Annotated[str | None, _planning(help="What tensors may take on a device, such as 70GB.")]
-Rows = Annotated[int | None, typer.Option("--batch", min=1, max=2**24, help="Rows in a step, over all ranks.")]
-MicroRows = Annotated[int | None, typer.Option("--micro-batch", min=1, max=2**24, help="Rows in one forward pass.")]
+Rows = Annotated[int | None, typer.Option("--batch", min=1, max=limits.ROWS, help="Rows in a step, over all ranks.")]
+MicroRows = Annotated[
+    int | None, typer.Option("--micro-batch", min=1, max=limits.MICRO_ROWS, help="Rows in one forward pass.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Traceback = Annotated[bool, typer.Option("--traceback", help="Show the traceback of an error.")]
 
@@ -97,8 +100,8 @@ def compile(
     devices: Devices = None,
     device: Profile = None,
     memory: Memory = None,
-    seq_len: Annotated[int | None, _planning(min=1, help="Tokens in a row.")] = None,
-    batch: Annotated[int | None, _planning(min=1, max=2**24, help="Rows in a step, over all ranks.")] = None,
+    seq_len: Annotated[int | None, _planning(min=1, max=limits.TOKENS, help="Tokens in a row.")] = None,
+    batch: Annotated[int | None, _planning(min=1, max=limits.ROWS, help="Rows in a step, over all ranks.")] = None,
     traceback: Traceback = False,
 ) -> None:
     """Write the program, and print what was split, cut and left whole."""
@@ -220,9 +223,11 @@ def train(
         _data("A file, a folder, a hub name, or random, arange or repeat.", default="the file's dataset(), or random"),
     ] = None,
     tokenizer: Annotated[str | None, _data("A hub name, a folder, or bytes.", default="the model's")] = None,
-    seq_len: Annotated[int | None, _data("Tokens in a row.", min=1, default="whole examples; 128 of a text")] = None,
-    batch: Annotated[int | None, _data("Rows in a step, over all ranks.", min=1, default="8")] = None,
-    micro_batch: Annotated[int | None, _data("Rows in one forward pass.", min=1)] = None,
+    seq_len: Annotated[
+        int | None, _data("Tokens in a row.", min=1, max=limits.TOKENS, default="whole examples; 128 of a text")
+    ] = None,
+    batch: Annotated[int | None, _data("Rows in a step, over all ranks.", min=1, max=limits.ROWS, default="8")] = None,
+    micro_batch: Annotated[int | None, _data("Rows in one forward pass.", min=1, max=limits.MICRO_ROWS)] = None,
     seed: Annotated[
         int | None, _data("Fixes the data, the initial weights and dropout.", min=0, max=2**32 - 1, default="0")
     ] = None,
@@ -238,7 +243,9 @@ def train(
     ds_config: Annotated[Path | None, _recipe("A DeepSpeed config.")] = None,
     eval_every: Annotated[int | None, _evaluation("Evaluate every N steps, and at the last.", min=1)] = None,
     eval_data: Annotated[str | None, _evaluation("Given as --data is.", default="rows held out of --data")] = None,
-    eval_rows: Annotated[int | None, _evaluation("How many rows to evaluate on.", min=1, default="up to 256")] = None,
+    eval_rows: Annotated[
+        int | None, _evaluation("How many rows to evaluate on.", min=1, max=limits.ROWS, default="up to 256")
+    ] = None,
     out: Annotated[Path | None, _run("A folder for checkpoints and metrics.", default="a new one in runs/")] = None,
     no_save: Annotated[bool, _run("Save no checkpoint, for a trial.", "--no-save")] = False,
     save_every: Annotated[int | None, _run("Save every N steps, and at the last.", min=1, default="30 minutes")] = None,

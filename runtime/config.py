@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
+from dscc.runtime import limits
 from dscc.runtime.config_entries import AUTO, checked, flatten, nest, show
 from dscc.runtime.config_file import read_config
 from dscc.runtime.config_keys import OPEN_SECTIONS
@@ -162,6 +163,8 @@ def _batch_sizes(entries: Mapping[str, Any], dp: int) -> dict[str, int]:
     for key, size in given.items():
         if size < 1:
             raise DsccError(f"{key} in the DeepSpeed config must be 1 or more, not {size}")
+        if size > (most := limits.MICRO_ROWS if key == _MICRO else limits.ROWS):
+            raise DsccError(f"{key} in the DeepSpeed config is {size:,}, and the limit is {most:,}")
     micro, steps = given.get(_MICRO, 1), given.get(_STEPS, 1)
     total = given.get(_TOTAL, micro * steps * dp)
     if _MICRO not in given:

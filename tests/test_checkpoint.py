@@ -20,7 +20,7 @@ from torch import nn
 import dscc
 from dscc.runtime.checkpoint import folder as folders
 from dscc.runtime.checkpoint.boxes import flat_boxes, positions
-from dscc.runtime.checkpoint.index import read_index
+from dscc.runtime.checkpoint.index import checksum_of, read_index
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.parts import select
 from tests import (
@@ -280,10 +280,13 @@ def test_the_loss_scale_is_kept(tmp_path):
     assert read_index(tmp_path / "step-3").progress["loss_scale"]["cur_scale"] < 2**20
 
 
-def edit_index(change):
+def edit_index(change, *, by_dscc=True):
+    """With `by_dscc`, the checksum fits what is then written."""
+
     def edit(checkpoint):
         index = json.loads((checkpoint / "index.json").read_text())
         change(index)
+        index |= {"checksum": checksum_of(index)} if by_dscc else {}
         (checkpoint / "index.json").write_text(json.dumps(index))
 
     return edit
@@ -307,7 +310,11 @@ DAMAGE = {
     "cannot read index.json": lambda path: (path / "index.json").unlink(),
     "is no checkpoint of dscc": lambda path: (path / "index.json").write_text("[]"),
     "holds no checkpoint": shutil.rmtree,
-    "has format version 2": edit_index(lambda index: index.update(version=2)),
+    "has format version 3": edit_index(lambda index: index.update(version=3)),
+    "index.json has changed since": edit_index(
+        lambda index: index["settings"][0]["groups"][0]["values"].update(lr=1.01), by_dscc=False
+    ),
+    "lacks 'checksum'": edit_index(lambda index: index.pop("checksum"), by_dscc=False),
     "do not cover layers.0.mlp.up.weight": edit_index(repeat_a_piece),
     "do not cover exp_avg of norm.bias": edit_index(lambda x: x["moments"]["norm.bias"]["exp_avg"]["pieces"].pop()),
     "not in its folder": edit_index(lambda index: index["files"].update({"../other": {"size": 0, "crc32": 0}})),

@@ -6,16 +6,30 @@ from safetensors import SafetensorError
 
 from dscc.runtime.checkpoint.folder import locate
 from dscc.runtime.checkpoint.output import Output
-from dscc.runtime.errors import RunError
+from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.launchers import is_first
 from dscc.runtime.terminal import say
+
+_ATTEMPTS = 5
+"""A run that is under way may prune the checkpoint that is being read."""
 
 
 def run(run: Path, output: Path, dtype: str | None, merge: bool) -> None:
     if not is_first():
         say("note: the export takes one process, so this task leaves it to task 0")
-        return
-    checkpoint, target = locate(run), Output(output)
+        return None
+    for _ in range(_ATTEMPTS):
+        checkpoint = locate(run)
+        try:
+            return _export(checkpoint, output, dtype, merge)
+        except (DsccError, RunError):
+            if checkpoint.exists():
+                raise
+    raise RunError(f"the run in {run} removes each checkpoint before it is exported; give that run a larger --keep")
+
+
+def _export(checkpoint: Path, output: Path, dtype: str | None, merge: bool) -> None:
+    target = Output(output)
     try:
         target.begin()
         from dscc.runtime.checkpoint.export import export_dtype, write_export  # Only now, as torch takes seconds.

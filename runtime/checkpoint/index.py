@@ -1,5 +1,6 @@
 """The index of a checkpoint: which file holds which box of which tensor, and all that is no tensor."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any, Self
 from dscc.runtime.checkpoint.boxes import Box, tile
 from dscc.runtime.errors import DsccError
 
-INDEX, FORMAT, VERSION = "index.json", "dscc-checkpoint", 1
+INDEX, FORMAT, VERSION = "index.json", "dscc-checkpoint", 2
 MODEL = "model"
 """The subfolder with the model's config and tokenizer."""
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64|8_e[0-9]m[0-9][a-z]*)|complex(64|128)")
@@ -118,6 +119,7 @@ class Index:
         entries = asdict(self)
         entries = {"format": FORMAT, "version": VERSION} | entries | entries["contents"]
         del entries["contents"]
+        entries["checksum"] = checksum_of(json.loads(json.dumps(entries)))
 
         def text(key: str, value: Any) -> str:
             if key not in ("weights", "files", "values", "moments", "scalars") or not value:
@@ -152,6 +154,12 @@ class Index:
                     raise ValueError(f"it does not list the file {piece.file!r}, where {name} should be")
 
 
+def checksum_of(entries: dict[str, Any]) -> str:
+    """Of what the index says, however its text is laid out."""
+    covered = {key: value for key, value in entries.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
+
+
 def is_inside(name: str) -> bool:
     """Whether it is a relative path that stays in its folder."""
     return "\0" not in name and all(part not in ("", ".", "..") for part in name.split("/"))
@@ -163,14 +171,17 @@ def read_index(checkpoint: Path) -> Index:
         entries = json.loads(file.read_bytes())
         if not isinstance(entries, dict) or entries.get("format") != FORMAT:
             raise DsccError(f"{checkpoint} is no checkpoint of dscc: its {INDEX} has another format")
-        if (version := entries["version"]) != VERSION:
-            raise DsccError(f"{checkpoint} has format version {version}, and this dscc reads {VERSION}", "upgrade dscc")
+        if (version := entries["version"]) not in range(1, VERSION + 1):
+            reads = f"this dscc reads 1 to {VERSION}"
+            raise DsccError(f"{checkpoint} has format version {version}, and {reads}", "upgrade dscc")
         weights = {name: Weight(tuple(x["names"]), x["dtype"], x["kind"]) for name, x in entries["weights"].items()}
         step, seed, plan, state = (entries[key] for key in ("step", "seed", "plan", "state"))
         index = Index(
             step, seed, plan, state, dict(entries["progress"]), dict(entries["model"]), weights, Contents.of(entries)
         )
         index.check()
+        if (version > 1 or "checksum" in entries) and entries["checksum"] != checksum_of(entries):  # Format 1 has none.
+            raise damaged(checkpoint, f"{INDEX} has changed since it was written")
     except OSError as error:
         raise damaged(checkpoint, f"cannot read {INDEX}: {error.strerror}") from error
     except KeyError as error:
