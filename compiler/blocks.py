@@ -1,7 +1,8 @@
 """Follows the calls of modules, and copies a block's nodes where running it would only record them again.
 
 A call is a repeat of an earlier one when the two blocks have the same classes and tensors' shapes, get arguments
-of the same form, and agree on every Python attribute that the earlier call read.
+of the same form, and agree on every Python attribute that the earlier call read. Its code must have no other way to
+tell the two apart, and the globals that it reads must be as they were.
 """
 
 import sys
@@ -23,12 +24,13 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from dscc.compiler import fake
-from dscc.compiler.aliasing import LoopOverSize
+from dscc.compiler.aliasing import LoopOverSize, Untraceable
 from dscc.compiler.frames import is_user_file
 from dscc.compiler.ir import Call, Line, annotate, info, is_data_dependent, shape, symbols
 from dscc.compiler.opaque import call_opaque
+from dscc.compiler.outside import Outside
 from dscc.compiler.recorder import Recorder
-from dscc.compiler.snapshot import Snapshot
+from dscc.compiler.snapshot import Binding, Snapshot
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _STRUCTURE = ("forward", "_modules", "_parameters", "_buffers")
@@ -66,11 +68,13 @@ class Blocks:
         """`opaque` has a weightless copy of each module that is to stay one node."""
         self._recorder, self._opaque, self._unroll = recorder, opaque, unroll
         self._templates: dict[Hashable, list[_Template]] = {}
+        self._outsides: dict[Hashable, list[Binding] | None] = {}
+        """What the code of each kind of block reads outside it. None if it can tell one block from another by that."""
         self._repeats = 0
         self._custom_forward: set[nn.Module] = set()
         self.reads: list[tuple[nn.Module, str, Any]] = []
-        self.defaults_read: dict[tuple[int, str], Any] = {}
-        """The numbers that were read from a module's class, by the `id` of its attributes and their name."""
+        self.names_read: set[str] = set()
+        """The attributes that were looked up on any module, found or not."""
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
@@ -86,12 +90,12 @@ class Blocks:
 
         def watch(module: nn.Module, name: str) -> Any:
             attributes = object.__getattribute__(module, "__dict__")
+            self.names_read.add(name)
             if name in attributes and name not in _STRUCTURE:
                 self.reads.append((module, name, attributes[name]))
             elif name == "__dict__" and is_user_file(sys._getframe(1).f_code.co_filename):
                 self.reads += ((module, key, value) for key, value in attributes.items() if key not in _STRUCTURE)
-            elif type(default := getattr(type(module), name, None)) in (int, float):
-                self.defaults_read[id(attributes), name] = default
+                self.names_read.update(attributes)
             return object.__getattribute__(module, name)
 
         with patch.object(nn.Module, "__getattribute__", watch, create=True):
@@ -108,6 +112,8 @@ class Blocks:
         try:
             if path in self._opaque:
                 return call_opaque(recorder, module, self._opaque[path], args, kwargs)
+            if module._backward_hooks or module._backward_pre_hooks:
+                raise Untraceable("a module has a backward hook")
             result = self._block(module, forward, args, kwargs) if call.in_list else forward(*args, **kwargs)
             if not self._unroll:
                 _refuse_loops(recorder.world.fixed_sizes[fixed:], recorder.nodes_after(last))
@@ -140,7 +146,12 @@ class Blocks:
                 # An enclosing block has in effect read these too.
                 self.reads += ((parts[index], name, value) for (index, name), value in template.reads.items())
                 return self._repeat(template, tensors, inputs)
-        run = _Run(self._recorder, self.reads, parts, tensors, inputs, (args, kwargs))
+        if key not in self._outsides:
+            outside = Outside(parts)
+            self._outsides[key] = None if outside.tells_apart() else outside.bindings
+        if (bindings := self._outsides[key]) is None:
+            return forward(*args, **kwargs)
+        run = _Run(self._recorder, self.reads, parts, tensors, inputs, (args, kwargs), bindings)
         result = forward(*args, **kwargs)
         if made := run.template(result):
             self._templates[key].append(made)
@@ -193,10 +204,11 @@ class _Run:
         tensors: list[Tensor],
         inputs: list[Node],
         arguments: Any,
+        outside: list[Binding],
     ) -> None:
         self._recorder, self._reads, self._first_read = recorder, reads, len(reads)
         self._parts, self._tensors, self._inputs = parts, tensors, inputs
-        self._state = Snapshot((parts[0], arguments))
+        self._outside, self._state = outside, Snapshot((parts[0], arguments), outside)
         self._last_node = recorder.last_node
         self._known = weakref.WeakValueDictionary({id(tensor): tensor for tensor in recorder.cells})
         self._versions = self._input_versions()
@@ -224,10 +236,13 @@ class _Run:
         positions = {id(part): index for index, part in enumerate(self._parts)}
         mine = (read for read in self._reads[self._first_read :] if id(read[0]) in positions)
         reads = {(positions[id(module)], name): value for module, name, value in mine}
+        read_state = Snapshot([*reads.values()], self._outside)
+        if any(map(read_state.reaches, self._parts)):  # It may have looked itself up in something that blocks share.
+            return None
         return _Template(
             recorder.scope,
             reads,
-            Snapshot([*reads.values()]),
+            read_state,
             self._inputs,
             nodes,
             [*map(self._describe, leaves)],

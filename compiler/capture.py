@@ -1,7 +1,7 @@
 """A model, run once on fake tensors, as a graph from its batch to its loss."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 
 from dscc.compiler import fake
 from dscc.compiler.aliasing import LoopOverSize, Owner, Untraceable
@@ -20,19 +21,23 @@ from dscc.compiler.collector import uncollected
 from dscc.compiler.counts import count_integers
 from dscc.compiler.dataflow import is_opaque, remove_dead
 from dscc.compiler.device_kernels import loaded_packages, named_packages
-from dscc.compiler.effects import read_before_writing, run_watched
+from dscc.compiler.effects import read_before_writing, refusing_seeds, run_watched
 from dscc.compiler.emptiness import ALTERNATING, EMPTY, FULL, SkipsMore, TestsEmptiness
 from dscc.compiler.enclosing import lift_modes
 from dscc.compiler.frames import user_line
 from dscc.compiler.ir import ROWS, Info, Stored, Trace, annotate, info
 from dscc.compiler.opaque import Leaks, try_function
 from dscc.compiler.outputs import record_outputs
+from dscc.compiler.outside import Outside
 from dscc.compiler.portable import Run, device_use
 from dscc.compiler.recorder import Recorder
 from dscc.compiler.references import References
+from dscc.compiler.rehearsal import rehearse
 from dscc.compiler.sizes import named_trace
 from dscc.compiler.skeleton import weightless_copy
 from dscc.compiler.snapshot import Snapshot
+from dscc.compiler.storage import require_apart
+from dscc.compiler.watch import Watch
 from dscc.runtime.block import Block
 from dscc.runtime.device import local_device
 from dscc.runtime.device_kernels import Kernel
@@ -59,6 +64,11 @@ def capture(
     They are the model on a type of `device`: by default this machine's, or a GPU if the model runs nowhere else. The
     model is as it was afterwards. Its parameters are traced in `dtype`, but for those that `fp32` names.
     """
+    require_apart(model)
+    if model._backward_hooks or model._backward_pre_hooks:
+        raise DsccError(
+            f"{type(model).__name__} has a backward hook", "put it on a submodule, which then runs its own code"
+        )
     target = device or local_device().type
     try:
         return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=target == "cuda"))
@@ -159,29 +169,54 @@ def _capture_with(
     autocast = autocast_on(attempt.device) if for_calls else None
     references = References(model.modules(), [loss.loss if isinstance(loss, Returning) else loss])
 
-    def record(device: str, training: bool, answers: Sequence[bool]) -> Recorder:
-        recorder, before = Recorder(world, dtype, device, answers), Snapshot(model)
+    users_loss = loss.loss if isinstance(loss, Returning) else loss
+    traced_modules = (x for path, x in model.named_modules() if not any(f"{path}.".startswith(f"{y}.") for y in opaque))
+    outside, names_read, written = Outside(traced_modules, [users_loss]), set[str](), set[str]()
+    modes = [(module, module.training) for module in model.modules()] if model.training else []
+    # For calls, the caller's mode counts. Otherwise evaluation makes no gradients.
+    callers_grad = torch.is_grad_enabled() if for_calls else None
+
+    @contextmanager
+    def session(device: str, answers: Sequence[bool]) -> Iterator[tuple[Recorder, Callable[[bool], Node]]]:
+        """A recorder, and what records a run in training or evaluation. The model is as it was afterwards."""
+        recorder, before = Recorder(world, dtype, device, answers), Snapshot(model, outside.bindings)
         if device == local_device().type == "cuda":
             recorder.try_on_gpu = partial(try_function, recorder)
         batch = {key: recorder.add_input(key, shapes[key], tensor.dtype) for key, tensor in example.items()}
+        blocks = Blocks(recorder, opaque, unroll=attempt.unroll)
 
-        def run() -> Tensor:
+        def forward() -> Tensor:
             if isinstance(loss, Returning):
                 return record_outputs(recorder, model, batch, loss)
             return loss_of(model, batch, loss)
 
+        def run(training: bool) -> Node:
+            if model.training != training or not modes:
+                model.train(training)
+                for module, mode in modes if training else ():  # Some parts may be kept in evaluation.
+                    module.training = mode
+            recorder.questions.has_gradients = training if callers_grad is None else callers_grad
+            state, flags = Snapshot(model, outside.bindings), [x.requires_grad for x in model.parameters()]
+            result = run_watched(recorder, state, forward)
+            written.update(change.name for change in state.changes())
+            written.update(["an iterator"] * state.has_unreadable)
+            if flags != [x.requires_grad for x in model.parameters()]:
+                raise DsccError("forward leaves a parameter frozen or unfrozen", "set requires_grad before compiling")
+            return result
+
         try:
             _lend_fakes(recorder, model, attempt.fp32)
-            if not (training and model.training):  # A model in training mode may keep some parts in evaluation.
-                model.train(training)
-            blocks = Blocks(recorder, opaque, unroll=attempt.unroll)
             # Where a kernel only makes the model faster, the other device's run has the slow form.
             recording = recorder.recording(references, kernels=device == attempt.device, autocast=autocast)
-            with blocks.following(model), torch.enable_grad(), recording:
-                result = run_watched(recorder, blocks, model, run)
-            annotate(recorder.graph.output(result), Info())
+            with refusing_seeds(recorder), blocks.following(model), torch.enable_grad(), recording:
+                blocks.names_read = names_read
+                yield recorder, run
         finally:
             before.restore()
+
+    def record(device: str, training: bool, answers: Sequence[bool]) -> Recorder:
+        with session(device, answers) as (recorder, run):
+            annotate(recorder.graph.output(run(training)), Info())
         return recorder
 
     def trace(device: str, *, training: bool) -> Run:
@@ -205,6 +240,10 @@ def _capture_with(
         return trace(device, training=True), trace(device, training=False)
 
     training, evaluation = runs = both_modes(attempt.device)
+    if written or outside.may_vary:
+        with session(attempt.device, FULL if attempt.selections is _Selections.ANSWERED else ()) as (recorder, run):
+            rehearse(recorder, model, outside, names_read, run)
+    training.trace.watch = Watch(model, outside.bindings, names_read, written)
     spared = named_packages(references) - (loaded_packages() if attempt.device == "cuda" else set())
     use = replace(device_use(runs, None if for_calls else both_modes), spared=tuple(sorted(spared)))
     training.trace.device = evaluation.trace.device = use

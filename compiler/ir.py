@@ -18,6 +18,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from dscc.compiler.watch import Watch
 from dscc.runtime.device_use import DeviceUse
 from dscc.runtime.layout import Deal
 
@@ -184,6 +185,8 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     """What the user should know of the result."""
     device: DeviceUse = field(default_factory=DeviceUse)
+    watch: Watch | None = None
+    """Of the model as it was traced."""
 
     @property
     def loss(self) -> Node:

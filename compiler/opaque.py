@@ -156,7 +156,7 @@ def _run(
         random = not torch.equal(before, _rng_state(gpus))
     if any(x._version for x in given) or any(swapped[name] is not lent[name] for name in lent):
         raise Leaks("it cannot be traced, and changes its inputs or replaces its buffers")
-    if any(isinstance(x, Tensor) and x.grad_fn for *_, x in state.additions()):
+    if any(isinstance(x, Tensor) and x.grad_fn for change in state.changes() for x in fake.flatten(change.new)[0]):
         raise Leaks("it cannot be traced, and keeps a result of its own for later")
     leaves, structure = fake.flatten(result)
     if not all(isinstance(leaf, Tensor | None) for leaf in leaves):

@@ -52,6 +52,8 @@ class Questions:
         self.last: Line | None = None
         """Where the model last did something that may depend on the device."""
         self.answers: dict[str, Answer] = {}
+        self.has_gradients = True
+        """Whether the code will run with autograd on. A trace always does, to see where the model turns it off."""
         self._truthful = True
 
     def note(self, frame: FrameType | None) -> None:
@@ -82,6 +84,7 @@ class Questions:
             fixed |= {(torch.accelerator, "device_count"): 0}
         answers = {(torch.cuda, name): partial(self._of_the_hardware, name) for name in _OF_THE_HARDWARE}
         answers[torch.accelerator, "device_count"] = answers[torch.cuda, "device_count"]
+        answers[torch, "is_grad_enabled"] = partial(self._is_grad_enabled, torch.is_grad_enabled)
         answers |= {place: partial(self._fixed, answer) for place, answer in fixed.items()}
         with ExitStack() as patches:
             replacements = {}
@@ -121,6 +124,9 @@ class Questions:
 
         kind = type("TensorClass", (type,), {"__instancecheck__": is_instance, "__call__": staticmethod(real)})
         return cast(type, kind(name, (), {"__module__": "torch.cuda"}))
+
+    def _is_grad_enabled(self, real: Callable[[], bool], _: FrameType) -> bool:
+        return self.has_gradients and real()
 
     def _fixed(self, answer: Any, frame: FrameType) -> Any:
         self.note(frame)

@@ -21,11 +21,12 @@ from dscc.compiler import canonical, fake
 from dscc.compiler.aliasing import Cell, Owner, Untraceable, functional_twin
 from dscc.compiler.autocast import autocast_on, only_autocast
 from dscc.compiler.canonical import Site
+from dscc.compiler.dataflow import is_random
 from dscc.compiler.device_kernels import recording_kernels
 from dscc.compiler.disguise import CPU, Disguise
 from dscc.compiler.emptiness import Emptiness
 from dscc.compiler.enclosing import enclose, mark_call
-from dscc.compiler.frames import is_user_file
+from dscc.compiler.frames import cite_line, is_user_file
 from dscc.compiler.guards import TensorMethods, in_range, squeezed
 from dscc.compiler.ir import (
     Ambient,
@@ -48,7 +49,9 @@ from dscc.runtime.autocast import Autocast, UnderAutocast
 from dscc.runtime.block import Block
 from dscc.runtime.device import TRACED_TYPES
 from dscc.runtime.device_kernels import Kernel
+from dscc.runtime.errors import DsccError
 
+UNUSED_SEED = 0x5EED_D5CC_5EED
 _NEED_ONE_DTYPE = {
     *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum),
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.layer_norm, aten.scaled_dot_product_attention),
@@ -180,6 +183,12 @@ class Recorder(fake.DispatchMode):
         cell: Cell = self.cells[tensor]
         return cell
 
+    def forget_writes(self) -> None:
+        """Before another run: each buffer stands for its stored value again."""
+        for cell in self.cells.values():
+            if cell.owner is Owner.BUFFER and cell.node is not cell.first:
+                cell.node, cell.version = cell.first, cell.version + 1
+
     def state_cell(self, tensor: Tensor) -> Cell | None:
         """The cell of a buffer, or of a plain tensor attribute that the run has used."""
         cell: Cell | None = self.cells.get(self._outsiders.get(id(tensor), (tensor, tensor))[1])
@@ -228,6 +237,8 @@ class Recorder(fake.DispatchMode):
         else:
             converted = self._arguments(site, args, kwargs, strided=op in _SEE_STRIDES)
             nodes = canonical.lower(site, op, *converted, several=several)
+            if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and any(map(is_random, nodes)):
+                self.require_unseeded()
         source = args[0] if args and isinstance(args[0], Tensor) else None
         learns = op is not aten.detach.default and _needs_gradient((args, kwargs))
         for tensor, node in zip(results, nodes, strict=True):
@@ -236,6 +247,14 @@ class Recorder(fake.DispatchMode):
             tensor.requires_grad_(learns and (tensor.is_floating_point() or tensor.is_complex()))
             self.cells[tensor] = self._new_cell(site, tensor, node, source)
         return result
+
+    def require_unseeded(self) -> None:
+        if torch.initial_seed() != UNUSED_SEED:
+            raise DsccError(
+                "forward seeds torch's generator and draws from it, and each step of dscc's has a stream of its own",
+                cite_line(self._line.file, self._line.number) if self._line else None,
+                "remove manual_seed; keep numbers that are to stay the same in a buffer",
+            )
 
     def _new_cell(self, site: Site, tensor: Tensor, node: Node, source: Tensor | None) -> Cell:
         if source is None:
@@ -260,7 +279,11 @@ class Recorder(fake.DispatchMode):
             if not isinstance(value, Tensor):
                 return Ambient.DEVICE if isinstance(value, torch.device) else fake.expression(value)
             node = self.cell(value).read(site)
-            if not torch.is_grad_enabled() and value.requires_grad:
+            is_trained = node.op == "get_attr" and self.stored[str(node.target)].trainable
+            if node.op == "get_attr" and self.stored[str(node.target)].parameter and value.requires_grad > is_trained:
+                raise Untraceable(f"forward unfreezes {node.target}")
+            # `requires_grad_(False)` holds for the ops until it is taken back.
+            if (value.requires_grad and not torch.is_grad_enabled()) or is_trained > value.requires_grad:
                 node = self.site(value).call(aten.detach.default, node)
             if strided and node.op != "get_attr" and self._is_contiguous(value):
                 node = self.site(value).call(aten.contiguous.default, node)

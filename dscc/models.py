@@ -22,6 +22,7 @@ from dscc.compiler.questions import overheard
 from dscc.compiler.skeleton import seeded, weightless_copy
 from dscc.compiler.source import ModelLike, ModelSource, open_model
 from dscc.compiler.stored import stored_tensors
+from dscc.compiler.watch import Watch
 from dscc.compiler.weights import read_weights, weights_of
 from dscc.runtime.device import TRACED_TYPES
 from dscc.runtime.device_use import Answer, DeviceUse
@@ -168,6 +169,8 @@ class LiveModel(_TakesWeights):
     """Those after the steps of the model's file."""
     unchanged: ModelSource | None = None
     """The model before its modules were replaced, if any were."""
+    watch: Watch | None = field(default=None, compare=False)
+    """None for a model that is out of the user's reach."""
 
     @classmethod
     def compile(cls, schedule: Schedule, plan: Plan, *, derive: bool, placement: Placement | None = None) -> Program:
@@ -178,6 +181,8 @@ class LiveModel(_TakesWeights):
         history, source = schedule.history, schedule.traced.source
         unchanged = None if source is history.original else history.original
         model = cls(source, schedule.traced.loss, built.originals, history.steps[history.from_file :], unchanged)
+        if (origin := history.original.origin) is None or ".py:" in origin.model:
+            model = replace(model, watch=schedule.traced.training.watch)
         use, answers = built.manifest.device, _BUILT_WITH.get(history.original.module, ())
         manifest = replace(built.manifest, device=use and use.joined(DeviceUse(answers=answers)))
         return Program(manifest, built.sources, built.buffers, model)
@@ -191,6 +196,11 @@ class LiveModel(_TakesWeights):
 
     def weights(self, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         return weights_of(self.source.materialize, seed, init)
+
+    def require_unchanged(self, check: Callable[[list[str]], None]) -> None:
+        if self.watch and (changes := self.watch.changes()):
+            check(changes)
+            self.watch.renew()
 
     def weights_to_save(self) -> Mapping[str, Tensor] | None:
         module = self.source.module
@@ -265,6 +275,9 @@ class SavedModel(_TakesWeights):
     def weights(self, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         file = self.folder / WEIGHTS
         return stored_tensors([file]) if file.is_file() else weights_of(self.source.materialize, seed, init)
+
+    def require_unchanged(self, check: Callable[[list[str]], None]) -> None:
+        """The user has no module of this model to change."""
 
     def weights_to_save(self) -> Mapping[str, Tensor] | None:
         return read_tensors(self.folder / WEIGHTS) if (self.folder / WEIGHTS).is_file() else None

@@ -39,6 +39,7 @@ class Calls:
         batch = {key: x.to(self._mesh.device, non_blocking=True) for key, x in self._batch(args, kwargs).items()}
         if (tp := self._mesh.tp).size > 1 and not self._all_have(checksum([batch], 0, self._mesh.device), tp):
             raise unequal_batches()
+        self._module.require_current()
         variant = self._variant(batch, training)
         self.last_code = variant.code
         self.require_one_order([variant.code], self._in_step)
@@ -81,7 +82,7 @@ class Calls:
     def _variant(self, batch: Batch, training: bool) -> Variant:
         kind = self._mesh.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        programs = self._compiled[self.keep_logits, autocast]
+        programs = self._compiled[self.keep_logits, autocast, torch.is_grad_enabled()]
         for program in programs:
             if code := program.find(batch, training=training):
                 return self._module.bind(program, code)

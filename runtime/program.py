@@ -4,7 +4,7 @@ import hashlib
 import linecache
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,6 +38,9 @@ class Model(Protocol):
 
     def given(self, program: "Program", weights: Weights, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         """Other weights than its own, by the program's names."""
+
+    def require_unchanged(self, check: Callable[[list[str]], None]) -> None:
+        """Has `check` judge the names of what the user has changed on the model since it was traced, if anything."""
 
     def weights_to_save(self) -> Mapping[str, Tensor] | None:
         """The weights, if a saved program would have no other way to them."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dscc.runtime.block import Block
+from dscc.runtime.changes import require_no_effect
 from dscc.runtime.inductor import require_compiler
 from dscc.runtime.layout import Layout
 from dscc.runtime.manifest import Code
@@ -74,6 +75,10 @@ class RankModule(nn.Module):
             self._program = self._program.covering(batch, training=training)
             code = (self._program.manifest.training if training else self._program.manifest.evaluation)[-1]
         return self.bind(self._program, code)
+
+    def require_current(self) -> None:
+        """Refuses to go on with code that is no longer the user's model."""
+        self._program.model.require_unchanged(partial(require_no_effect, self._program, self.buffer_values))
 
     def bind(self, program: Program, code: Code) -> Variant:
         """`code` on this rank's tensors. `program` may be another than the module's, with the same layouts."""

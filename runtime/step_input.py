@@ -38,6 +38,7 @@ def draw(
     work, failure = list[tuple[Variant, Batch]](), None
     counts = torch.zeros(code.totals, dtype=torch.float64, device=mesh.device)
     try:
+        module.require_current()
         for entry in batches if count is None else _exactly(count, batches):
             batch = {key: value.to(mesh.device, non_blocking=True) for key, value in tensors_of(entry).items()}
             work.append((module.variant(batch, training=count is not None), batch))

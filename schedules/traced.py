@@ -69,6 +69,7 @@ class Traced:
         """The result of a step. Those that depend on the plan change nothing yet."""
         if step.replaces_modules:
             traced = Traced.of(self._replaced(step), self.example, self.loss, self.dtype, self.device)
+            traced.training.watch = self.training.watch  # The user has the model as it was before.
             for edit in self.edits:
                 traced = traced.after(edit)
             return traced

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Phi3Config, Phi3ForCausalLM
 
 import dscc
+from dscc.compiler.blocks import Blocks
 from tests.harness import assert_computes_alike, compiled, lone_loss, lone_rank, noisy, token_batches, tokens
 from tests.models.tiny import LM, MLP, VOCAB, WIDTH, Logits, build_model
 
@@ -277,20 +279,10 @@ def test_blocks_that_differ_are_told_apart(block):
 
 
 def test_blocks_that_differ_in_an_unread_value_are_traced_and_written_once():
-    calls = []
-
-    class Counted(Numbered):
-        def forward(self, x):
-            type(self).ran()
-            return super().forward(x)
-
-        @staticmethod
-        def ran():
-            calls.append(None)
-
-    program = compiled(partial(Stack, Counted, depth=12), "tp1")
-    assert len(calls) == 2  # For training, and for evaluation.
-    assert program.source.count("class Counted") == 1
+    with patch.object(Blocks, "_repeat", autospec=True, side_effect=Blocks._repeat) as repeat:
+        program = compiled(partial(Stack, Numbered, depth=12), "tp1")
+    assert repeat.call_count == 2 * 11  # For training, and for evaluation.
+    assert program.source.count("class Numbered") == 1
 
 
 class ReadsItsParent(MLP):
