@@ -137,7 +137,8 @@ class Blocks:
         if None in forms or not self._custom_forward.isdisjoint(parts) or any(t not in recorder.cells for t in tensors):
             return forward(*args, **kwargs)
         inputs = [recorder.node(tensor) for tensor in tensors]
-        modes = torch.is_grad_enabled(), recorder.device_state(tensors)
+        own_code = tuple(name in self._opaque for name, _ in module.named_modules(prefix=recorder.scope[-1].path))
+        modes = torch.is_grad_enabled(), recorder.device_state(tensors), own_code
         key = structure, forms, tuple(map(inputs.index, inputs)), tuple(map(_outline, parts)), modes
         for template in self._templates.setdefault(key, []):
             if not template.read_state.changed() and all(

@@ -1,5 +1,6 @@
 """A model, run once on fake tensors, as a graph from its batch to its loss."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -150,13 +151,19 @@ class _Attempt:
         if not paths:
             return False
         kind = type(model.get_submodule(paths[-1]))
-        # A class of torch's own, such as Sequential, says nothing of what its other instances hold.
-        own = kind.__module__.startswith("torch.")
-        alike = paths[-1:] if own else [path for path, module in model.named_modules() if path and type(module) is kind]
+        alike = [path for path, module in model.named_modules() if path and type(module) is kind]
+        if kind.__module__.startswith("torch."):
+            # Such a class, as Sequential, says nothing of what its instances hold. The place in a layer does.
+            alike = [path for path in alike if _in_any_layer(path) == _in_any_layer(paths[-1])] + paths[-1:]
         where = (user_line(self.cause) or "in torch").partition("   ")[0]
         note = f"{kind.__name__} runs its own code on whole tensors: {_cause(self.cause)} ({where})"
         self.opaque.update(dict.fromkeys(alike, note))
         return True
+
+
+def _in_any_layer(path: str) -> str:
+    """Without the number of the first list that it is inside."""
+    return re.sub(r"(^|\.)[0-9]+\.", r"\1*.", path, count=1)
 
 
 def _capture_with(

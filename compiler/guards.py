@@ -1,10 +1,12 @@
 """Makes explicit what some tensor methods and ops would otherwise assume, or do, unseen."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
 from dscc.compiler import fake
@@ -27,6 +29,13 @@ class TensorMethods(TorchFunctionMode):
             raise Untraceable("forward assigns to a tensor's .data")
         with self._world.unguarded() if func in (Tensor.contiguous, Tensor.is_contiguous) else nullcontext():
             return func(*args, **(kwargs or {}))
+
+
+def without_causal_hints() -> AbstractContextManager[Any]:
+    """`nn.Transformer` reads a mask's values to see whether it is causal. Without that hint it applies the mask."""
+    return patch.object(
+        transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True
+    )
 
 
 def in_range(x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> tuple[Any, ...]:

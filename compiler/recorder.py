@@ -27,7 +27,7 @@ from dscc.compiler.disguise import CPU, Disguise
 from dscc.compiler.emptiness import Emptiness
 from dscc.compiler.enclosing import enclose, mark_call
 from dscc.compiler.frames import cite_line, is_user_file
-from dscc.compiler.guards import TensorMethods, in_range, squeezed
+from dscc.compiler.guards import TensorMethods, in_range, squeezed, without_causal_hints
 from dscc.compiler.ir import (
     Ambient,
     Call,
@@ -103,6 +103,7 @@ class Recorder(fake.DispatchMode):
             fake.answering_for_devices(self._disguise.device_of),
             self.world.running(),
             fake.intercept_autograd(self._function, self._checkpointed),
+            without_causal_hints(),
             TensorMethods(self.world),
             self._disguise,
             self,
@@ -213,7 +214,15 @@ class Recorder(fake.DispatchMode):
             args = self._in_one_dtype(args)
         if op is aten.as_strided.default and (self.cell(args[0]).parent or not self._is_contiguous(args[0])):
             raise Untraceable("forward takes as_strided of a view")
-        if op is aten.slice.Tensor:
+        if op is aten.embedding_renorm_.default:
+            raise DsccError(
+                "an embedding with max_norm rewrites its own weights in forward, which a rank's shard cannot follow",
+                cite_line(self._line.file, self._line.number) if self._line else None,
+                "drop max_norm, and scale the rows that it returns, as with torch.renorm",
+            )
+        if op is aten.embedding.default:
+            args = args[:4]  # A sparse gradient has the same values, and DeepSpeed takes only dense ones.
+        elif op is aten.slice.Tensor:
             args = in_range(*args)
         elif op is aten.narrow.default:
             x, dim, start, length = args

@@ -1,6 +1,7 @@
 """What emitted code builds on."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +21,19 @@ from dscc.runtime.store import Store
 from dscc.runtime.tensor_parallel import AgreeGrad
 
 
+@dataclass(frozen=True)
+class Original:
+    """A module that runs its own code."""
+
+    module: nn.Module
+    modes: tuple[tuple[nn.Module, bool], ...]
+    """Whether each part trains when the whole does. The user may keep some in evaluation mode throughout."""
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Original":
+        return cls(module, tuple((part, part.training or not module.training) for part in module.modules()))
+
+
 class Block(nn.Module):
     """A module of the original model on one rank. Its tensors and children are attached under their original names."""
 
@@ -28,7 +42,7 @@ class Block(nn.Module):
         self.tp = mesh.tp
         self._mesh, self._tally, self._path, self._store = mesh, tally, path, store or Store()
         self._tensors: dict[str, Tensor] = {}
-        self._original: list[nn.Module] = []  # In a list, so that it is no submodule.
+        self._original: list[Original] = []
 
     def attach(self, name: str, value: nn.Module | Tensor) -> None:
         """Unlike `setattr`, this takes any name. Buffers stay unregistered, so that nothing casts them."""
@@ -69,7 +83,7 @@ class Block(nn.Module):
     ) -> list[Tensor]:
         """Run the model's own code for this module on this rank's tensors. `random` says that it draws numbers."""
         (original,) = self._original
-        for part, mode in self._modes:  # The user may keep some parts in evaluation mode throughout.
+        for part, mode in original.modes:
             part.training = training and mode
         # Its code may route or branch by values that tensor-parallel ranks round differently, so the first one's
         # results and gradients count.
@@ -81,7 +95,7 @@ class Block(nn.Module):
         joined = _joined(leaves)
         anchor = [x for x in joined if isinstance(x, Tensor) and x.requires_grad][:1]
         with autocasting(autocast):
-            results = tree_leaves(functional_call(original, *tree_unflatten(joined, structure)))
+            results = tree_leaves(functional_call(original.module, *tree_unflatten(joined, structure)))
         tensors = [x for x in results if x is not None]
         exits = _joined([*tensors, *anchor], everything=bool(anchor))
         if anchor:  # For the same reason, ZeRO-3 cannot wait to see which of them backward reads.
@@ -103,11 +117,10 @@ class Block(nn.Module):
         with self._store.in_place(self.parameters()):
             return inductor.compiled(type(self).forward)(self, *args)
 
-    def stand_for(self, original: nn.Module) -> None:
-        if isinstance(original, OwnDispatch):
-            original.join(self._mesh.ep, self.count_load)
+    def stand_for(self, original: Original) -> None:
+        if isinstance(original.module, OwnDispatch):
+            original.module.join(self._mesh.ep, self.count_load)
         self._original[:] = [original]
-        self._modes = [(part, part.training or not original.training) for part in original.modules()]
 
     def __getattr__(self, name: str) -> Any:
         tensors = vars(self).get("_tensors", {})

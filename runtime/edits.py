@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dscc.runtime.definitions import Definition, definitions_in
 from dscc.runtime.errors import DsccError
 from dscc.runtime.manifest import Code
-from dscc.runtime.migration import UNLIKE_FORMAT_1
+from dscc.runtime.migration import is_respelling
 
 if TYPE_CHECKING:
     from dscc.runtime.program import Program
@@ -60,7 +60,7 @@ def with_digests(program: "Program", again: "Program") -> "Program":
         own, emitted = _read(code, program.sources[code.file]), definitions_in(again.sources[model.file])
         digest = {key: x.digest for key, x in own.items() if x.is_import}
         for key in emitted.keys() & own.keys():
-            digest[key] = (own if UNLIKE_FORMAT_1.search(emitted[key].text) else emitted)[key].digest
+            digest[key] = (own if is_respelling(own[key].text, emitted[key].text) else emitted)[key].digest
         found[code.file] = replace(code, digest=digest, order=model.order)
 
     def known(codes: tuple[Code, ...]) -> tuple[Code, ...]:

@@ -5,7 +5,9 @@ keeps what a person has edited, and every line's number. One that rewrites a sou
 new digest only if it matched the old.
 """
 
+import ast
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +15,8 @@ Entries = dict[str, Any]
 Sources = dict[str, str]
 Step = Callable[[Entries, Sources], tuple[Entries, Sources]]
 
-UNLIKE_FORMAT_1 = re.compile(r"\b(self\.tp\.agree|count_in_bins|count_true|split_rows)\(")
-"""What marks a class that format 1 wrote in another way, so that comparing the two cannot reveal an edit."""
+_UNLIKE_FORMAT_1 = re.compile(r"\b(self\.tp\.agree|count_in_bins|count_true|split_rows)\(")
+_RESPELLED = {"agree", "count_in_bins", "count_true", "row_counts", "nonzero", "where", "default", "to"}
 _RENAMED_SINCE_FORMAT_1 = {
     "torch.ops.aten.histc.default": "dscc.runtime.moe_ops.count_in_bins",
     "F.scaled_dot_product_attention": "dscc.runtime.sdpa.scaled_dot_product_attention",
@@ -26,6 +28,25 @@ def migrated(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:
         entries, sources = _STEPS[version](entries, sources)
         entries = entries | {"version": version + 1}
     return entries, sources
+
+
+def is_respelling(old: str, new: str) -> bool:
+    """Whether a class of format 1 is today's routed layer, which counts and picks its rows with other calls."""
+    return bool(_UNLIKE_FORMAT_1.search(new)) and _arithmetic_of(old) == _arithmetic_of(new)
+
+
+def _arithmetic_of(source: str) -> Counter[object]:
+    """How often it has each other call, each operator and each number that is no index."""
+    found = Counter[object]()
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if name not in _RESPELLED:
+                found[name] += 1
+            case ast.BinOp(op=op) | ast.UnaryOp(op=op):
+                found[type(op)] += 1
+            case ast.Constant(value=float(number)):
+                found[number] += 1
+    return found
 
 
 def _from_format_1(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:

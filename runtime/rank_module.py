@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dscc.runtime.block import Block
+from dscc.runtime.block import Block, Original
 from dscc.runtime.changes import require_no_effect
+from dscc.runtime.expert_parallel import OwnDispatch
 from dscc.runtime.inductor import require_compiler
 from dscc.runtime.layout import Layout
 from dscc.runtime.manifest import Code
@@ -60,6 +61,8 @@ class RankModule(nn.Module):
         self.buffer_values = {layout.name: weights[layout.name] for layout in manifest.buffers}
         self._placed: set[str] = set()
         self._variants: dict[tuple[str, str], Variant] = {}
+        self._originals: dict[str, Original] = {}
+        """The modules that run their own code. All variants share each, with the state that it keeps."""
         self.tally = Tally(manifest.training[0].experts, mesh.device)
         self.model: nn.Module = self.bind(program, manifest.training[0]).stage
         self.spares = nn.ParameterList()
@@ -156,7 +159,10 @@ class RankModule(nn.Module):
             *parents, name = path.split(".")
             _block_at(stage, parents).child(name, names[kind])
         for path in code.originals[mesh.stage]:
-            _block_at(stage, path.split(".")).stand_for(_on_device(program.model.module(path), mesh.device))
+            known = self._originals.get(path)
+            if known is None or isinstance(known.module, OwnDispatch):  # That kind joins its group only once.
+                self._originals[path] = Original.of(_on_device(program.model.module(path), mesh.device))
+            _block_at(stage, path.split(".")).stand_for(self._originals[path])
         for name, parameter in self.held.items():
             for alias in self.layouts[name].names_in_code:
                 _attach(stage, alias, parameter)

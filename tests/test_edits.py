@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dscc
-from dscc.runtime.edits import is_edited
+from dscc.runtime.edits import is_edited, source_to_run
 from tests.harness import assert_same_tensors, compiled, noisy, run_ranks, sgd_config, tokens
 from tests.models import tiny
 from tests.models.tiny import LM, build_model
@@ -105,6 +105,13 @@ def test_an_edit_to_a_program_of_format_1_is_kept(tmp_path):
     assert "F.selu(" in dscc.load(folder).in_dtype("bfloat16").source
     compiled(LM, "tp1").save(folder)
     assert "F.selu(" in (folder / "model.py.orig").read_text()
+
+
+def test_so_is_one_to_its_routed_layer(tmp_path):
+    folder = moved(next(x for x in PROGRAMS if x.name == "stacked_experts"), tmp_path / "run") / "program"
+    edit(folder / "model.py", "F.silu(", "F.selu(")
+    program = dscc.load(folder).covering(tokens(2) | {"attention_mask": torch.ones(2, 9).int()})
+    assert "selu" in source_to_run(program, program.manifest.training[-1])
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,11 @@ def test_credentials_reach_the_ranks_and_nothing_that_is_written_or_printed(dscc
     "entry",
     [
         *({name: "abc"} for name in ("token", "use_auth_token", "HF_TOKEN", "apiKey", "client_secret", "password")),
+        *({name: "s3cret"} for name in ("db_pass", "pwd", "mlflow_token")),
+        {"auth": {"user": "me", "pass": "abc"}},
+        {"api_keys": ["abc"]},
+        {"client": "sk-proj-" + "a1" * 12},
+        {"source": "https://abc@example.com/model"},
         {"github_token": "ghp_" + "a1" * 18},
         {"source": "https://me:abc@example.com/model"},
         {"source": "https://example.com/model?X-Amz-Signature=abc"},
@@ -83,6 +88,7 @@ def test_a_credential_is_known_by_its_name_or_its_form(entry):
 
 def test_a_setting_is_not_taken_for_one():
     settings = {"pad_token": "<|pad|>", "cls_token": True, "token": 3, "label_key": "labels", "tokenizer": "a/b@c"}
+    settings |= {"image_token": "<img>", "eos_token": "end", "forward_pass": 2, "nested": {"token": "cls"}}
     assert without_credentials(settings) == settings
 
 

@@ -12,7 +12,17 @@ import torch
 from torch import nn
 
 import dscc
-from tests.harness import assert_computes_alike, assert_trains_alike, compiled, run_ranks, sgd_config, tokens
+from tests.harness import (
+    RATE,
+    assert_computes_alike,
+    assert_trains_alike,
+    compiled,
+    noisy,
+    run_ranks,
+    sgd_config,
+    token_batches,
+    tokens,
+)
 from tests.models.tiny import LM, MLP, WIDTH
 from tests.test_loops import refusal
 
@@ -218,6 +228,72 @@ def with_an_old_hook():
 
 def test_a_backward_hook_of_the_old_kind_is_kept():
     assert_computes_alike(with_an_old_hook, [tokens(2)])
+
+
+class Centred(MLP):
+    """It runs its own code, and keeps a running mean in a buffer that is no part of the state dict."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(WIDTH), persistent=False)
+
+    def forward(self, x):
+        if self.training and x.isfinite().all():
+            self.mean.add_(x.detach().mean((0, 1)))
+        return super().forward(x - self.mean)
+
+
+class Cumulative(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.BatchNorm1d(WIDTH, momentum=None), MLP()
+
+    def forward(self, x):
+        return self.mlp(self.norm(x.mT).mT)
+
+
+def with_a_sparse_table():
+    model = LM()
+    model.embed.sparse = True
+    return model
+
+
+def one_micro_batch_a_step(build):
+    model = noisy(build)
+    engine = dscc.initialize(compiled(noisy(build), "tp1"), config=sgd_config(2, gradient_clipping=0))
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+    for batch in token_batches(2):
+        engine.train_batch([batch])
+        optimizer.zero_grad()
+        model(**batch).backward()
+        optimizer.step()
+    return engine.eval_batch([tokens(2)]).item(), model.eval()(**tokens(2)).item()
+
+
+@pytest.mark.parametrize("build", [partial(LM, mlp=Centred), partial(LM, 3, mlp=Cumulative), with_a_sparse_table])
+def test_what_training_leaves_reaches_evaluation(build):
+    ((got, want),) = run_ranks(partial(one_micro_batch_a_step, build), 1)
+    assert got == pytest.approx(want, rel=1e-4)
+
+
+def test_a_table_that_rewrites_itself_is_refused():
+    model = LM()
+    model.embed.max_norm = 1.0
+    with pytest.raises(dscc.DsccError, match="max_norm"):
+        compiled(model, "tp1")
+
+
+class Encoder(LM):
+    def __init__(self):
+        super().__init__(0)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 4, 24, 0.0, batch_first=True), 2)
+
+    def body(self, x):
+        return self.encoder(x, mask=torch.full((x.size(1), x.size(1)), -torch.inf, device=x.device).triu(1))
+
+
+def test_an_encoder_with_a_mask_and_no_hint_is_cut():
+    assert_trains_alike(Encoder, "pp2")
 
 
 def tied_by_data():
