@@ -12,6 +12,7 @@ from dscc.compiler.dataflow import is_opaque
 from dscc.compiler.ir import Ambient, Trace, aten, info, insert, is_data_dependent, shape, symbols, wrap
 from dscc.passes.sharding.needs import varying_dims
 from dscc.runtime.block import Block
+from dscc.runtime.moe_ops import row_counts
 from dscc.runtime.tensor_parallel import TensorGroup
 
 _STEPWISE = (
@@ -43,8 +44,8 @@ def _is_discrete(node: Node) -> bool:
 
 
 def _decides(node: Node) -> bool:
-    # A module that runs its own code agrees on all of its results as it returns them.
-    if node.target in (operator.getitem, Block.call_original):
+    # A module that runs its own code agrees on all of its results as it returns them. Counts read only sizes.
+    if node.target in (operator.getitem, Block.call_original, row_counts):
         return False
     if getattr(node.target, "overloadpacket", None) in _FAR_FROM_ROUNDING:
         return False

@@ -98,6 +98,10 @@ def test_tensor_parallel_ranks_route_alike(build):
     assert_same_tensors(got, want, "gradient")
 
 
+def test_a_looped_layer_agrees_once():
+    assert compiled(partial(routed.lm, ByTopK), "tp2").source.count(".agree(") == 1
+
+
 def held_after_steps(config, program):
     engine = dscc.initialize(program, config=sgd_config(optimizer={"type": "AdamW", "params": {"lr": 0.01}}) | config)
     with Rounding(engine.rank):
