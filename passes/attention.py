@@ -25,7 +25,7 @@ from dscc.compiler.ir import (
     substitute,
 )
 from dscc.passes.attention_match import Add, Inexpressible, Scale, Spelled, match
-from dscc.passes.attention_trial import Nature, OnAllHeads, Use, nature_of
+from dscc.passes.attention_trial import LONG, SHORT, Nature, OnAllHeads, Use, known_nature, nature_of, untried_nature
 from dscc.passes.causality import Causality
 from dscc.passes.simplify import simplify
 from dscc.runtime.attention import HIDDEN, attend, hides_a_row, is_causal
@@ -33,7 +33,8 @@ from dscc.runtime.attention_kernels import Kernel, flex, is_flash_style
 from dscc.runtime.errors import DsccError
 
 SDPA = aten.scaled_dot_product_attention.default
-_LONGEST_TRIAL = 256
+_FEW_TOKENS = 13
+_Trials = Callable[[Kernel, Use], Nature | None]
 
 
 def replace_attention(trace: Trace, kernel_for: Callable[[Node], Kernel | None], *, split: bool) -> int:
@@ -82,17 +83,19 @@ def _use_kernel(node: Node, kernel: Kernel) -> str | None:
     )
 
 
-def _respect_kernel(
-    trace: Trace, node: Node, kernel: Kernel, tried: Callable[[Kernel, Use], Nature], *, split: bool
-) -> None:
+def _respect_kernel(trace: Trace, node: Node, kernel: Kernel, tried: _Trials, *, split: bool) -> None:
     """A function of the user's may be more than attention. Then it needs all heads, or sdpa cannot stand in for it."""
     needs_mask = node.args[3] is not None and is_flash_style(kernel)
-    if not (split or needs_mask or "by_hand" in node.kwargs):
+    if not (split or needs_mask or "by_hand" in node.kwargs) or known_nature(kernel):
         return
-    natures = [tried(kernel, use) for use in _uses(trace, node, kernel)]
+    natures, reach = _natures(trace, node, kernel, tried)
     name, line = getattr(kernel, "__name__", "the kernel"), info(node).line
-    untried = "" if natures[0].tried else f"{name} does not run on this machine to be tried"
-    if not all(nature.plain for nature in natures):
+    untried = "" if natures else f"{name} cannot be tried on this machine at the lengths that it will get"
+    natures = natures or [untried_nature(kernel)]
+    plain, by_head = all(nature.plain for nature in natures), all(nature.by_head for nature in natures)
+    if (split and by_head) or (plain and (needs_mask or "by_hand" in node.kwargs)):
+        trace.guards = tuple(dict.fromkeys((*trace.guards, *reach)))
+    if not plain:
         if needs_mask:
             raise DsccError(
                 f"attention at {line} may need a mask, which {name} does not take",
@@ -100,21 +103,47 @@ def _respect_kernel(
                 "give it the parameters of scaled_dot_product_attention, or compile for batches without a mask",
             )
         node.kwargs = {key: value for key, value in node.kwargs.items() if key not in ("by_hand", "replaced")}
-    if split and not all(nature.by_head for nature in natures):
+    if split and not by_head:
         rebuild(node, attend, *node.args, **node.kwargs | {"kernel": OnAllHeads(kernel)})
         reason = untried or f"{name} depends on which heads it is given"
         trace.note(f"attention at {line} runs on all heads on every rank: {reason}")
 
 
-def _uses(trace: Trace, node: Node, kernel: Kernel) -> list[Use]:
+def _natures(trace: Trace, node: Node, kernel: Kernel, tried: _Trials) -> tuple[list[Nature], list[sympy.Basic]]:
+    """What trials from short to long show, and the guards that have a longer batch compiled, and so tried, anew."""
+    sizes = [sympy.sympify(shape(x)[2]) for x in arguments(node)[:2]]
+    if not all(size.free_symbols <= trace.hints.keys() for size in sizes):  # No guard can bound it.
+        return [], []
+    own = [int(size.subs(trace.hints)) for size in sizes]
+
+    def at(length: Callable[[int], int]) -> tuple[int, int]:
+        queries, keys = (length(hint) if size.free_symbols else hint for size, hint in zip(sizes, own, strict=True))
+        return queries, keys
+
+    found: dict[tuple[int, int], list[Nature]] = {}
+
+    def runs(lengths: tuple[int, int]) -> bool:
+        natures = [tried(kernel, use) for use in _uses(trace, node, kernel, lengths)]
+        if all(natures):
+            found[lengths] = list(filter(None, natures))
+        return all(natures)
+
+    if not (runs(at(lambda hint: max(LONG, 1 << (hint - 1).bit_length()))) or runs(at(lambda hint: hint))):
+        return [], []
+    reach = [size <= length for size, length in zip(sizes, next(iter(found)), strict=True) if size.free_symbols]
+    runs(at(lambda hint: min(hint, SHORT)))
+    runs(at(lambda hint: min(hint, _FEW_TOKENS)))
+    return [nature for natures in found.values() for nature in natures], reach
+
+
+def _uses(trace: Trace, node: Node, kernel: Kernel, lengths: tuple[int, int]) -> list[Use]:
     """A mask that is known only with the batch may turn out to be the causal one."""
     query, key, value, mask, _ = arguments(node)
 
     def size(x: Node, dim: int) -> int:
         known = sympy.sympify(shape(x)[dim]).subs(trace.hints)
-        return int(known) if known.is_number else _LONGEST_TRIAL
+        return int(known) if known.is_number else SHORT
 
-    lengths = min(size(query, 2), _LONGEST_TRIAL), min(size(key, 2), _LONGEST_TRIAL)
     sizes = size(query, 1), size(key, 1), lengths, (size(query, 3), size(value, 3)), info(query).dtype or torch.float32
     causal = bool(node.kwargs.get("causal"))
     if mask is None or is_flash_style(kernel):

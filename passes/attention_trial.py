@@ -17,7 +17,11 @@ from dscc.runtime.attention import attend
 from dscc.runtime.attention_kernels import Kernel, call_kernel
 from dscc.runtime.device import local_device
 
-_ROWS = 2
+SHORT = 256
+"""Up to this length a trial is thorough. Beyond it, it has one row and few shares of the heads."""
+LONG = 1024
+"""Every kernel is tried at this length, and at a greater one once a batch has it."""
+_LARGEST_MARK = 2**14
 _UNIFORM = (torch.zeros, torch.ones, torch.full, torch.empty)
 _FLASH_PACKAGES = ("flash_attn", "flash_attn_interface", "flash_attn_3")
 
@@ -47,29 +51,48 @@ class Nature:
     """Whether a head's result is the same whichever other heads the call has."""
     plain: bool
     """Whether it computes what `scaled_dot_product_attention` does, which may then stand in for it."""
-    tried: bool = True
 
 
-def nature_of(kernel: Kernel, use: Use) -> Nature:
+def known_nature(kernel: Kernel) -> Nature | None:
+    """That of flash-attn's own functions, at every length, if they are given no option that changes the result."""
+    options = _flash_options(kernel)
+    return Nature(True, True) if options is not None and options.keys() <= {"deterministic"} else None
+
+
+def untried_nature(kernel: Kernel) -> Nature:
     """Nothing is assumed of a kernel that does not run on this machine, unless it is flash-attn's own."""
-    for device, dtype in dict.fromkeys([(torch.device("cpu"), torch.float32), (local_device(), use.dtype)]):
+    options = _flash_options(kernel)
+    return Nature(options is not None and not any(isinstance(x, Tensor) for x in options.values()), plain=False)
+
+
+def _flash_options(kernel: Kernel) -> dict[str, Any] | None:
+    function, options = (kernel.func, kernel.keywords) if isinstance(kernel, partial) else (kernel, {})
+    return options if (getattr(function, "__module__", None) or "").partition(".")[0] in _FLASH_PACKAGES else None
+
+
+def nature_of(kernel: Kernel, use: Use) -> Nature | None:
+    """What holds at the lengths of `use`. None if the kernel does not run at those on this machine."""
+    ways = [(torch.device("cpu"), torch.float32), (local_device(), use.dtype)]
+    if max(use.lengths) > LONG:  # A CPU would take minutes.
+        ways.insert(0, (local_device(), torch.float32))
+    for device, dtype in dict.fromkeys(ways):
         with suppress(Exception), seeded(0), torch.no_grad():  # The user's code, which may need a GPU or 16 bits.
             return _Trial(kernel, use, device, dtype).nature()
-    function, options = (kernel.func, kernel.keywords) if isinstance(kernel, partial) else (kernel, {})
-    if (getattr(function, "__module__", None) or "").partition(".")[0] not in _FLASH_PACKAGES:
-        return Nature(by_head=False, plain=False, tried=False)
-    return Nature(not any(isinstance(x, Tensor) for x in options.values()), options.keys() <= {"deterministic"})
+    return None
 
 
 class _Trial:
     def __init__(self, kernel: Kernel, use: Use, device: torch.device, dtype: torch.dtype) -> None:
         def made_up(*sizes: int) -> Tensor:
-            return torch.randn(_ROWS, *sizes).to(device, dtype)
+            return torch.randn(2 if self._thorough else 1, *sizes).to(device, dtype)
 
-        self._kernel, self._use = kernel, use
+        self._kernel, self._use, self._thorough = kernel, use, max(use.lengths) <= SHORT
         (queries, keys), (width, value_width) = use.lengths, use.widths
         self._query, self._key = made_up(use.heads, queries, width), made_up(use.key_heads, keys, width)
         self._value, self._mask = made_up(use.key_heads, keys, value_width), None
+        # One key in thousands is lost in rounding. A channel that only the outermost keys fill shows if they are seen.
+        self._value[..., 0] = 0
+        self._value[:, :, [0, -1], 0] = min(keys / 4, _LARGEST_MARK)
         if use.mask is torch.bool:
             self._mask = (made_up(1, queries, keys) > 0) | (torch.arange(keys, device=device) == 0)
         elif use.mask:
@@ -91,7 +114,7 @@ class _Trial:
         groups = self._use.key_heads
         repeats = self._use.heads // groups
         yield slice(-1, None), slice(-1, None)
-        for count in range(1, groups):
+        for count in range(1, groups) if self._thorough else {groups // 2} - {0}:
             yield slice(count * repeats), slice(count)
             yield slice(-count * repeats, None), slice(-count, None)
 
