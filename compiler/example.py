@@ -49,7 +49,7 @@ def infer_example(module: nn.Module) -> dict[str, Tensor]:
 def token_format(module: nn.Module, example: Mapping[str, Tensor]) -> TokenFormat | None:
     """How to make batches like `example` from a stream of tokens; None if more than tokens goes into them.
 
-    The shift of a causal model is left open, as only its graph tells.
+    The shift of a causal model is left open, and its limit is the stated one, as only its graph tells more.
     """
     ids, labels = _first(_IDS, example), _first(_LABELS, example)
     if ids is None or example[ids].ndim != 2 or any(example[key].is_floating_point() for key in (ids, labels) if key):
@@ -69,13 +69,13 @@ def is_causal(module: nn.Module) -> bool:
 
 
 def _token_sizes(module: nn.Module, *, labelled: bool) -> tuple[int, int | None] | None:
-    """The vocabulary and the longest row. None for a model whose labels are no tokens."""
+    """The vocabulary and the stated limit. None for a model whose labels are no tokens."""
     if (model := _transformers_model(module)) is not None:
         return None if _task(model) == "tag" else (_vocabulary(model), _stated_limit(model.config.get_text_config()))
     table = _token_table(module)
     if table is None or (labelled and _classes(module, table) < table.num_embeddings):
         return None
-    return table.num_embeddings, _limit(module, table)
+    return table.num_embeddings, _handwritten_limit(module)
 
 
 def _with_other_keys(format: TokenFormat, example: Mapping[str, Tensor]) -> TokenFormat | None:
@@ -221,7 +221,9 @@ def _handwritten_example(module: nn.Module) -> dict[str, Tensor]:
     ids, labels, table = _first(_IDS, parameters), _first(_LABELS, parameters), _token_table(module)
     if ids is None or table is None:
         raise _cannot_infer(module, f"forward({', '.join(parameters)}) does not seem to take token ids")
-    shape = (_ROWS, min(8, _limit(module, table) or 8))
+    # Any other table may be one of positions, but for one of two rows, which are segments.
+    others = (x.num_embeddings for x in module.modules() if isinstance(x, nn.Embedding) and x is not table)
+    shape = (_ROWS, min(8, _handwritten_limit(module) or 8, *(size for size in others if size > 2)))
     example = {ids: torch.randint(1 if table.num_embeddings > 1 else 0, table.num_embeddings, shape)}
     for name, parameter in parameters.items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -255,13 +257,10 @@ def _classes(module: nn.Module, table: nn.Embedding) -> int:
     return min(width, table.num_embeddings) if width and is_head and not has_vocabulary_head else table.num_embeddings
 
 
-def _limit(module: nn.Module, table: nn.Embedding) -> int | None:
-    """The length that the model or its config states, else the size of its table of positions."""
-    others = [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding) and part is not table]
-    positions = [size for size in others if size > 2]  # Two rows are segments, not positions.
+def _handwritten_limit(module: nn.Module) -> int | None:
+    """The length that the model, its config or a transformers model within it states."""
     held = (model.config.get_text_config() for model in _outermost_transformers_models(module))
-    stated = _stated_limit(module, getattr(module, "config", None), getattr(module, "cfg", None), *held)
-    return stated or (positions[0] if len(positions) == 1 else None)
+    return _stated_limit(module, getattr(module, "config", None), getattr(module, "cfg", None), *held)
 
 
 def _accepts(module: nn.Module, example: Mapping[str, Tensor]) -> bool:

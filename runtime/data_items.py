@@ -82,8 +82,11 @@ class Items:
         return row
 
 
-def aligned(items: Items, format: TokenFormat) -> Rows:
-    """The items, with their labels where the model needs them to learn the next token."""
+def aligned(items: Items, format: TokenFormat, looks_only_back: Callable[[], bool]) -> Rows:
+    """The items, with their labels where the model needs them to learn the next token.
+
+    A model that sees later tokens would find the next one in its input, so its labels are a task of their own.
+    """
     if format.labels is None or format.shift is None or not format.causal:
         return items
     pairs = [_ids_and_labels(row, format, format.labels) for row in items.sample()]
@@ -93,7 +96,7 @@ def aligned(items: Items, format: TokenFormat) -> Rows:
     if format.shift:
         # Labels that differ from the input anywhere are a task of their own, such as filling in masked tokens.
         copies = False in votes and all(((labels == ids) | (labels == IGNORED)).all() for ids, labels in pairs)
-        return _Realigned(items, format) if copies else items
+        return _Realigned(items, format) if copies and looks_only_back() else items
     if True in votes and False in votes:
         raise DsccError(
             f"some items of {items.name} have their own tokens as {format.labels}, and some the next tokens",

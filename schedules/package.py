@@ -1,6 +1,7 @@
 """Compiles a model's two graphs, and describes the result in a manifest."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch.fx import Graph
 from dscc.compiler.collector import uncollected
 from dscc.compiler.dataflow import analyse, is_random, written
 from dscc.compiler.example import token_format
-from dscc.compiler.ir import Stored, aten, info, same_graph
+from dscc.compiler.ir import Stored, Trace, aten, info, same_graph
+from dscc.passes.places.limit import with_limit
 from dscc.passes.places.shift import with_shift
 from dscc.passes.prelude import divisors, ignored_label
 from dscc.passes.probes import Probe
@@ -93,7 +95,13 @@ def tokens_of(traced: Traced) -> TokenFormat | None:
     """How the model takes tokens, if it takes nothing else."""
     module = traced.source.module
     format = token_format(module, traced.example)
-    return format and with_shift(format, module, traced.training)
+    if format is None:
+        return None
+
+    def trace_for(batch: Mapping[str, Tensor]) -> Trace:
+        return Traced.of(traced.source, batch, traced.loss, traced.dtype, traced.device).training
+
+    return with_shift(with_limit(format, traced.training, trace_for), module, traced.training)
 
 
 def _recipe(schedule: Schedule, derive: bool, lowered: Lowered) -> Recipe:

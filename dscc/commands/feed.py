@@ -14,7 +14,7 @@ from dscc.compiler.frames import blamed
 from dscc.compiler.skeleton import seeded
 from dscc.compiler.source import ModelSource, open_model
 from dscc.models import example_of, schedule_of, source_of
-from dscc.passes.places.shift import with_shift
+from dscc.passes.places.shift import looks_only_back, with_shift
 from dscc.runtime.corpus.encode import LOSS_MASKS, Encoder
 from dscc.runtime.corpus.records import SYNTHETIC, Row, Source, find, rows_of
 from dscc.runtime.corpus.store import Corpus
@@ -27,6 +27,7 @@ from dscc.runtime.manifest import Input
 from dscc.runtime.origin import Origin
 from dscc.runtime.program import Program, dtype_name, example_like
 from dscc.runtime.token_format import TokenFormat
+from dscc.schedules.package import tokens_of
 
 _HOOK = "the file's dataset()"
 
@@ -89,7 +90,7 @@ def own_data(program: Program, length: int | None, seed: int, *, usual_length: i
         return Data(Batches(rows, seed), found, found)
     format = _from_the_graph(program, format)
     row_width(format, found)
-    taught = aligned(rows, format)
+    taught = aligned(rows, format, partial(_looks_only_back, program, format))
     return Data(Batches(taught, seed), len(taught.row(0, 0)[format.ids]), found)
 
 
@@ -142,7 +143,7 @@ def _teaching_format(program: Program, format: TokenFormat) -> TokenFormat:
 
 
 def _from_the_graph(program: Program, format: TokenFormat) -> TokenFormat:
-    """A program of format 1 has a guess at its shift. Where its model can be opened, the graph takes its place."""
+    """A program of format 1 has guesses at its shift and its limit. Where its model can be opened, the graph tells."""
     manifest = program.manifest
     if not format.guessed or manifest.recipe.origin is None:
         return format
@@ -154,9 +155,20 @@ def _from_the_graph(program: Program, format: TokenFormat) -> TokenFormat:
     except DsccError:  # Its loss was a Python object, and the model has none of its own.
         return stated
     read = with_shift(stated, traced.source.module, traced.training)
+    if current := tokens_of(traced):
+        read = replace(read, max_length=current.max_length)
     if manifest.recipe.steps is None and read.shift != stated.shift:  # That may not be the loss that was compiled.
         raise DsccError(f"cannot tell whether the saved {manifest.model} shifts its labels", "compile it again")
     return read
+
+
+def _looks_only_back(program: Program, format: TokenFormat) -> bool:
+    example = example_like(program.manifest.training[0])
+    try:
+        traced = schedule_of(source_of(program), example, None, "float32", "cpu").traced
+    except DsccError:  # Its loss was a Python object, or it runs only on a GPU.
+        return False
+    return looks_only_back(format, traced.source.module, traced.training)
 
 
 def _example_rows(program: Program, seed: int) -> Batches:

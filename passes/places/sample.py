@@ -1,4 +1,4 @@
-"""A graph at its example's sizes, with the values that follow from a made-up batch alone."""
+"""A graph at given sizes, with the values that follow from a made-up batch alone."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from dscc.compiler.dataflow import analyse
-from dscc.compiler.ir import Ambient, Trace, aten, info, is_data_dependent, operands, shape
+from dscc.compiler.dataflow import Dataflow, analyse
+from dscc.compiler.ir import Ambient, Size, Trace, aten, info, is_data_dependent, operands, shape
 
 _SELECTIONS = (aten.index.Tensor, aten.masked_select.default)
 
@@ -21,9 +21,16 @@ class Unknown(Exception):
 
 
 class Sample:
-    def __init__(self, trace: Trace, batch: Mapping[str, Tensor]) -> None:
-        self.flow = analyse(trace)
-        self._trace, self._batch, self._sizes = trace, batch, dict(trace.hints)
+    def __init__(
+        self,
+        trace: Trace,
+        batch: Mapping[str, Tensor],
+        sizes: Mapping[Size, int] | None = None,
+        flow: Dataflow | None = None,
+    ) -> None:
+        """`sizes` are those that differ from the example's."""
+        self.flow = flow or analyse(trace)
+        self._trace, self._batch, self._sizes = trace, batch, {**trace.hints, **(sizes or {})}
         self.value: Callable[[Node], Any] = cache(self._value)
         self._number = cache(self._evaluated)
 
@@ -56,6 +63,11 @@ class Sample:
                 self._sizes[new[0]] = int(self.value(masks[0]).sum())
         else:
             self._sizes[new[0]] = self.value(node).size(shape(node).index(new[0]))
+
+    def note_sizes(self, node: Node, value: Any) -> None:
+        """Note the sizes that depend on values, from what `node` has turned out to be."""
+        if isinstance(value, Tensor):
+            self._sizes |= {x: size for x, size in zip(shape(node), value.shape, strict=False) if is_data_dependent(x)}
 
     def _evaluated(self, size: sympy.Basic) -> Any:
         known = size.subs(self._sizes)

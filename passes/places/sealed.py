@@ -36,7 +36,7 @@ def tried_lead(
         given = {target: labels, prediction: scores}
         args, _ = sample.arguments(node, lambda x: given[x].clone() if x in given else made_up(x))
         with seeded(0):
-            results = fake.flatten(_call(model, node, args))[0]
+            results = fake.flatten(call_sealed(model, node, args))[0]
         total = sum(x.sum() for x in results if isinstance(x, Tensor) and x.requires_grad)
         found: Tensor = torch.autograd.grad(torch.as_tensor(total), scores)[0]
         return found
@@ -53,7 +53,7 @@ def tried_lead(
     return int(place - reached) if len(reached) == 1 else None
 
 
-def _call(model: nn.Module, node: Node, args: Any) -> Any:
+def call_sealed(model: nn.Module, node: Node, args: Any) -> Any:
     if isinstance(node.target, Opaque):
         return node.target(*args)
     _, positional, keywords, lent, *_ = args

@@ -13,6 +13,7 @@ from torch.fx import Node
 from dscc.compiler.canonical import positional
 from dscc.compiler.dataflow import ancestors, is_opaque
 from dscc.compiler.ir import Size, Trace, arguments, aten, info, operands, shape
+from dscc.passes.places.lookahead import sees_later_places
 from dscc.passes.places.rules import Grids, carried, varying
 from dscc.passes.places.sample import Sample, Unknown
 from dscc.passes.places.sealed import tried_lead
@@ -39,6 +40,7 @@ class _Meeting:
     wanted: _Tokens
     lead: int | None
     """By how many places the wanted token lies after the last one seen."""
+    prediction: Node | None
 
 
 def with_shift(format: TokenFormat, model: nn.Module, trace: Trace) -> TokenFormat:
@@ -59,6 +61,18 @@ def with_shift(format: TokenFormat, model: nn.Module, trace: Trace) -> TokenForm
         predicts = lead == 1 or (lead == 0 and nearest.seen.noised)
         return replace(format, shift=False if predicts else None, causal=nearest.seen.key == format.ids)
     return replace(format, shift={0: None if nearest.seen.noised else True, 1: False}.get(lead))
+
+
+def looks_only_back(format: TokenFormat, model: nn.Module, trace: Trace) -> bool:
+    """Whether the graph shows that nothing which the loss takes for a place depends on a later token."""
+    if format.shift is None:  # Its places are not known.
+        return False
+    walk = _Walk(format, model, trace)
+    places = {x: walk.places(x) for meeting in walk.meetings() if (x := meeting.prediction)}
+    try:
+        return bool(places) and not sees_later_places(format, model, trace, _made_up_batch(format, trace), places)
+    except Unknown:
+        return False
 
 
 class _Walk:
@@ -84,6 +98,9 @@ class _Walk:
         found = [meeting for meeting in self._met if meeting.wanted.key == self._format.labels] or self._met
         earlier = ancestors(x for meeting in found for x in meeting.node.all_input_nodes)
         return [meeting for meeting in found if meeting.node not in earlier]
+
+    def places(self, node: Node) -> Tensor:
+        return self._grids[node]
 
     def _visit(self, node: Node) -> None:
         if node.op == "placeholder" and node.target in (self._format.ids, self._format.labels):
@@ -156,7 +173,8 @@ class _Walk:
         return None
 
     def _note(self, node: Node, prediction: Node | None, target: Node, lead: int | None) -> None:
-        self._met.append(_Meeting(node, self._tokens[prediction] if prediction else None, self._tokens[target], lead))
+        seen = self._tokens[prediction] if prediction else None
+        self._met.append(_Meeting(node, seen, self._tokens[target], lead, prediction))
 
     def _meet(self, node: Node, moved: Grids) -> None:
         if pair := self._pair(moved):
