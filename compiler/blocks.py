@@ -64,8 +64,13 @@ class _Template:
 
 
 class Blocks:
-    def __init__(self, recorder: Recorder, opaque: Mapping[str, nn.Module], *, unroll: bool) -> None:
-        """`opaque` has a weightless copy of each module that is to stay one node."""
+    def __init__(
+        self, recorder: Recorder, opaque: Mapping[str, nn.Module], names_read: set[str], *, unroll: bool
+    ) -> None:
+        """`opaque` has a weightless copy of each module that is to stay one node.
+
+        `names_read` takes each attribute that is looked up on any module, found or not.
+        """
         self._recorder, self._opaque, self._unroll = recorder, opaque, unroll
         self._templates: dict[Hashable, list[_Template]] = {}
         self._outsides: dict[Hashable, list[Binding] | None] = {}
@@ -73,8 +78,7 @@ class Blocks:
         self._repeats = 0
         self._custom_forward: set[nn.Module] = set()
         self.reads: list[tuple[nn.Module, str, Any]] = []
-        self.names_read: set[str] = set()
-        """The attributes that were looked up on any module, found or not."""
+        self._names_read = names_read
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
@@ -90,12 +94,12 @@ class Blocks:
 
         def watch(module: nn.Module, name: str) -> Any:
             attributes = object.__getattribute__(module, "__dict__")
-            self.names_read.add(name)
+            self._names_read.add(name)
             if name in attributes and name not in _STRUCTURE:
                 self.reads.append((module, name, attributes[name]))
             elif name == "__dict__" and is_user_file(sys._getframe(1).f_code.co_filename):
                 self.reads += ((module, key, value) for key, value in attributes.items() if key not in _STRUCTURE)
-                self.names_read.update(attributes)
+                self._names_read.update(attributes)
             return object.__getattribute__(module, name)
 
         with patch.object(nn.Module, "__getattribute__", watch, create=True):
