@@ -4,7 +4,7 @@ import ast
 import copy
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -15,15 +15,16 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from dscc.compiler.frames import blamed, cite_line
 from dscc.compiler.loading import Loading
 from dscc.compiler.overrides import Overrides
-from dscc.compiler.script_main import ScriptMain, is_main_guard
+from dscc.compiler.script_code import is_main_guard
+from dscc.compiler.script_main import BUILDER, ScriptMain
 from dscc.compiler.skeleton import seeded, with_weights, without_weights
 from dscc.compiler.user_file import UserFile
 from dscc.runtime.errors import DsccError, nearest
+from dscc.runtime.origin import Origin
 
 if TYPE_CHECKING:
     from dscc.compiler.script import Script
 
-BUILDER = "build_model"
 _HOOK_ARITIES = {"example_batch": 0, "loss": 2, "schedule": 1, "optimizer": 1, "scheduler": 1, "dataset": 0}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ADVICE = "correct that line, or the --arg values that reach it"
@@ -32,9 +33,13 @@ _ADVICE = "correct that line, or the --arg values that reach it"
 class ModelFile:
     """The model that `file.py` or `file.py:NAME` stands for, as a skeleton, with the file's hooks."""
 
-    def __init__(self, path: Path, name: str | None, overrides: Overrides, loading: Loading, *, is_new: bool) -> None:
-        """If it `is_new`, and not a stored run's, a file is refused of which dscc would ignore a part that matters."""
-        self._given, self._loading = overrides, loading
+    def __init__(
+        self, path: Path, name: str | None, overrides: Overrides, loading: Loading, *, recorded: Origin | None
+    ) -> None:
+        """Unless it is a stored run's, a file is refused of which dscc would ignore a part that matters."""
+        self._given, self._loading, is_new = overrides, loading, recorded is None
+        # A run of format 1 took only plain functions as hooks, and must go on as it began.
+        self._takes_callables = recorded is None or recorded.derives
         with blamed(f"load {path.name}", _ADVICE):
             self._file = UserFile(path)
             self.sources = self._file.sources
@@ -54,9 +59,10 @@ class ModelFile:
             self.skeleton = without_weights(self._build_skeleton, large_on_meta=not self._stale)
 
     def hook(self, name: str) -> Any:
-        """The file's function `name`, if it has one that takes that hook's arguments."""
-        function = vars(self._module).get(name)
-        return function if inspect.isfunction(function) and _takes(function, _HOOK_ARITIES[name]) else None
+        """The file's function or other callable `name`, if it has one that takes that hook's arguments."""
+        hook = vars(self._module).get(name)
+        is_function = _acts_as_function(hook) if self._takes_callables else inspect.isfunction(hook)
+        return hook if is_function and _takes(hook, _HOOK_ARITIES[name]) else None
 
     def materialize(self, seed: int) -> nn.Module:
         with blamed(self._action, _ADVICE), self._loading.checked(announce=True):
@@ -88,6 +94,10 @@ class ModelFile:
         if self._script is None:
             return body
         hooks = [node.name for node in body if isinstance(node, ast.FunctionDef) and node.name in _HOOK_ARITIES]
+        if self._takes_callables:
+            hooks += [
+                name for node in body if _makes_function(node) for name in _assigned(node) if name in _HOOK_ARITIES
+            ]
         lines = self._script.lines_for([wanted, *hooks] if wanted else [])
         return [statement for statement in body if statement.lineno in lines]
 
@@ -135,23 +145,26 @@ class ModelFile:
         """A function that the file itself calls is a script's own, and no hook."""
         calls = (node for node in ast.walk(self._file.tree) if isinstance(node, ast.Call))
         called = set(map(_head, calls))
-        for name, argument in (("optimizer", "named"), ("scheduler", "optimizer")):
-            definition = self._definitions().get(name)
+        for name, argument in (("optimizer", "named"), ("scheduler", "optimizer"), ("dataset", "")):
             is_own = self._script is not None or name in called
-            if isinstance(definition, ast.FunctionDef) and not is_own and self.hook(name) is None:
+            if _acts_as_function(vars(self._module).get(name)) and not is_own and self.hook(name) is None:
+                binders = [x for x in self._file.tree.body if name in _names_bound(x)]
                 raise DsccError(
                     f"{name}() of {self._file.path.name} takes other arguments than dscc gives it",
-                    cite_line(str(self._file.path), definition.lineno),
+                    cite_line(str(self._file.path), binders[-1].lineno) if binders else None,
                     f"write it as {name}({argument}), or give it another name",
                 )
 
     def _check_main(self) -> None:
         scope = vars(self._module)
-        main = ScriptMain(self._file.path, self._file.tree, {x for x in scope if _is_module_class(scope[x])})
-        if _is_module_class(scope.get(self._name)):
-            main.require_built_alike(scope[self._name], self._given.names)
+        main = ScriptMain(
+            self._file.path, self._file.tree, self._name, {x for x in scope if _is_module_class(scope[x])}
+        )
+        chosen: Any = scope.get(self._name)
+        if _is_module_class(chosen) or (self._name == BUILDER and _acts_as_function(chosen)):
+            main.require_built_alike(chosen, self._given.names)
         elif self._name != BUILDER:
-            main.require_left_alone(self._name)
+            main.require_left_alone()
 
     def _only(self, candidates: list[str]) -> str:
         file = self._file.path.name
@@ -238,6 +251,19 @@ def _assigned(statement: ast.stmt) -> list[str]:
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
+def _names_bound(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.ImportFrom):
+        return [alias.asname or alias.name for alias in statement.names]
+    return [statement.name] if isinstance(statement, _DEFINITIONS) else _assigned(statement)
+
+
+def _makes_function(statement: ast.stmt) -> bool:
+    """Unlike a script's `optimizer = SGD(...)`, which is no hook and must not run."""
+    value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
+    maker = ast.unparse(value.func).rpartition(".")[2] if isinstance(value, ast.Call) else None
+    return isinstance(value, ast.Lambda) or maker in ("partial", "cache", "lru_cache")
+
+
 def _head(node: ast.expr | None) -> str | None:
     """`f` in `f(x).g(y)`."""
     while isinstance(node, ast.Call):
@@ -251,9 +277,13 @@ def _is_module_class(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, nn.Module)
 
 
-def _takes(function: Callable[..., Any], count: int) -> bool:
+def _acts_as_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type | nn.Module)
+
+
+def _takes(function: Any, count: int) -> bool:
     try:
         inspect.signature(function).bind(*[None] * count)
-    except TypeError:
+    except (TypeError, ValueError):
         return False
     return True

@@ -9,7 +9,7 @@ from libcst import matchers as m
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import ClassScope, GlobalScope, MetadataWrapper, PositionProvider, ScopeProvider
 
-_STEPS = {"backward", "step", "zero_grad", "fit", "spawn"}
+_STEPS = {"backward", "step", "zero_grad", "fit", "spawn", "train_batch"}
 _LOOP = re.compile(r"(pre|run_)?train(ing)?(_(model|loop|step|epoch|one_epoch))?|fit")
 # Calls that prepare a finished model for the script's own loop.
 _WRAPPERS = {
@@ -71,6 +71,10 @@ class Script:
     def trains(self) -> bool:
         """Whether importing the file would start training."""
         return bool(self._training)
+
+    def training(self) -> list[int]:
+        """The numbers of the statements that train."""
+        return [number for number, s in enumerate(self._statements) if s in self._training]
 
     def optimized(self) -> list[str]:
         """The variables whose parameters the script hands to a call, as it does to make an optimizer."""

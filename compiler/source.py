@@ -183,7 +183,7 @@ def _from_file(path: Path, name: str | None, opening: _Opening) -> ModelSource:
     if not path.is_file():
         raise _missing(path)
     path = path.resolve()
-    file = ModelFile(path, name, opening.overrides(), opening.loading, is_new=opening.recorded is None)
+    file = ModelFile(path, name, opening.overrides(), opening.loading, recorded=opening.recorded)
     dataset = file.hook("dataset")
     return ModelSource(
         file.skeleton,

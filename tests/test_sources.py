@@ -144,7 +144,7 @@ def test_a_named_instance_is_built_again_under_each_seed():
 
 
 def test_hooks_are_functions_of_the_right_arity():
-    source = open_model(write(NET, "def loss(output, batch): return 7\ndef schedule(): pass\noptimizer = print\n"))
+    source = open_model(write(NET, "def loss(output, batch): return 7\ndef schedule(): pass\noptimizer = nn.ReLU()\n"))
     assert source.loss(None, None) == 7
     assert source.schedule is source.optimizer is source.example is source.dataset is None
 
