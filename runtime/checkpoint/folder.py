@@ -1,8 +1,12 @@
-"""A folder of checkpoints. Whenever a save is killed, each `step-N` in it is whole."""
+"""A folder of checkpoints. Whenever a save is killed, each `step-N` in it is whole.
+
+Whatever else is put into a `step-N` stays there, also when its checkpoint is replaced or removed.
+"""
 
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,7 @@ Folder = str | os.PathLike[str]
 _ASIDE = ".replaced"
 _PUBLISHED = re.compile(rf"step-(0|[1-9][0-9]*)({re.escape(_ASIDE)})?")
 _DRAFT, _TRASH = ".draft-", ".trash-"
+_TENSORS = re.compile(r"(weights|optimizer)-[0-9]+-[0-9]+\.safetensors")
 
 
 def newest(folder: Folder) -> Path | None:
@@ -53,16 +58,19 @@ def draft_of(folder: Path, step: int) -> Path:
 def begin(folder: Path, step: int) -> None:
     """Make an empty draft, after clearing away what killed saves have left."""
     folder.mkdir(parents=True, exist_ok=True)
-    for prefix in (_DRAFT, _TRASH):
-        for leftover in folder.glob(f"{prefix}step-*"):
-            shutil.rmtree(leftover)
+    for draft in folder.glob(f"{_DRAFT}step-*"):
+        shutil.rmtree(draft)
+    for trash in folder.glob(f"{_TRASH}step-*"):
+        _sweep(trash)
     for aside in folder.glob(f"step-*{_ASIDE}"):
+        if not _PUBLISHED.fullmatch(aside.name):
+            continue
         if aside.with_suffix("").exists():
             _remove(aside)
         else:
             aside.rename(aside.with_suffix(""))
     target = folder / f"step-{step}"
-    if target.exists() and not (target / INDEX).exists() and (target.is_file() or any(target.iterdir())):
+    if target.exists() and not _was_saved(target) and (target.is_file() or any(target.iterdir())):
         raise DsccError(f"{target} is in the way, and is no checkpoint", "move it, or save to another folder")
     draft_of(folder, step).mkdir()
 
@@ -84,7 +92,7 @@ def prune(folder: Path, step: int, keep: int) -> None:
     """Of the checkpoints up to `step`, leave the last `keep`. Later ones are another run's, and stay."""
     earlier = [path for number, path in sorted(_published(folder).items()) if number <= step]
     for path in earlier[:-keep]:
-        if (path / INDEX).exists():
+        if _was_saved(path):
             _remove(path)
 
 
@@ -105,7 +113,26 @@ def _published(folder: Path) -> dict[int, Path]:
     except OSError as error:
         raise DsccError(f"cannot read the folder {folder}: {error.strerror}") from error
     matches = filter(None, map(_PUBLISHED.fullmatch, names))
-    return {int(match[1]): folder / match[0] for match in matches if (folder / match[0]).is_dir()}
+    found = ((int(match[1]), folder / match[0]) for match in matches)
+    return {step: path for step, path in found if path.is_dir() and not _holds_only_others(path)}
+
+
+def _holds_only_others(folder: Path) -> bool:
+    """Whether it has files, and none of a checkpoint's. A damaged checkpoint must not be passed over."""
+    with suppress(OSError):
+        names = os.listdir(folder)
+        return bool(names) and not any(name == INDEX or _TENSORS.fullmatch(name) for name in names)
+    return False
+
+
+def _was_saved(folder: Path) -> bool:
+    return is_checkpoint(folder) or bool(_listed(folder))
+
+
+def _listed(checkpoint: Path) -> list[str]:
+    with suppress(DsccError):
+        return list(read_index(checkpoint).contents.files)
+    return []
 
 
 def _remove(checkpoint: Path) -> None:
@@ -113,4 +140,31 @@ def _remove(checkpoint: Path) -> None:
     if checkpoint.is_symlink():
         checkpoint.unlink()
     else:
-        shutil.rmtree(checkpoint.rename(checkpoint.with_name(_TRASH + checkpoint.name)))
+        _sweep(checkpoint.rename(checkpoint.with_name(_TRASH + checkpoint.name)))
+
+
+def _sweep(trash: Path) -> None:
+    """Delete what the save wrote, the index last, and put all else back under the step's name."""
+    for name in (*_listed(trash), *filter(_TENSORS.fullmatch, os.listdir(trash)), INDEX):
+        parents = [trash / parent for parent in Path(name).parents[:-1]]
+        if not any(map(Path.is_symlink, parents)):
+            (trash / name).unlink(missing_ok=True)
+            for parent in parents:
+                with suppress(OSError):  # It holds more.
+                    parent.rmdir()
+    if any(trash.iterdir()):
+        _move(trash, trash.with_name(trash.name.removeprefix(_TRASH).removesuffix(_ASIDE)))
+    else:
+        trash.rmdir()
+
+
+def _move(source: Path, target: Path) -> None:
+    """Folders are merged. A file whose name is taken gets `.kept` added to it."""
+    if not os.path.lexists(target):
+        source.rename(target)
+    elif all(x.is_dir() and not x.is_symlink() for x in (source, target)):
+        for entry in source.iterdir():
+            _move(entry, target / entry.name)
+        source.rmdir()
+    else:
+        _move(source, target.with_name(f"{target.name}.kept"))
