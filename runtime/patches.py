@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from dscc.runtime.bindings import is_rebound
+
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "huggingface_hub", "accelerate", "deepspeed", "dscc"}
+_MODELS, _FUNCTIONAL = "transformers.models.", "torch.nn.functional"
 # These have no part in a forward pass.
 _SETTING_UP = {"__init__", "__init_subclass__", "__repr__", "_init_weights", "extra_repr", "from_pretrained"}
 _SETTING_UP |= {"generate", "prepare_inputs_for_generation", "reset_parameters", "save_pretrained"}
@@ -33,7 +36,7 @@ def patches_in(model: nn.Module) -> tuple[str, ...]:
     found = [
         *(patch for part in parts for patch in _in_module(part)),
         *(patch for kind in classes for patch in _in_class(kind)),
-        *(patch for name in (*files, "torch.nn.functional") for patch in _in_file(name, choices)),
+        *(patch for name in (*files, _FUNCTIONAL) for patch in _in_file(name, choices)),
     ]
     return tuple(dict.fromkeys(found))
 
@@ -60,18 +63,45 @@ def _in_class(kind: type) -> Iterator[str]:
     is_patch = _is_foreign if is_stock or "transformers" in map(_package, kind.__mro__) else _is_own
     for name, value in vars(kind).items():
         is_called = is_stock or name == "forward" or any(name in vars(parent) for parent in kind.__mro__[1:])
-        if is_called and name not in _SETTING_UP and is_patch(value):
+        if is_called and name not in _SETTING_UP and (is_patch(value) or _is_borrowed(value, kind)):
             yield f"{kind.__name__}.{name} is {'replaced' if is_stock else 'not that of transformers'}"
 
 
 def _in_file(module: str, choices: set[str]) -> Iterator[str]:
     """Among a file's functions, and the entries of its registries that a config chooses, such as an attention."""
     for name, value in vars(sys.modules[module]).copy().items():
-        if _is_own(value):
+        if _is_own(value) or _is_swapped(module, name, value):
             yield f"{module}.{name} is replaced"
         elif name.isupper() and isinstance(value, Mapping):
             chosen = sorted(key for key in choices if key in value)
-            yield from (f"{name}[{key!r}] is not that of transformers" for key in chosen if _is_own(value[key]))
+            yield from (
+                f"{name}[{key!r}] is not that of transformers" for key in chosen if _is_foreign_entry(value[key])
+            )
+
+
+def _is_swapped(module: str, name: str, value: object) -> bool:
+    """Whether installed code has taken the place of what a model's file, or torch's functions, bind to `name`."""
+    is_functional = module == _FUNCTIONAL
+    if not callable(value) or not (is_functional or module.startswith(_MODELS)):
+        return False
+    # The engine's own stand-ins compute the same.
+    if any(x.__globals__.get("__name__", "").startswith(("deepspeed.", "dscc.")) for x in _functions(value)):
+        return False
+    return is_rebound(sys.modules[module], name, value, _is_foreign(value), assigns_freely=not is_functional)
+
+
+def _is_borrowed(value: object, kind: type) -> bool:
+    """Whether a method was written for another of the libraries' modules, as after `A.forward = B.forward`."""
+    if not inspect.isfunction(value) or not str(value.__module__).startswith((_MODELS, "torch.nn.modules.")):
+        return False
+    owner = value.__qualname__.rpartition(".")[0]
+    owners = {(parent.__module__, parent.__qualname__) for parent in kind.__mro__}
+    return owner.isidentifier() and (value.__module__, owner) not in owners
+
+
+def _is_foreign_entry(value: object) -> bool:
+    """A registry of activations gives modules."""
+    return _is_foreign(value) or (isinstance(value, nn.Module) and _package(type(value)) not in _LIBRARIES)
 
 
 def _texts(fields: Mapping[str, Any]) -> Iterator[str]:

@@ -1,10 +1,13 @@
 """The model that `from_pretrained` builds from a config, and how another differs from it."""
 
+import functools
 import inspect
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +15,8 @@ from dscc.runtime.errors import DsccError
 
 # These say where a model came from, or repeat what its class's name or the shapes of its weights say.
 _NO_SETTINGS = {"training", "name_or_path", "loss_type", "vocab_size", "num_embeddings", "in_features", "out_features"}
-_PLAIN = (bool, int, float, str, type(None))
+# An export has these in its own files.
+_NO_SETTINGS |= {"config", "generation_config", "all_tied_weights_keys"}
 
 
 def stock_class(model: nn.Module) -> Any:
@@ -97,13 +101,36 @@ def _reads_padding(kind: type) -> bool:
 
 
 def _is_alike(ours: Any, theirs: Any) -> bool:
+    ours, theirs = _plain(ours), _plain(theirs)
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
         if ours.is_meta or theirs.is_meta:
             return True
         # Casting a model to 16 bits rounds its tables.
         return ours.shape == theirs.shape and torch.allclose(ours.cpu().float(), theirs.float(), 2**-7, 1e-6)
+    if isinstance(ours, Tensor) or isinstance(theirs, Tensor):
+        tensor, other = (ours, theirs) if isinstance(ours, Tensor) else (theirs, ours)
+        return tensor.numel() == 1 and not tensor.is_meta and _is_alike(tensor.item(), other)
+    if isinstance(ours, float) and isinstance(theirs, int | float):
+        return math.isclose(ours, theirs, rel_tol=2**-23)
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
         return len(ours) == len(theirs) and all(map(_is_alike, ours, theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return all(_is_alike(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
+    if isinstance(ours, functools.partial) and isinstance(theirs, functools.partial):
+        return _is_alike(*((x.func, x.args, sorted(x.keywords.items())) for x in (ours, theirs)))
     if inspect.isroutine(ours) and inspect.isroutine(theirs):
-        return ours.__qualname__ == theirs.__qualname__
-    return not (isinstance(ours, _PLAIN) and isinstance(theirs, _PLAIN)) or ours == theirs
+        return all(getattr(ours, name, None) == getattr(theirs, name, None) for name in ("__module__", "__qualname__"))
+    if isinstance(ours, torch.dtype) or isinstance(theirs, torch.dtype):  # `skeleton` has one of its own.
+        return True
+    if isinstance(ours, int | float | str) or isinstance(theirs, int | float | str):
+        return bool(ours == theirs)
+    return type(ours) is type(theirs)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values as Python's or torch's."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value.tolist()) if value.dtype.kind in "biuf" else value.tolist()
+    return value
