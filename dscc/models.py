@@ -71,12 +71,12 @@ def _open_base(model: ModelLike, args: Mapping[str, Any] | None, recorded: Origi
         # A saved program can find a top-level builder again through its file.
         file = Path(inspect.getfile(model)).resolve()
         with suppress(OSError, DsccError):
-            origin = _builder_origin(f"{file}:{model.__qualname__}", args or {})
+            origin = builder_origin(f"{file}:{model.__qualname__}", args or {})
             return replace(source, origin=replace(origin, commits=dict(source.commits), derives=True))
     return source
 
 
-def _builder_origin(model: str, args: Mapping[str, Any]) -> Origin:
+def builder_origin(model: str, args: Mapping[str, Any]) -> Origin:
     return Origin.of(model, args, [b"a function", Path(model.rpartition(":")[0]).read_bytes()])
 
 
@@ -261,7 +261,7 @@ class SavedModel(_TakesWeights):
 
     def _open_base(self, origin: Origin) -> ModelSource:
         source, base = open_model(origin.model, origin.args, origin), replace(origin, lora=None)
-        if ".py:" in origin.model and base == _builder_origin(origin.model, origin.args):
+        if ".py:" in origin.model and base == builder_origin(origin.model, origin.args):
             # The file's hooks had no part in it.
             source = ModelSource(
                 source.module, source.materialize, base, tokenizer=source.tokenizer, commit=source.commit

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from dscc.runtime.checkpoint.folder import locate
+from dscc.runtime.checkpoint.folder import is_checkpoint, locate
 from dscc.runtime.checkpoint.output import Output
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.launchers import is_first
@@ -23,7 +23,7 @@ def run(run: Path, output: Path, dtype: str | None, merge: bool) -> None:
         try:
             return _export(checkpoint, output, dtype, merge)
         except (DsccError, RunError):
-            if checkpoint.exists():
+            if is_checkpoint(checkpoint) or locate(run) == checkpoint:
                 raise
     raise RunError(f"the run in {run} removes each checkpoint before it is exported; give that run a larger --keep")
 
@@ -32,9 +32,11 @@ def _export(checkpoint: Path, output: Path, dtype: str | None, merge: bool) -> N
     target = Output(output)
     try:
         target.begin()
-        from dscc.runtime.checkpoint.export import export_dtype, write_export  # Only now, as torch takes seconds.
+        from dscc.commands.unrecorded import completed_index  # Only now, as torch takes seconds.
+        from dscc.runtime.checkpoint.export import export_dtype, write_export
 
-        exported = write_export(checkpoint, target, export_dtype(dtype), merge=merge)
+        wanted = export_dtype(dtype)
+        exported = write_export(checkpoint, target, wanted, merge=merge, index=completed_index(checkpoint))
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot export to {output}: {error}") from error
     finally:

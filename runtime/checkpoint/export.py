@@ -11,7 +11,7 @@ import torch
 
 from dscc.runtime.checkpoint.base import is_stored_in, weight_files
 from dscc.runtime.checkpoint.description import Rebuild
-from dscc.runtime.checkpoint.index import read_index
+from dscc.runtime.checkpoint.index import Index, read_index
 from dscc.runtime.checkpoint.instructions import BASE, ORIGINAL_CONFIG, instructions
 from dscc.runtime.checkpoint.output import Output
 from dscc.runtime.checkpoint.privacy import public, without_paths
@@ -45,9 +45,14 @@ def export_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return None if dtype is None else getattr(torch, full_name(dtype))
 
 
-def write_export(checkpoint: Path, output: Output, dtype: torch.dtype | None, *, merge: bool) -> Exported:
-    """Fill an `output` that has begun, and publish it. Without a `dtype`, each tensor keeps its own."""
-    index = read_index(checkpoint)
+def write_export(
+    checkpoint: Path, output: Output, dtype: torch.dtype | None, *, merge: bool, index: Index | None = None
+) -> Exported:
+    """Fill an `output` that has begun, and publish it. Without a `dtype`, each tensor keeps its own.
+
+    `index` is the checkpoint's, with more facts about its model than were saved.
+    """
+    index = index or read_index(checkpoint)
     facts, how = index.model, Rebuild.of(index.model)
     if merge and "adapter" not in facts:
         raise DsccError(f"{checkpoint} has no adapter to merge", "export it without merging")

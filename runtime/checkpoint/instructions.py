@@ -34,6 +34,15 @@ _BY_PROGRAM = (
     "Any functions of yours that it calls must be importable. For another plan, or for `program.module()`, compile\n"
     "the model again with the same changes, and pass `weights=FOLDER`."
 )
+_IN_DOUBT = (
+    "The checkpoint does not record whether code of yours changed what the model computes, and {doubt}.\n\n"
+    "{stock}If a schedule had `replace`, `add_pass` or an attention function, load the weights as below, and then\n"
+    "compile that model with the same steps. Without them, it does not compute what it was trained for.\n\n"
+)
+_TO_STOCK = (
+    "If the model's code was that of transformers, and at most sharding, cuts, `checkpoint`, `fuse`, sdpa, flex or a\n"
+    "loss were given, rename `{folder}{original}` to `{folder}{config}`. `from_pretrained` then loads {what}.\n\n"
+)
 
 
 def instructions(index: Index, files: Collection[str], *, merged: bool = False, adapter: bool = False) -> str:
@@ -69,6 +78,10 @@ def instructions(index: Index, files: Collection[str], *, merged: bool = False, 
     if changes := facts.get("changes", [])[:_MOST_CHANGES]:
         reasons = "".join(f"- {ascii(change)[1:-1]}\n" for change in changes)
         lead = f"The original class does not compute what these weights were trained for:\n\n{reasons}\n{lead}"
+    if doubt := facts.get("doubt"):
+        folder, what = (f"{BASE}/", "the base, for peft to add this adapter to") if adapter else ("", "this folder")
+        stock = _TO_STOCK.format(folder=folder, original=ORIGINAL_CONFIG, config=CONFIG, what=what)
+        lead = _IN_DOUBT.format(doubt=doubt, stock=stock * ("class" in facts and not changes)) + lead
     parts = {"lead": lead, "imports": "\n".join(imports), "code": "\n".join(lines)}
     return _TEXT.format(what="adapter" if adapter else "state dict", name=facts["name"], step=index.step, **parts)
 
