@@ -19,6 +19,7 @@ from dscc.compiler.outside import Outside
 from dscc.compiler.recorder import Recorder
 from dscc.compiler.snapshot import Change, Snapshot, attribute_binding
 from dscc.runtime.errors import DsccError
+from dscc.runtime.outputs import hand_out_as
 
 _MODES = (True, True, False, False, True, False)
 """Whether each run trains. Each mode follows itself, and the other."""
@@ -66,7 +67,9 @@ class _Runs:
         """Of one more run: equal for equal computations. None if it reads what an earlier run has made to vary."""
         recorder, last = self._recorder, self._recorder.last_node
         recorder.forget_writes()
-        results = [self._run(training), *filter(has_effect, recorder.nodes_after(last))]
+        result = self._run(training)
+        # The function that rebuilds a call's results is a new one for each run.
+        results = [result, *(x for x in recorder.nodes_after(last) if has_effect(x) and x.target is not hand_out_as)]
         used = ancestors(results)
         carried = [node for node in used if node.op == "call_function" and not last < node]
         stale = ancestors(node for node in carried if not self._last_update < node)

@@ -106,7 +106,9 @@ def training(command, run, **options):
 def test_a_closed_terminal_saves_the_run(tmp_path):
     terminal, ours = pty.openpty()
     os.set_blocking(terminal, False)
-    with training([sys.executable, "-m", "dscc"], tmp_path / "run", stdout=ours, stderr=ours) as process:
+    # The tests themselves may run under nohup.
+    options = {"stdout": ours, "stderr": ours, "preexec_fn": partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)}
+    with training([sys.executable, "-m", "dscc"], tmp_path / "run", **options) as process:
         os.close(ours)
         os.close(terminal)
         os.killpg(process.pid, signal.SIGHUP)

@@ -51,8 +51,6 @@ def run(request: Request, settings: Settings, target: Target) -> None:
     if launched():
         _set_timeout(settings)
         stop_with_launcher()
-    if settings.out is None and not settings.no_save:
-        settings = replace(settings, out=hosts().share(new_run(request.model))[0])
     with ExitStack() as stack:
         with hosts().patiently():  # One task may have to download or tokenise what the others find in a cache.
             training = _prepared(request, settings, target, stack)
@@ -63,7 +61,7 @@ def run(request: Request, settings: Settings, target: Target) -> None:
 def _prepared(request: Request, settings: Settings, target: Target, stack: ExitStack) -> Callable[[], int] | None:
     """What trains, unless the run has ended already. `stack` takes the claim on the run's folder."""
     config, first = read_config(settings.config), is_first()
-    folder = RunFolder(settings.out.expanduser()) if settings.out else None
+    folder = _folder_of(request, settings)
     checkpoint = folder.checkpoint(resume=settings.resume) if folder else None
     saved, notes = Saved.read(checkpoint) if checkpoint else None, list[str]()
     if saved and checkpoint:
@@ -107,9 +105,18 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
                 raise DsccError(f"another run has just saved to {settings.out}", "start this one again")
     if first:
         _announce(program, settings, resolved, data, saved, notes)
+        if folder and not settings.out:
+            say(f"the run's folder is {folder.path}")
     if saved and saved.step >= settings.last_step:
         return None
     return partial(_naming_what_is_left, loop, partial(_train, settings, resolved.values, loop), program)
+
+
+def _folder_of(request: Request, settings: Settings) -> RunFolder | None:
+    """Without `--out`, each launched rank makes up a name, and rank 0's counts."""
+    if settings.out:
+        return RunFolder(settings.out.expanduser())
+    return None if settings.no_save else RunFolder(new_run(request.model))
 
 
 def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Program) -> int:
@@ -123,6 +130,8 @@ def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Pro
 
 def _train(settings: Settings, config: dict[str, Any], loop: Loop, program: Program) -> int:
     _set_timeout(settings)
+    if loop.saving and not settings.out:
+        loop = replace(loop, saving=replace(loop.saving, folder=hosts().share(loop.saving.folder)[0]))
     by_flags = (settings.warmup or settings.decay) and "scheduler" not in config
     scheduler = partial(Rates, factor=settings.rate_factor()) if by_flags else _own_scheduler(program)
     optimizer, seed = _own_optimizer(program), loop.data.seed
@@ -279,5 +288,3 @@ def _announce(
     start = f", going on from step {saved.step}" if saved else ""
     ranks = f"{plan.world} rank{'s' * (plan.world > 1)}"
     say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
-    if settings.out:
-        say(f"the run's folder is {settings.out}")
