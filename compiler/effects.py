@@ -12,8 +12,9 @@ from torch.fx import Graph, Node
 
 from dscc.compiler.aliasing import Untraceable, update_buffer
 from dscc.compiler.dataflow import is_random
+from dscc.compiler.guards import UNUSED_SEED, require_unseeded
 from dscc.compiler.ir import aten, insert, shape
-from dscc.compiler.recorder import UNUSED_SEED, Recorder
+from dscc.compiler.recorder import Recorder
 from dscc.compiler.snapshot import Snapshot
 
 
@@ -34,7 +35,7 @@ def refusing_seeds(recorder: Recorder) -> Iterator[None]:
         torch.default_generator.manual_seed(UNUSED_SEED)
         yield
         if any(map(is_random, recorder.graph.nodes)):
-            recorder.require_unseeded()
+            require_unseeded(recorder.cited_line)
 
 
 def read_before_writing(graph: Graph) -> None:

@@ -7,7 +7,6 @@ rows that were tested.
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -22,6 +21,7 @@ from dscc.compiler.ir import (
     form,
     info,
     is_data_dependent,
+    nameless,
     number,
     shape,
     substitute,
@@ -101,12 +101,8 @@ class Emptiness:
 
 
 def _steps(graph: Graph) -> list[object]:
-    """What a graph computes. Runs number the sizes that depend on values differently, so those have no names here."""
+    """What a graph computes."""
     index = {node: position for position, node in enumerate(graph.nodes)}
-
-    def nameless(x: Any) -> Any:
-        return None if any(map(is_data_dependent, symbols(x))) else x
-
     return [map_aggregate(form(node, index.__getitem__), nameless) for node in index]
 
 

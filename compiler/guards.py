@@ -11,6 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from dscc.compiler import fake
 from dscc.compiler.aliasing import Untraceable
+from dscc.runtime.errors import DsccError
+
+UNUSED_SEED = 0x5EED_D5CC_5EED
+"""The seed of torch's generator during a trace, until the model sets another."""
 
 
 class TensorMethods(TorchFunctionMode):
@@ -35,6 +39,23 @@ def without_causal_hints() -> AbstractContextManager[Any]:
     """`nn.Transformer` reads a mask's values to see whether it is causal. Without that hint it applies the mask."""
     return patch.object(
         transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True
+    )
+
+
+def require_unseeded(line: str | None) -> None:
+    if torch.initial_seed() != UNUSED_SEED:
+        raise DsccError(
+            "forward seeds torch's generator and draws from it, and each step of dscc's has a stream of its own",
+            line,
+            "remove manual_seed; keep numbers that are to stay the same in a buffer",
+        )
+
+
+def refusal_of_max_norm(line: str | None) -> DsccError:
+    return DsccError(
+        "an embedding with max_norm rewrites its own weights in forward, which a rank's shard cannot follow",
+        line,
+        "drop max_norm, and scale the rows that it returns, as with torch.renorm",
     )
 
 

@@ -336,6 +336,11 @@ def is_data_dependent(size: Any) -> bool:
     return isinstance(size, sympy.Symbol) and not size.is_positive
 
 
+def nameless(value: Any) -> Any:
+    """None for an argument with a size that depends on values, as each run has its own symbols for those."""
+    return None if any(map(is_data_dependent, symbols(value))) else value
+
+
 def settle(size: Size) -> Size:
     """A size in the form that compares equal to other spellings of it."""
     if not isinstance(size, sympy.Expr):

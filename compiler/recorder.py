@@ -27,7 +27,14 @@ from dscc.compiler.disguise import CPU, Disguise
 from dscc.compiler.emptiness import Emptiness
 from dscc.compiler.enclosing import enclose, mark_call
 from dscc.compiler.frames import cite_line, is_user_file
-from dscc.compiler.guards import TensorMethods, in_range, squeezed, without_causal_hints
+from dscc.compiler.guards import (
+    TensorMethods,
+    in_range,
+    refusal_of_max_norm,
+    require_unseeded,
+    squeezed,
+    without_causal_hints,
+)
 from dscc.compiler.ir import (
     Ambient,
     Call,
@@ -49,9 +56,7 @@ from dscc.runtime.autocast import Autocast, UnderAutocast
 from dscc.runtime.block import Block
 from dscc.runtime.device import TRACED_TYPES
 from dscc.runtime.device_kernels import Kernel
-from dscc.runtime.errors import DsccError
 
-UNUSED_SEED = 0x5EED_D5CC_5EED
 _NEED_ONE_DTYPE = {
     *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum),
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.layer_norm, aten.scaled_dot_product_attention),
@@ -155,6 +160,11 @@ class Recorder(fake.DispatchMode):
         node: Node = next(iter(reversed(self.graph.nodes)))
         return node
 
+    @property
+    def cited_line(self) -> str | None:
+        """The user's present line, as errors show it."""
+        return cite_line(self._line.file, self._line.number) if self._line else None
+
     def nodes_after(self, node: Node) -> Iterator[Node]:
         while (node := node.next).op != "root":
             if node.op == "call_function":
@@ -215,11 +225,7 @@ class Recorder(fake.DispatchMode):
         if op is aten.as_strided.default and (self.cell(args[0]).parent or not self._is_contiguous(args[0])):
             raise Untraceable("forward takes as_strided of a view")
         if op is aten.embedding_renorm_.default:
-            raise DsccError(
-                "an embedding with max_norm rewrites its own weights in forward, which a rank's shard cannot follow",
-                cite_line(self._line.file, self._line.number) if self._line else None,
-                "drop max_norm, and scale the rows that it returns, as with torch.renorm",
-            )
+            raise refusal_of_max_norm(self.cited_line)
         if op is aten.embedding.default:
             args = args[:4]  # A sparse gradient has the same values, and DeepSpeed takes only dense ones.
         elif op is aten.slice.Tensor:
@@ -247,7 +253,7 @@ class Recorder(fake.DispatchMode):
             converted = self._arguments(site, args, kwargs, strided=op in _SEE_STRIDES)
             nodes = canonical.lower(site, op, *converted, several=several)
             if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and any(map(is_random, nodes)):
-                self.require_unseeded()
+                require_unseeded(self.cited_line)
         source = args[0] if args and isinstance(args[0], Tensor) else None
         learns = op is not aten.detach.default and _needs_gradient((args, kwargs))
         for tensor, node in zip(results, nodes, strict=True):
@@ -256,14 +262,6 @@ class Recorder(fake.DispatchMode):
             tensor.requires_grad_(learns and (tensor.is_floating_point() or tensor.is_complex()))
             self.cells[tensor] = self._new_cell(site, tensor, node, source)
         return result
-
-    def require_unseeded(self) -> None:
-        if torch.initial_seed() != UNUSED_SEED:
-            raise DsccError(
-                "forward seeds torch's generator and draws from it, and each step of dscc's has a stream of its own",
-                cite_line(self._line.file, self._line.number) if self._line else None,
-                "remove manual_seed; keep numbers that are to stay the same in a buffer",
-            )
 
     def _new_cell(self, site: Site, tensor: Tensor, node: Node, source: Tensor | None) -> Cell:
         if source is None:

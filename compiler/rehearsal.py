@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 
 from dscc.compiler import fake
 from dscc.compiler.dataflow import ancestors, has_effect, is_random, written
-from dscc.compiler.ir import form, is_data_dependent, symbols
+from dscc.compiler.ir import form, nameless
 from dscc.compiler.outside import Outside
 from dscc.compiler.recorder import Recorder
 from dscc.compiler.snapshot import Change, Snapshot, attribute_binding
@@ -79,7 +79,7 @@ class _Runs:
             self._last_update = recorder.last_node
         for node in sorted(used):
             if node not in self._numbers:
-                computation = repr(map_aggregate(form(node, self._numbers.__getitem__), _nameless))
+                computation = repr(map_aggregate(form(node, self._numbers.__getitem__), nameless))
                 self._numbers[node] = self._computations.setdefault(computation, len(self._computations))
         return tuple(self._numbers[node] for node in results)
 
@@ -88,11 +88,6 @@ class _Runs:
 
     def _is_trained(self, node: Node) -> bool:
         return node.op == "get_attr" and self._recorder.stored[str(node.target)].trainable
-
-
-def _nameless(value: Any) -> Any:
-    """Each run has its own symbols for the sizes that depend on values."""
-    return None if any(map(is_data_dependent, symbols(value))) else value
 
 
 def _matters(change: Change, names_read: set[str]) -> bool:
@@ -136,5 +131,5 @@ def _alike(old: Any, new: Any, depth: int = 6) -> bool:
     if isinstance(old, np.ndarray):
         return bool(np.array_equal(old, new))
     if isinstance(old, fake.SYMBOLIC):
-        return bool(_nameless(fake.expression(old)) == _nameless(fake.expression(new)))
+        return bool(nameless(fake.expression(old)) == nameless(fake.expression(new)))
     return _alike(vars(old), vars(new), depth - 1) if hasattr(old, "__dict__") else bool(old == new)

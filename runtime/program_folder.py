@@ -1,6 +1,5 @@
 """The folder of a compiled program. Saving replaces only the files that dscc wrote, and that are as it wrote them."""
 
-import hashlib
 import logging
 import os
 import re
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from dscc.runtime.edits import is_edited
 from dscc.runtime.errors import DsccError
+from dscc.runtime.file_digest import sha256_of
 from dscc.runtime.manifest import Manifest, read_program
 from dscc.runtime.text_file import read_text
 
@@ -50,7 +50,7 @@ def publish(folder: Path, write: Callable[[Path], Manifest]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".draft") as name:
             manifest = write(draft := Path(name))
-            files = {file.name: _sha256(file) for file in sorted(draft.iterdir())}
+            files = {file.name: sha256_of(file) for file in sorted(draft.iterdir())}
             (draft / MANIFEST).write_text(replace(manifest, files=files).to_json(), encoding="utf-8")
             if is_program(folder):
                 _make_room(folder, draft, files)
@@ -78,7 +78,7 @@ def _make_room(folder: Path, draft: Path, new: dict[str, str]) -> None:
     names = [name for name in sorted({*sources, *new, BUFFERS, WEIGHTS}) if os.path.lexists(folder / name)]
     unknown = []
     for name in names:
-        present = _sha256(folder / name)
+        present = sha256_of(folder / name)
         if present == new.get(name) or (name in new and sources.get(name) == _text_of(draft / name)):
             continue
         if manifest.files is None and name in sources:
@@ -104,8 +104,3 @@ def _make_room(folder: Path, draft: Path, new: dict[str, str]) -> None:
 
 def _text_of(file: Path) -> str:
     return file.read_text(encoding="utf-8") if _SOURCE.fullmatch(file.name) else ""
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,6 +1,5 @@
 """The folder of an export. Only what dscc wrote there is replaced, if it is unchanged and the run can spare it."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 from dscc.runtime.checkpoint.folder import sync
 from dscc.runtime.checkpoint.index import is_inside
 from dscc.runtime.errors import DsccError
+from dscc.runtime.file_digest import sha256_of
 
 RECORD, _DRAFT = "dscc_export.json", ".dscc-draft"
 _ELSEWHERE = "export to a new or empty folder"
@@ -48,7 +48,7 @@ class Output:
     def publish(self, step: int) -> None:
         """The old weights go first and the new ones come last, so a folder that is left half replaced does not load."""
         earlier, files = self._earlier() or {}, filter(Path.is_file, self.draft.rglob("*"))
-        new = {file.relative_to(self.draft).as_posix(): [_digest(file)] for file in files}
+        new = {file.relative_to(self.draft).as_posix(): [sha256_of(file)] for file in files}
         either = {name: [*earlier.get(name, ()), *new.get(name, ())] for name in sorted({*earlier, *new})}
         for name, digests in either.items():
             self._require_replaceable(name, digests, earlier)
@@ -80,7 +80,7 @@ class Output:
             return
         if name not in earlier:
             raise DsccError(f"{file} is no part of the earlier export", way_out)
-        if file.is_file() and not file.is_symlink() and _digest(file) in digests:
+        if file.is_file() and not file.is_symlink() and sha256_of(file) in digests:
             return
         if earlier[name]:
             raise DsccError(f"{file} has changed since dscc wrote it", way_out)
@@ -107,11 +107,6 @@ class Output:
 def _is_same_entry(one: Path, other: Path) -> bool:
     """Unlike `samefile`, this tells hard links apart, as one outlives the other."""
     return one.name == other.name and one.parent.samefile(other.parent)
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _is_weights(name: str) -> bool:
