@@ -60,7 +60,10 @@ def gradients_in_each_way(folder):
     engine.step()
     module = program.module(weights=weights)
     module(**tokens(2)).backward()
-    return found | {"calls": engine.full_gradients(), "plain": {name: x.grad for name, x in module.named_parameters()}}
+    return found | {
+        "calls": engine.full_gradients(),
+        "plain": {name: x.grad.cpu() for name, x in module.named_parameters()},
+    }
 
 
 def test_an_edit_trains_in_every_dtype_batch_and_loop(folder):
