@@ -97,11 +97,22 @@ def _cat(node: Node, parts: list[Node], dim: int = 0) -> Node | None:
 
 def _linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Node | None:
     """`linear` takes any leading dims, so flattening them first only hides that siblings share an input."""
+    if x.target is aten.eye.default and bias is None and len(shape(weight)) == 2:
+        return insert(node, aten.transpose.int, weight, 0, 1)
     source = arguments(x)[0] if x.target is aten.reshape.default else None
     if source is None or shape(source)[-1:] != shape(x)[-1:] or is_data_dependent(shape(x)[0]):
         return None
     product = insert(node, aten.linear.default, source, weight, bias, shape=(*shape(source)[:-1], shape(node)[-1]))
     return insert(node, aten.reshape.default, product, list(shape(node)))
+
+
+def _norm(node: Node, x: Node, order: Any, dims: list[int] | None, keep: bool) -> Node | None:
+    """Along one dim, `linalg.norm` is the norm of vectors."""
+    if dims is None or len(dims) != 1:
+        return None
+    return insert(
+        node, aten.linalg_vector_norm.default, x, 2 if order is None else order, dims, keep, kwargs=node.kwargs
+    )
 
 
 def _getitem(node: Node, results: Any, index: int) -> Node | None:
@@ -149,6 +160,7 @@ _FOLDS: dict[Any, Callable[..., Node | None]] = {
     aten.to.dtype: _cast,
     aten.cat.default: _cat,
     aten.linear.default: _linear,
+    aten.linalg_norm.default: _norm,
     operator.getitem: _getitem,
     aten.einsum.default: _einsum,
     **dict.fromkeys(_NEUTRAL, _arithmetic),
