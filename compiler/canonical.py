@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from dscc.compiler.ir import Ambient, Info, Shape, Target, annotate, aten, info, settle, shape
+from dscc.compiler.shape_functions import MEAN, NO_REDUCTION
 from dscc.runtime.moe_ops import join_rows, split_rows
 from dscc.runtime.ops import grouped_linear
 
@@ -216,6 +217,21 @@ def _grouped_mm(site: Site, x: Node, matrices: Node, ends: Node | None, *rest: A
     experts, inputs, outputs = shape(matrices)
     weight = site.call(aten.transpose.int, matrices, 1, 2, shape=(experts, outputs, inputs))
     return site.call(grouped_linear, x, weight, ends)
+
+
+@_lowers(aten.ctc_loss.Tensor)
+def _ctc_loss(site: Site, log_probs: Node, *args: Any) -> Node:
+    """Each row's loss, and then an ordinary sum or mean. The mean first divides a row by the length of its target."""
+    targets, lengths, target_lengths, blank, reduction, zero_infinity = args
+    rows = shape(log_probs)[1:-1]
+    operands = log_probs, targets, lengths, target_lengths
+    each = site.call(aten.ctc_loss.Tensor, *operands, blank, NO_REDUCTION, zero_infinity, shape=rows)
+    if reduction != MEAN:
+        return each if reduction == NO_REDUCTION else site.call(aten.sum.default, each)
+    like: dict[str, Any] = {"shape": rows, "dtype": info(target_lengths).dtype}
+    counts = site.call(aten.reshape.default, target_lengths, list(rows), **like)
+    divisors = site.call(aten.clamp.default, counts, 1, None, **like)
+    return site.call(aten.mean.default, site.call(aten.div.Tensor, each, divisors, shape=rows))
 
 
 @_lowers("dscc::split_rows")

@@ -26,6 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dscc.compiler.custom_functions import intercept_functions
 from dscc.compiler.ir import ROWS, Size, aten, settle
+from dscc.compiler.shape_functions import SHAPE_FUNCTIONS
 from dscc.runtime import compat
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -132,7 +133,7 @@ class FakeWorld:
         made_before, self._sizes.inside_op = self.data_dependent_sizes, True
         try:
             with self.unguarded() if op.overloadpacket in _ASK_OF_STRIDES else nullcontext():
-                result = _slice(*args) if op is aten.slice.Tensor else op(*args, **kwargs)
+                result = SHAPE_FUNCTIONS.get(op, op)(*args, **kwargs)
         finally:
             self._sizes.inside_op = False
         # A size that depends on values belongs to one mask, even when torch has it from an earlier use of that mask.
@@ -199,13 +200,6 @@ def _fingerprint(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return type(value), expression(value)
     return value.dtype, *map(expression, (*value.shape, *value.stride()))
-
-
-def _slice(x: torch.Tensor, dim: int, start: Any, stop: Any, step: int) -> torch.Tensor:
-    """torch's own shape function would wrap each size in `min` and `max`, which no pass could see through."""
-    sizes, strides = list(x.shape), list(x.stride())
-    sizes[dim], strides[dim] = (stop - start + step - 1) // step, strides[dim] * step
-    return x.as_strided(sizes, strides, 0)
 
 
 def expression(size: Any) -> Size:
