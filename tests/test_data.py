@@ -291,7 +291,6 @@ def test_a_chat_predicts_the_assistants_turns_alone(template):
         ("a.txt", "a\ncafé b".encode("latin-1"), "not UTF-8 text: byte 0xe9 on line 2"),
         ("a.txt", "plain words".encode("utf-16-le"), "NUL bytes"),
         ("a.txt.gz", gzip.compress(b"plain words")[:-9], "cannot read the data file"),
-        ("a.csv", b"text\nplain words", "spreadsheet"),
         ("a.parquet", b"PAR1 and no more", "cannot read the data file a.parquet"),
         ("a.jsonl", b"", "is empty"),
         ("a.jsonl", b'{"text": " "}', "is empty"),
@@ -323,7 +322,7 @@ def test_a_path_without_data_is_refused():
     write(LETTERS), Path("folder").mkdir()
     with pytest.raises(DsccError, match=r"(?s)date\.txt does not exist.*data\.txt"):
         opened("date.txt")
-    with pytest.raises(DsccError, match="cannot read the data set"):
+    with pytest.raises(DsccError, match="holds no data"):
         opened("folder")
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import lzma
 import os
 import pickle
 import stat
@@ -137,13 +136,10 @@ def test_rows_are_read_as_rows_under_any_name(name):
         ("a.txt", "# dumped today\n" + ROWS, "line 1 of a.txt is not JSON"),
         ("a.txt", ROWS.replace('"', "'"), "is not JSON"),
         ("a.txt", json.dumps({"data": [{"text": "ab"}]}, indent=1), "is not JSON"),
-        ("a.txt", "[1, 2, 3]\n[4, 5, 6]\n", "is not JSON"),
+        ("a.txt", "[1, 2, 3]\n[4, 5, 6]\n", "row 1 of a.txt is a value of type int"),
         ("a.jsonl", json.dumps(ROWS.splitlines()[0]), "has not been parsed"),
         ("a.jsonl", json.dumps({"raw": ROWS.splitlines()[0]}), "has not been parsed"),
-        ("a.jsonl.xz", lzma.compress(ROWS.encode()), "not UTF-8 text"),
-        ("a.csv.txt", "text\nplain words\n", "spreadsheet"),
-        ("a.txt", 'id,text\n1,"a, b"\n2,c\n', "spreadsheet"),
-        ("a", "id\tsome text\n1\ta, b\n2\tc\n", "spreadsheet"),
+        ("a", "id\tsome text\n1\ta, b\n2\tc\n", "its columns are id, some text"),
         ("a.yaml", "- text: ab\n- text: cd\n", "holds records"),
     ],
 )

@@ -69,12 +69,12 @@ def _commit_if_any(name: str, revision: str) -> str | None:
 
 
 @contextmanager
-def builder_of(name: str, config: str | None, commit: str | None) -> Iterator[Any]:
+def builder_of(name: str, config: str | None, commit: str | None, **options: Any) -> Iterator[Any]:
     """What `datasets` writes meanwhile is private, and goes afterwards. Nor can it serve an older copy from there."""
     import datasets
 
     with tempfile.TemporaryDirectory(prefix="dscc") as scratch:
-        yield datasets.load_dataset_builder(name, config, revision=commit, cache_dir=scratch)
+        yield datasets.load_dataset_builder(name, config, revision=commit, cache_dir=scratch, **options)
 
 
 @contextmanager

@@ -1,28 +1,27 @@
-"""Finds a data set, and reads it a record at a time: files of text, JSON Lines and Parquet, folders and hub names."""
+"""Finds a data set, and reads it a record at a time: files, folders and hub names."""
 
 import glob
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from dscc.runtime.corpus.hub_sets import builder_of, hub_name, pinned, reading
-from dscc.runtime.corpus.looks import is_json, is_table
+from dscc.runtime.corpus.folders import Selection, chosen_split, select
+from dscc.runtime.corpus.formats import Format, format_of, is_named_as_data, start_of
+from dscc.runtime.corpus.hub_sets import HubSet, builder_of, hub_name, pinned, reading
+from dscc.runtime.corpus.json_rows import json_rows
+from dscc.runtime.corpus.looks import is_json
+from dscc.runtime.corpus.row_limit import NO_LIMIT, ROW_LIMIT
+from dscc.runtime.corpus.spreadsheets import Header, find_header, spreadsheet_rows, title_lines
+from dscc.runtime.corpus.tables import table_rows, without_filler
 from dscc.runtime.errors import DsccError, nearest
 from dscc.runtime.text_file import read_pieces
 
 SYNTHETIC = ("random", "arange", "repeat")
-_JSON = (".jsonl", ".ndjson", ".json", ".jl", ".jsonlines", ".ldjson")
-_TABLES = (".parquet", ".arrow")
-_SPREADSHEETS = (".csv", ".tsv", ".psv", ".tab", ".xlsx", ".xls", ".ods")
-_OTHER_ROWS = (".yaml", ".yml", ".xml")
-_KNOWN = (*_JSON, *_TABLES, *_SPREADSHEETS, *_OTHER_ROWS)
-_AS_ROWS = 'save its rows as JSON Lines; to train on it as it is, make it the "text" of a row'
+_OWN_OPTIONS = ("field", "sep", "delimiter")
 _SPELLING = re.compile(r"(?P<name>.*?)(:(?P<config>[\w.-]+))?(@(?P<split>\w+))?", re.DOTALL)
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -52,35 +51,53 @@ class Source:
     stamp: object
     """JSON data that changes when the records do."""
     records: Callable[[], Iterator[Record]]
+    notes: tuple[str, ...] = ()
+    """What of it is read, and what is not."""
 
 
-def find(spelling: str) -> Source:
-    """A file, or a folder or `NAME[@REVISION]` on the hub with an optional `:CONFIG` and `@SPLIT`."""
-    whole = Path(spelling).expanduser()
+Spelling = str | tuple[str, ...] | Source
+"""What one `--data` says, or several. A source is found already."""
+
+
+def find(spelling: Spelling, *, resumed: bool = False) -> Source:
+    """A file, or a folder or `NAME[@REVISION]` on the hub with an optional `:CONFIG` and `@SPLIT`; or several in turn.
+
+    A run that is `resumed` has trained on them already, so it is refused no large row and no ambiguous folder.
+    """
+    if isinstance(spelling, Source):
+        return spelling
+    if isinstance(spelling, tuple):
+        return _joined([find(each, resumed=resumed) for each in spelling])
+    whole, limit = Path(spelling).expanduser(), NO_LIMIT if resumed else ROW_LIMIT
     if whole.is_file():
-        return Source(f"the data file {spelling}", _stamp([whole]), partial(_file, whole))
+        format = format_of(whole)
+        if format is None:
+            raise DsccError(f"the data file {spelling} is empty")
+        records = partial(_file, whole, format, {}, limit)
+        return Source(f"the data file {spelling}", _stamp([whole]), records, _titles({whole: format}, {}))
     parts = _SPELLING.fullmatch(spelling)
     assert parts
     name, config, split = (spelling, None, None) if whole.is_dir() else parts.group("name", "config", "split")
     path = Path(name).expanduser()
     if name and path.is_dir():
-        files = (file for file in path.rglob("*") if file.is_file())
-        records = partial(_data_set, str(path.resolve()), None, config, split)
-        return Source(f"the data folder {spelling}", [config, split, _stamp(sorted(files))], records)
+        return _folder(f"the data folder {spelling}", select(path, config, split, settle=resumed), limit)
     if path.exists():
         raise DsccError(
             f"cannot read {spelling!r} as data", "give a plain file, or a folder with its :CONFIG or @SPLIT"
         )
     if _is_on_the_hub(spelling):
         found = pinned(spelling)
-        records = partial(_data_set, found.name, found.commit, found.config, found.split)
-        return Source(f"the data set {spelling}", str(found), records)
-    neighbours = (neighbour.name for neighbour in path.parent.glob(f"*{path.suffix}"))
+        return Source(f"the data set {spelling}", str(found), partial(_hub_set, found))
+    neighbours = (neighbour.name for neighbour in path.parent.glob(f"*{glob.escape(path.suffix)}"))
     raise DsccError(f"the data file {spelling} does not exist", nearest(path.name, neighbours))
 
 
-def anchored(spelling: str) -> str:
+def anchored(spelling: str | tuple[str, ...]) -> str | tuple[str, ...]:
     """A spelling that names the same data from any working folder, and on any day."""
+    return _anchored(spelling) if isinstance(spelling, str) else tuple(map(_anchored, spelling))
+
+
+def _anchored(spelling: str) -> str:
     parts = _SPELLING.fullmatch(spelling)
     if parts and spelling not in SYNTHETIC and any(map(os.path.exists, (spelling, parts["name"]))):
         return os.path.abspath(spelling)
@@ -89,20 +106,23 @@ def anchored(spelling: str) -> str:
 
 def _is_on_the_hub(spelling: str) -> bool:
     path = Path(hub_name(spelling) or "")
-    return not path.parent.exists() and _suffix(path) not in (".txt", ".md", *_KNOWN)
+    return not path.parent.exists() and not is_named_as_data(path)
 
 
 def rows_of(items: Iterable[Any], name: str) -> Iterator[Row]:
-    for number, item in enumerate(items, 1):
-        yield _row(item, f"row {number} of {name}", first=number == 1)
+    return _rows((f"row {number} of {name}", item) for number, item in enumerate(items, 1))
 
 
-def _row(item: Any, where: str, *, first: bool) -> Row:
-    if not isinstance(item, str | Mapping):
-        raise DsccError(f"{where} is a {type(item).__name__}", 'a row is a text, or has names, as in {"text": "..."}')
-    if first and isinstance(item, str):
-        require_prose(item, where)
-    return Row(where, {"text": item} if isinstance(item, str) else item)
+def _rows(placed: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+    for index, (where, item) in enumerate(placed):
+        if not isinstance(item, str | Mapping):
+            raise DsccError(
+                f"{where} is a value of type {type(item).__name__}",
+                'a row is a text, or has names, as in {"text": "..."}',
+            )
+        if index == 0 and isinstance(item, str):
+            require_prose(item, where)
+        yield Row(where, {"text": item} if isinstance(item, str) else item)
 
 
 def require_prose(text: str, where: str) -> None:
@@ -114,37 +134,10 @@ def require_prose(text: str, where: str) -> None:
         )
 
 
-def _stamp(files: Iterable[Path]) -> list[Any]:
-    states = ((file.resolve(), file.stat()) for file in files)
-    return [[str(file), state.st_size, state.st_mtime_ns, state.st_ctime_ns] for file, state in states]
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _file(path: Path) -> Iterator[Record]:
-    """What the file holds counts before its name, and any of its suffixes before none."""
-    if _suffix(path) in _TABLES:
-        return _table(path)
-    suffix = next((suffix for suffix in map(str.lower, reversed(path.suffixes)) if suffix in _KNOWN), None)
-    spreadsheet = DsccError(f"{path} is a spreadsheet, and its cells may mean anything", _AS_ROWS)
-    if suffix in _SPREADSHEETS:
-        raise spreadsheet
-    start, *more = islice(read_pieces(path, "data file"), 2)
-    if suffix in _JSON or is_json(start):
-        return _json(path)
-    if suffix in _OTHER_ROWS:
-        raise DsccError(f"{path} holds records, and dscc does not read {suffix} files", _AS_ROWS)
-    if is_table(start, whole=not more):
-        raise spreadsheet
-    return _passages(path)
-
-
-def _passages(path: Path) -> Iterator[Passage]:
-    """Pieces end before a space, where tokenizers split anyway, so that the tokens are those of the whole text."""
-    where, held, first = f"the data file {path}", "", True
-    for piece in read_pieces(path, "data file"):
+def passages(where: str, pieces: Iterable[str]) -> Iterator[Passage]:
+    """Of one document. They end before a space, where tokenizers split anyway, so the tokens are those of the whole."""
+    held, first = "", True
+    for piece in pieces:
         if held:
             word_end = _LAST_WORD_END.match(held)
             cut = word_end.end() if word_end else len(held)
@@ -154,61 +147,96 @@ def _passages(path: Path) -> Iterator[Passage]:
     yield Passage(where, held, first, last=True)
 
 
-def _json(path: Path) -> Iterator[Row]:
-    """Read here, as `datasets` names no line for a fault, and needs all rows to have the same columns."""
-    lines = (
-        (number, line) for number, line in enumerate(read_pieces(path, "data file", lines=True), 1) if line.strip()
-    )
-    first = next(lines)
-    if first[1].lstrip().startswith("["):
-        yield from rows_of(_parsed("".join(read_pieces(path, "data file")), path, 1), str(path))
-        return
-    for number, line in chain([first], lines):
-        yield _row(_parsed(line.rstrip(), path, number), f"line {number} of {path}", first=number == first[0])
+def _stamp(files: Iterable[Path]) -> list[Any]:
+    states = ((file.resolve(), file.stat()) for file in files)
+    return [[str(file), state.st_size, state.st_mtime_ns, state.st_ctime_ns] for file, state in states]
 
 
-def _parsed(text: str, path: Path, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line += getattr(error, "lineno", 1) - 1
-        raise DsccError(
-            f"line {line} of {path} is not JSON: {getattr(error, 'msg', error)}",
-            "write one object on each line, or one list of objects",
-            'to train on the file as it is, make it the "text" of a row',
-        ) from None
+def _joined(sources: Sequence[Source]) -> Source:
+    def records() -> Iterator[Record]:
+        for source in sources:
+            rest = source.records()
+            if (first := next(rest, None)) is None:
+                raise DsccError(f"{source.name} is empty")
+            yield first
+            yield from rest
+
+    notes = tuple(note for source in sources for note in source.notes)
+    return Source(" and ".join(source.name for source in sources), [source.stamp for source in sources], records, notes)
 
 
-def _table(path: Path) -> Iterator[Row]:
-    with reading(f"the data file {path}") as datasets:
-        if _suffix(path) == ".parquet":
-            rows = datasets.IterableDataset.from_parquet(glob.escape(str(path)))
+def _folder(name: str, selection: Selection, limit: int) -> Source:
+    files = {selection.folder / file: format for file, format in selection.files.items()}
+
+    def records() -> Iterator[Record]:
+        for file, format in files.items():
+            yield from _file(file, format, selection.options, limit)
+
+    notes = (*selection.notes(), *_titles(files, selection.options))
+    return Source(name, [repr(selection.options), _stamp(files)], records, notes)
+
+
+def _file(path: Path, format: Format, options: Mapping[str, Any], limit: int) -> Iterator[Record]:
+    """`options` are a data card's."""
+    if others := _for_datasets(path, format, options):
+        return _as_the_card_says(path, format, others)
+    if format is Format.PROSE:
+        return passages(f"the data file {path}", read_pieces(path, "data file"))
+    if format is Format.JSON:
+        return _rows(json_rows(path, options.get("field"), limit))
+    if format is Format.SPREADSHEET:
+        return _rows(spreadsheet_rows(path, _header(path, options), limit))
+    return _rows(table_rows(path, limit))
+
+
+def _header(path: Path, options: Mapping[str, Any]) -> Header:
+    start, _ = start_of(path)
+    if start.lstrip().startswith("```"):
+        raise DsccError(f"{path} starts with the code fence of a Markdown page", "remove its lines of ```")
+    header = find_header(start, options.get("sep") or options.get("delimiter"))
+    if header is None:
+        raise DsccError(f"{path} has no header", "name its columns in its first row, as in text or prompt,completion")
+    return header
+
+
+def _titles(files: Mapping[Path, Format], options: Mapping[str, Any]) -> tuple[str, ...]:
+    """A note for each spreadsheet that has lines above its header."""
+    notes = []
+    for path, format in files.items():
+        if format is Format.SPREADSHEET and not _for_datasets(path, format, options):
+            header = _header(path, options)
+            if title := title_lines(start_of(path)[0], header):
+                notes.append(f"{path} has its header on line {header.line}; not reading {title[0][:60]!r} above it")
+    return tuple(notes)
+
+
+def _for_datasets(path: Path, format: Format, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The card's options for this format, if one of them is beyond the readers here."""
+    if options.keys() <= set(_OWN_OPTIONS):
+        return {}
+    files = glob.escape(str(path.absolute()))
+    with reading(f"the data file {path}"), builder_of(format.value, None, None, data_files=files) as builder:
+        known = {key: value for key, value in options.items() if hasattr(builder.config, key)}
+    return {} if known.keys() <= set(_OWN_OPTIONS) else known | {"data_files": files}
+
+
+def _as_the_card_says(path: Path, format: Format, options: Mapping[str, Any]) -> Iterator[Row]:
+    if format is Format.SPREADSHEET:
+        options = {"keep_default_na": False, "sep": "\t" if ".tsv" in path.name.lower() else ",", **options}
+    with reading(f"the data file {path}"), builder_of(format.value, None, None, **options) as builder:
+        yield from _of_data_set(builder.as_streaming_dataset("train"), str(path))
+
+
+def _hub_set(found: HubSet) -> Iterator[Row]:
+    with reading(f"the data set {found.name}"), builder_of(found.name, found.config, found.commit) as builder:
+        splits = {str(name): rows for name, rows in builder.as_streaming_dataset().items()}
+        rows = splits[chosen_split(splits, found.split, found.name)]
+        if builder.name == "text":
+            yield from rows_of((row["text"] for row in rows), found.name)
         else:
-            rows = datasets.Dataset.from_file(str(path))
-        yield from rows_of(rows, str(path))
+            yield from _of_data_set(rows, found.name)
 
 
-def _data_set(name: str, commit: str | None, config: str | None, split: str | None) -> Iterator[Record]:
-    """Of a folder, or of a hub name at a commit."""
-    with reading(f"the data set {name}") as datasets:
-        if any(os.path.isfile(os.path.join(name, file)) for file in ("state.json", "dataset_dict.json")):
-            saved = datasets.load_from_disk(name)
-            splits = saved if isinstance(saved, Mapping) else {"train": saved}
-            yield from rows_of(_split(splits, split, name), name)
-            return
-        with builder_of(name, config, commit) as builder:
-            if commit is None and builder.name in ("text", "json", "csv", "xml"):
-                for file in _split(builder.config.data_files, split, name):
-                    yield from _file(Path(file))
-            else:
-                rows = _split(builder.as_streaming_dataset(), split, name)
-                yield from rows_of((row["text"] for row in rows) if builder.name == "text" else rows, name)
-
-
-def _split(splits: Mapping[Any, Any], split: str | None, name: str) -> Any:
-    if split is None and len(splits) == 1:
-        return next(iter(splits.values()))
-    if (split or "train") not in splits:
-        known = ", ".join(map(str, splits))
-        raise DsccError(f"{name} has no split {split or 'train'}", f"add @SPLIT to its name, with one of {known}")
-    return splits[split or "train"]
+def _of_data_set(rows: Any, name: str) -> Iterator[Row]:
+    features = rows.features
+    return rows_of((without_filler(row, features) for row in rows), name)
