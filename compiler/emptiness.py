@@ -16,6 +16,7 @@ from dscc.compiler.aliasing import Untraceable
 from dscc.compiler.dataflow import remove_dead, written
 from dscc.compiler.ir import (
     Size,
+    annotate,
     arguments,
     aten,
     form,
@@ -80,7 +81,7 @@ class Emptiness:
         return self._answers[number % len(self._answers)]
 
     def _skipping(self, graph: Graph, other: "Emptiness") -> Graph:
-        """A copy of `graph` without the writes of the rows that `other` took to be none."""
+        """A copy of `graph` without the writes of the rows that `other` took to be none. `graph` has those marked."""
         result, copies, pickers = Graph(), dict[Node, Node](), dict[Size, set[Node]]()
         result.output(result.graph_copy(graph, copies))
         empty = {after: None if other._answer(number) else x for number, (after, x) in enumerate(self._tests)}
@@ -93,6 +94,7 @@ class Emptiness:
             if any(subject == size or subject in pickers[size] for size in sizes):
                 if getattr(node.target, "overloadpacket", None) in _WRITES:
                     substitute(copies[node], arguments(copies[node])[0])
+                    annotate(node, skippable=True)
                 elif written(node) or (node.users and sizes.isdisjoint(symbols(shape(node)))):
                     raise SkipsMore  # A mean or a maximum of no rows is no number.
             subject = empty.get(node, subject)

@@ -114,6 +114,8 @@ class Info:
     """For a value of which each such rank has a slice of the sequence: the arguments that `TensorGroup.join` takes."""
     serial: int | None = None
     """With the scope and the line, this tells which of the model's values it is. None for one that a pass made."""
+    skippable: bool = False
+    """Whether it is a write of rows that the model leaves out, with all that makes them, when there are none."""
 
     @property
     def path(self) -> str:
@@ -180,6 +182,8 @@ class Trace:
     """Whether a term of the loss is taken over each micro-batch, not over the step."""
     scales: frozenset[str] = frozenset()
     """The single numbers of the batch by which the loss scales a sum over the step."""
+    needs_whole_step: str | None = None
+    """What in the model's own backward code would act differently on each part of a step, if anything."""
     estimates: dict[sympy.Symbol, Size] = field(default_factory=dict)
     """What to expect of sizes that depend on values."""
     notes: list[str] = field(default_factory=list)

@@ -165,6 +165,8 @@ def meta_twin(parameter: nn.Parameter) -> nn.Parameter:
     """A parameter like this one, with no values."""
     twin = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)
     vars(twin).update(parameter.attributes if isinstance(parameter, Deferred) else vars(parameter))
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:  # Capture must see them, to refuse them.
+        twin._backward_hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
     return twin
 
 
