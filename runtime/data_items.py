@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dscc.runtime.corpus.encode import IGNORED, Ids, are_next_tokens
+from dscc.runtime.corpus.tokens import IGNORED, Ids, are_next_tokens
 from dscc.runtime.data_rows import LOSS_MASK, Rows
 from dscc.runtime.errors import DsccError
 from dscc.runtime.manifest import Input
@@ -89,7 +89,7 @@ def aligned(items: Items, format: TokenFormat, looks_only_back: Callable[[], boo
     """
     if format.labels is None or format.shift is None or not format.causal:
         return items
-    pairs = [_ids_and_labels(row, format, format.labels) for row in items.sample()]
+    pairs = [ids_and_labels(row, format, format.labels) for row in items.sample()]
     if any(ids.ndim != 1 or ids.shape != labels.shape for ids, labels in pairs):
         return items
     votes = [are_next_tokens(ids, labels) for ids, labels in pairs]
@@ -105,7 +105,7 @@ def aligned(items: Items, format: TokenFormat, looks_only_back: Callable[[], boo
     return _Realigned(items, format) if True in votes else items
 
 
-def _ids_and_labels(row: Mapping[str, Tensor], format: TokenFormat, key: str) -> tuple[Ids, Ids]:
+def ids_and_labels(row: Mapping[str, Tensor], format: TokenFormat, key: str) -> tuple[Ids, Ids]:
     labels = row[key].long()
     hidden = (labels < 0) | (labels == format.ignored)
     if LOSS_MASK in row and row[LOSS_MASK].shape == labels.shape:

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dscc.runtime.corpus.encode import IGNORED
+from dscc.runtime.corpus.classes import Classes
 from dscc.runtime.corpus.store import Corpus, Examples
+from dscc.runtime.corpus.tokens import IGNORED
 from dscc.runtime.errors import DsccError
 from dscc.runtime.token_format import TokenFormat
 
@@ -122,6 +123,21 @@ class Padded:
             # A loss that takes a mask may know no label to ignore.
             row[format.labels] = labels.masked_fill(~wanted, 0 if LOSS_MASK in format.ones else format.ignored)
         return _completed(row, format)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classified(Padded):
+    """A text in each row, padded on the right, with one label."""
+
+    classes: Classes
+
+    def row(self, index: int, visit: int) -> dict[str, Tensor]:
+        format, width = self.format, self.examples.width
+        ids, label = self.examples.example(index)
+        present = torch.arange(width) < len(ids)
+        padded = torch.nn.functional.pad(torch.from_numpy(ids), (0, width - len(ids)), value=self.classes.padding)
+        row = {format.ids: padded, str(format.labels): torch.from_numpy(self.classes.label(label))}
+        return _completed(row | dict.fromkeys(format.ones, present), format)
 
 
 def _whole(tokens: Tensor, format: TokenFormat) -> dict[str, Tensor]:

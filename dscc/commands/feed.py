@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dscc.commands.classifier import Classifier, classifier_of
 from dscc.compiler.example import is_causal
 from dscc.compiler.frames import blamed
 from dscc.compiler.skeleton import seeded
 from dscc.compiler.source import ModelSource, open_model
 from dscc.models import example_of, schedule_of, source_of
 from dscc.passes.places.shift import looks_only_back, with_shift
-from dscc.runtime.corpus.encode import LOSS_MASKS, Encoder
-from dscc.runtime.corpus.records import SYNTHETIC, Row, Source, find, rows_of
+from dscc.runtime.corpus.encode import Encoder
+from dscc.runtime.corpus.records import SYNTHETIC, Row, Source, Spelling, find, rows_of
 from dscc.runtime.corpus.store import Corpus
-from dscc.runtime.corpus.tokenizer import BYTES, load_tokenizer, pinned_tokenizer
+from dscc.runtime.corpus.tokenizer import BYTES, Templating, load_tokenizer, pinned_tokenizer
+from dscc.runtime.corpus.tokens import LOSS_MASKS, PACKING
 from dscc.runtime.data import Batches
 from dscc.runtime.data_items import Items, aligned
-from dscc.runtime.data_rows import LOSS_MASK, Packed, Padded, Synthetic, row_width
+from dscc.runtime.data_rows import LOSS_MASK, Classified, Packed, Padded, Synthetic, row_width
 from dscc.runtime.errors import DsccError
 from dscc.runtime.manifest import Input
 from dscc.runtime.origin import Origin
@@ -40,22 +42,47 @@ class Data:
     limit: int | None
     """The --seq-len that gives these rows. None for examples that only the model limits."""
     notes: tuple[str, ...] = ()
+    plain: bool = True
+    """Whether each row is taken as it stands, with no template, no rule for a column and no token left out."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    length: int | None
+    seed: int
+    usual_length: int
+    templating: Templating | None
+    must_fill: bool
 
 
 def with_tokenizer(program: Program, text: str) -> Program:
     """The program with the tokenizer that `--tokenizer` names: a folder, a hub name or "bytes"."""
     manifest, tokenizer = program.manifest, pinned_tokenizer(text)
-    if manifest.recipe.tokens is None:
+    if manifest.recipe.tokens is None and classifier_of(program) is None:
         raise DsccError(f"--tokenizer is for models that take tokens, and {manifest.model} takes more", "leave it out")
     if tokenizer != BYTES:
         load_tokenizer(tokenizer)
     return replace(program, manifest=replace(manifest, recipe=replace(manifest.recipe, tokenizer=tokenizer)))
 
 
-def open_data(program: Program, spelling: str | None, length: int | None, seed: int, *, usual_length: int) -> Data:
-    """The data that `spelling` names; without one, random tokens, or else the rows of the example batch."""
-    format = program.manifest.recipe.tokens
+def open_data(
+    program: Program,
+    spelling: Spelling | None,
+    length: int | None,
+    seed: int,
+    *,
+    usual_length: int,
+    templating: Templating | None = None,
+    must_fill: bool = True,
+) -> Data:
+    """The data that `spelling` names; without one, random tokens, or else the rows of the example batch.
+
+    `must_fill` is whether documents that are too short for one row are refused.
+    """
+    format, options = program.manifest.recipe.tokens, _Options(length, seed, usual_length, templating, must_fill)
     if format is None:
+        if spelling is not None and spelling not in SYNTHETIC and (classifier := classifier_of(program)):
+            return _classified(program, classifier, find(spelling), options)
         if spelling or length:
             raise DsccError(
                 f"--data and --seq-len are for models that take tokens, and {program.manifest.model} takes more",
@@ -63,22 +90,34 @@ def open_data(program: Program, spelling: str | None, length: int | None, seed: 
             )
         return Data(_example_rows(program, seed), None, None)
     if spelling is not None and spelling not in SYNTHETIC:
-        return _tokenised(program, _teaching_format(program, format), find(spelling), length, seed, usual_length)
+        return _tokenised(program, _teaching_format(program, format), find(spelling), options)
     if spelling == "arange":  # In the others, each token is as good a target as the next.
         format = _teaching_format(program, format)
     length = _length(format, length, usual_length)
-    return Data(Batches(Synthetic(spelling or "random", format, row_width(format, length)), seed), length, length)
+    return Data(Batches(Synthetic(str(spelling or "random"), format, row_width(format, length)), seed), length, length)
 
 
-def own_data(program: Program, length: int | None, seed: int, *, usual_length: int) -> Data | None:
+def own_data(
+    program: Program,
+    length: int | None,
+    seed: int,
+    *,
+    usual_length: int,
+    templating: Templating | None = None,
+    must_fill: bool = True,
+) -> Data | None:
     """What the `dataset()` of the model's file returns, if it has one."""
     origin, format = program.manifest.recipe.origin, program.manifest.recipe.tokens
     if origin is None or (hook := source_of(program).dataset) is None:
         return None
     items, indexed, first = _opened(hook)
     inputs = program.manifest.training[0].inputs
+    options = _Options(length, seed, usual_length, templating, must_fill)
     if format and not (indexed and _is_ready(first, inputs)):
-        return _tokenised(program, _teaching_format(program, format), _own_source(hook), length, seed, usual_length)
+        return _tokenised(program, _teaching_format(program, format), _own_source(hook), options)
+    is_text = isinstance(first, Mapping) and not inputs.keys() <= first.keys()
+    if is_text and (classifier := classifier_of(program)):
+        return _classified(program, classifier, _own_source(hook), options)
     if not indexed:
         raise DsccError(f"{_HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
     rows = Items(partial(_reopened, origin), _HOOK, inputs)
@@ -102,13 +141,19 @@ def own_length(hook: Any, example: Mapping[str, Tensor], format: TokenFormat) ->
     return len(Items(lambda: items, _HOOK, inputs).row(0, 0)[format.ids]) if ready else None
 
 
-def longest_example(model: ModelSource, format: TokenFormat, spelling: str | None, tokenizer: str | None) -> int | None:
+def longest_example(
+    model: ModelSource,
+    format: TokenFormat,
+    spelling: Spelling | None,
+    tokenizer: str | None,
+    templating: Templating | None = None,
+) -> int | None:
     """The tokens in the longest row, if `--data`, or else a `dataset()` of rows, has examples. For the planner."""
     if spelling in SYNTHETIC or not (spelling or model.dataset):
         return None
     name = model.tokenizer if tokenizer is None else pinned_tokenizer(tokenizer)
     source = find(spelling) if spelling else _own_source(model.dataset)
-    corpus = Corpus.of(source, Encoder(name, format.vocab, format.causal))
+    corpus = Corpus.of(source, Encoder(name, format.vocab, format.causal, templating or Templating()))
     if not corpus.examples:
         return None
     examples = corpus.fitting(format.max_length and row_width(format, format.max_length))
@@ -183,34 +228,48 @@ def _example_rows(program: Program, seed: int) -> Batches:
     return Batches(Items(partial(list, items), "the example batch", inputs), seed, constants=constants)
 
 
-def _tokenised(
-    program: Program, format: TokenFormat, source: Source, asked: int | None, seed: int, usual_length: int
-) -> Data:
-    length = _length(format, asked, usual_length)
+def _tokenised(program: Program, format: TokenFormat, source: Source, options: _Options) -> Data:
+    length, templating = _length(format, options.length, options.usual_length), options.templating or Templating()
     width, model = row_width(format, length), program.manifest.model
-    corpus = Corpus.of(source, Encoder(program.manifest.recipe.tokenizer, format.vocab, format.causal))
+    corpus = Corpus.of(source, Encoder(program.manifest.recipe.tokenizer, format.vocab, format.causal, templating))
+    notes = (*source.notes, *corpus.notes)
+    if templating.template and not corpus.templated:
+        notes += (f"no row of {source.name} is a conversation, so --chat-template changes none",)
     if corpus.examples:
         if format.labels is None and LOSS_MASK not in format.ones:
             raise DsccError(
                 f"{source.name} says which tokens to predict, and {model} has no way to take that",
                 f"give its batch labels or a {LOSS_MASK}, or train on plain text",
             )
-        return _examples(corpus, format, source.name, asked, seed, usual_length)
+        data = _examples(corpus, format, source.name, options)
+        return replace(data, notes=notes + data.notes, plain=corpus.plain)
     if format.labels and not format.causal:
         raise DsccError(
             f"{model} does not predict the next token, so on {source.name} it would learn to copy its input",
             "give rows with input_ids and labels",
         )
-    if corpus.tokens < width:
+    if corpus.tokens < width and options.must_fill:
         raise DsccError(
             f"{source.name} has {corpus.tokens} tokens, and one row needs {width}",
             "give a longer text, or a smaller --seq-len",
         )
-    return Data(Batches(Packed(corpus, format, width), seed), length, length)
+    return Data(Batches(Packed(corpus, format, width), options.seed), length, length, notes, corpus.plain)
 
 
-def _examples(corpus: Corpus, format: TokenFormat, name: str, asked: int | None, seed: int, shortest: int) -> Data:
-    """Without a length that was `asked` for, they stay whole, and each step is as long as its own examples need."""
+def _classified(program: Program, classifier: Classifier, source: Source, options: _Options) -> Data:
+    format, tokenizer = classifier.format, program.manifest.recipe.tokenizer
+    limit = row_width(format, options.length) if options.length else format.max_length
+    corpus = Corpus.of(source, Encoder(tokenizer, format.vocab, causal=False, classes=classifier.classes, limit=limit))
+    rows = Classified(corpus.fitting(None), corpus.digest, format, classes=classifier.classes)
+    # A model that takes no mask would see how much padding a step has.
+    if not options.length and format.ones:
+        rows = replace(rows, shorter=_lengths_between(options.usual_length, rows.length))
+    return Data(Batches(rows, options.seed), rows.length, options.length, (*source.notes, *corpus.notes), plain=False)
+
+
+def _examples(corpus: Corpus, format: TokenFormat, name: str, options: _Options) -> Data:
+    """Unless a length was asked for, they stay whole, and each step is as long as its own examples need."""
+    asked = options.length
     length = asked or format.max_length
     examples = corpus.fitting(length and row_width(format, length))
     within = f" among the first {length}" if length else ""
@@ -224,13 +283,13 @@ def _examples(corpus: Corpus, format: TokenFormat, name: str, asked: int | None,
         format = replace(format, ones=tuple(dict.fromkeys((*format.ones, "attention_mask"))))
     rows = Padded(examples, corpus.digest, format)
     if not asked:
-        rows = replace(rows, shorter=_lengths_between(shortest, rows.length))
+        rows = replace(rows, shorter=_lengths_between(options.usual_length, rows.length))
     counts = {
         f"are cut to {length} tokens" + ("" if asked else ", the model's limit"): examples.cut,
         f"are left out, as they have no token to predict{within}": corpus.examples - examples.count,
     }
     notes = (f"{count:,} of {corpus.examples:,} rows of {name} {fate}" for fate, count in counts.items() if count)
-    return Data(Batches(rows, seed), rows.length, asked, tuple(notes))
+    return Data(Batches(rows, options.seed), rows.length, asked, tuple(notes))
 
 
 def _lengths_between(shortest: int, longest: int) -> tuple[int, ...]:
@@ -255,7 +314,7 @@ def _reopened(origin: Origin) -> Any:
 def _is_ready(item: Any, inputs: Mapping[str, Any]) -> bool:
     """Whether an item has a tensor for each entry of a batch, and no mask that the batch would lose."""
     if isinstance(item, Mapping):
-        lost = any(key in item and key not in inputs for key in ("attention_mask", *LOSS_MASKS))
+        lost = any(key in item and key not in inputs for key in ("attention_mask", *LOSS_MASKS, *PACKING))
         return not lost and all(isinstance(item.get(key), Tensor | np.ndarray) for key in inputs)
     return isinstance(item, Sequence) and not isinstance(item, str)
 

@@ -1,4 +1,4 @@
-"""The model of a run that is about to load a checkpoint: the one that it had, with next to nothing read or drawn."""
+"""A run that is about to load a checkpoint: its data, and the model that it had, with next to nothing read or drawn."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,10 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dscc.commands.feed import Data
+from dscc.commands.settings import Saved
 from dscc.compiler.configs import quietly
 from dscc.compiler.deferred import Deferring
 from dscc.runtime.checkpoint.index import damaged, read_index
 from dscc.runtime.checkpoint.share import saved_buffers
+from dscc.runtime.corpus.records import anchored
 from dscc.runtime.errors import DsccError
 from dscc.runtime.hub import Repo
 from dscc.runtime.init import Init
@@ -38,6 +41,34 @@ def require_same_commits(old: Origin | None, new: Origin | None) -> None:
             raise DsccError(
                 f"{text} is at commit {commit}, and the run has trained {min(known)}", "give the model as before"
             )
+
+
+def correction(saved: Saved, spelling: str | tuple[str, ...] | None, data: Data) -> str | None:
+    """A note, if the rows may differ from the run's only because the release that began it read them otherwise.
+
+    Such a run has recorded no date. It was given the same data, and that is no single file of plain rows.
+    """
+    if "date" in saved.settings or data.batches.rows.identity == saved.data:
+        return None
+    old = saved.settings["data"]
+    given = (spelling,) if isinstance(spelling, str) else spelling or ()
+    if old is None or not given:
+        is_corrected = old is None and not given and not data.plain
+    else:
+        is_single = len(given) == 1 and Path(old).is_file()
+        is_corrected = any(_is_within(new, old) for new in given) and not (is_single and data.plain)
+    if not is_corrected:
+        return None
+    return (
+        "an earlier release began this run, and made other tokens or labels of its data, or read other files; "
+        f"it goes on from row {saved.position:,} with the corrected data"
+    )
+
+
+def _is_within(new: str, old: str) -> bool:
+    """Whether a spelling names the run's data, or a part of its folder."""
+    place = str(anchored(new))
+    return new == old or place == str(anchored(old)) or Path(place).is_relative_to(old)
 
 
 def placeholders(program: Program, seed: int, init: Init) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from dscc.runtime.errors import DsccError
 
-_VERSION, _INDEX = 2, "index.json"
+_VERSION, _INDEX = 3, "index.json"
 _ENTRIES = "[0-9a-f]" * 32
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 

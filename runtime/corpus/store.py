@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from dscc.runtime.corpus.cache import cached
-from dscc.runtime.corpus.encode import IGNORED, Encoder, Ids
+from dscc.runtime.corpus.encode import Encoder, Tally
 from dscc.runtime.corpus.records import Source
+from dscc.runtime.corpus.tokens import IGNORED, Ids
 from dscc.runtime.errors import DsccError
 
-_TOKEN = np.dtype("<i4")
+_TOKEN, _PLACE = np.dtype("<i4"), np.dtype("<i8")
 # Where an example's ids and labels start, how many there are, and the place of the first label that counts.
 _SPAN = np.dtype([(name, "<i8") for name in ("ids", "id_count", "labels", "label_count", "first")])
 _SPANS_AT_ONCE = 2**16
@@ -29,11 +31,26 @@ class Corpus:
     tokens: int
     examples: int
     """0 for documents, which are one stream of tokens."""
+    notes: tuple[str, ...]
+    """On the rows and columns that are not trained as they stand."""
+    plain: bool
+    """Whether each row was a text or ids as they stand."""
+    templated: bool
+    """Whether any row went through a chat template."""
 
     @classmethod
     def of(cls, source: Source, encoder: Encoder) -> "Corpus":
         folder, facts = cached([source.stamp, encoder.stamp()], partial(_write, source, encoder))
-        return cls(folder, **facts)
+        notes = tuple(note.replace("{}", source.name, 1) for note in facts["notes"])
+        return cls(folder, **facts | {"notes": notes})
+
+    def documents(self) -> Iterator[tuple[int, int]]:
+        """Where each starts in the stream, and its number of tokens."""
+        start, file = 0, self.folder / "ends"
+        for first in range(0, file.stat().st_size // _PLACE.itemsize, _SPANS_AT_ONCE):
+            for end in _read(file, _PLACE, first, _SPANS_AT_ONCE).tolist():
+                yield start, end - start
+                start = end
 
     def stream(self, start: int, count: int) -> Ids:
         return _read(self.folder / "ids", _TOKEN, start, count).astype(np.int64)
@@ -87,10 +104,11 @@ def _read(file: Path, dtype: np.dtype[Any], start: int, count: int) -> np.ndarra
 def _write(source: Source, encoder: Encoder, folder: Path) -> dict[str, Any]:
     digests = {name: hashlib.sha256() for name in ("ids", "labels", "spans")}
     ids = labels = examples = 0
-    first = None
+    first, tally = None, Tally()
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
-        for tokens in encoder.encode(source.records()):
+        ends = stack.enter_context((folder / "ends").open("wb"))
+        for tokens in encoder.encode(source.records(), tally):
             first = first or tokens
             if (first.labels is None) != (tokens.labels is None):
                 raise DsccError(
@@ -111,10 +129,14 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> dict[str, Any]:
                 parts |= {"labels": tokens.labels.astype(_TOKEN), "spans": np.array(span, _SPAN)}
                 labels, examples = labels + len(tokens.labels), examples + 1
             ids += len(tokens.ids)
+            if tokens.labels is None and not tokens.goes_on:
+                ends.write(np.array(ids, _PLACE).tobytes())
             for name, part in parts.items():
                 files[name].write(content := part.tobytes())
                 digests[name].update(content)
     if not ids:
-        raise DsccError(f"{source.name} is empty")
+        fates = (note.replace("{}", "it", 1) for note in tally.notes() if "left out" in note)
+        raise DsccError(f"{source.name} is empty", *fates)
     digest = hashlib.sha256(b"".join(part.digest() for part in digests.values())).hexdigest()
-    return {"digest": digest, "tokens": ids, "examples": examples}
+    facts = {"digest": digest, "tokens": ids, "examples": examples, "notes": tally.notes()}
+    return facts | {"plain": tally.plain, "templated": tally.templated}

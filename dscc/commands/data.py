@@ -1,0 +1,163 @@
+"""`dscc data`: shows rows as training gets them."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
+from dscc.commands.request import Request
+from dscc.commands.settings import LENGTH
+from dscc.runtime.corpus.records import Spelling
+from dscc.runtime.corpus.store import Corpus
+from dscc.runtime.corpus.tokenizer import BYTES, Templating, is_byte_vocabulary, load_tokenizer, template_source
+from dscc.runtime.corpus.tokens import IGNORED, Ids
+from dscc.runtime.data_items import ids_and_labels
+from dscc.runtime.data_rows import Classified, Packed, Padded, Rows, Synthetic
+from dscc.runtime.errors import DsccError
+from dscc.runtime.plan import Plan
+from dscc.runtime.program import Program
+from dscc.runtime.program_folder import is_program
+from dscc.runtime.terminal import printable, say
+from dscc.runtime.token_format import TokenFormat
+
+_ROWS, _TOKENS_SHOWN = 3, 4096
+_OPEN, _CLOSE = "«", "»"
+
+
+@dataclass(frozen=True)
+class Shown:
+    ids: Ids
+    labels: np.ndarray[Any, Any]
+
+
+def run(
+    request: Request,
+    spelling: Spelling | None,
+    *,
+    tokenizer: str | None,
+    chat_template: str | None,
+    length: int | None,
+    rows: int | None,
+    as_json: bool,
+) -> None:
+    templating = Templating(None if chat_template is None else template_source(chat_template))
+    program = (request if is_program(request.model) else replace(request, plan=Plan.parse("tp1"))).program()
+    program = with_tokenizer(program, tokenizer) if tokenizer else program
+    # Without a length, documents are shown one by one, so they need not fill a row.
+    options: dict[str, Any] = {"usual_length": LENGTH, "templating": templating, "must_fill": length is not None}
+    data = open_data(program, spelling, length, 0, **options) if spelling else own_data(program, length, 0, **options)
+    if data is None:
+        raise DsccError("there is no data to show", "add --data PATH, or define dataset() in the model's file")
+    source = data.batches.rows
+    format = source.format if isinstance(source, Padded | Packed | Synthetic) else program.manifest.recipe.tokens
+    if format is None:
+        raise DsccError(f"dscc data shows rows of tokens, and {program.manifest.model} takes other tensors")
+    if isinstance(source, Synthetic) and rows is None:
+        rows = _ROWS
+    for note in data.notes:
+        say(f"note: {note}", file=sys.stderr if as_json else None)
+    shown = _in_order(source, format, is_packed=length is not None)
+    if as_json:
+        for row in islice(shown, rows):
+            say(json.dumps({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}))
+        return
+    decoder = _Decoder.of(program, format)
+    for number, row in enumerate(islice(shown, _ROWS if rows is None else rows), 1):
+        _show(number, row, decoder, format, source)
+    if not isinstance(source, Synthetic):
+        say(*_summary(data, format, is_packed=length is not None))
+
+
+def _in_order(rows: Rows, format: TokenFormat, *, is_packed: bool) -> Iterator[Shown]:
+    """Unpadded, and with each label at the place of its own token."""
+    if isinstance(rows, Packed):
+        step = rows.width - format.overlap
+        spans = ((index * step, rows.width) for index in range(rows.count)) if is_packed else rows.corpus.documents()
+        yield from (Shown(ids, ids) for ids in (rows.corpus.stream(*span) for span in spans))
+        return
+    for index in range(rows.count):
+        if isinstance(rows, Padded):
+            ids, labels = rows.examples.example(index)
+            yield Shown(ids, rows.classes.label(labels) if isinstance(rows, Classified) else labels)
+            continue
+        row = rows.row(index, 0)
+        ids, labels = ids_and_labels(row, format, format.labels or format.ids)
+        if format.shift and format.labels:
+            ids, labels = np.append(ids, max(labels[-1], 0)), np.insert(labels, 0, IGNORED)
+        elif "attention_mask" in row and format.causal:
+            ids, labels = (values[row["attention_mask"].bool().numpy()] for values in (ids, labels))
+        yield Shown(ids, labels)
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    tokenizer: Any
+    is_bytes: bool
+
+    @classmethod
+    def of(cls, program: Program, format: TokenFormat) -> "_Decoder":
+        name = program.manifest.recipe.tokenizer
+        if name is None or name == BYTES:
+            return cls(None, name == BYTES or is_byte_vocabulary(format.vocab))
+        return cls(load_tokenizer(name), False)
+
+    def text(self, ids: list[int]) -> str:
+        if self.tokenizer is not None:
+            return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        if self.is_bytes and max(ids, default=0) < 256:
+            return bytes(ids).decode(errors="backslashreplace")
+        return "".join(f" {token}" for token in ids)
+
+    def after(self, before: list[int], ids: list[int]) -> str:
+        """A decoder may drop the space that a text starts with, so it is given some of what comes before."""
+        start, whole = self.text(before), self.text(before + ids)
+        return whole.removeprefix(start) if whole.startswith(start) else self.text(ids)
+
+
+def _show(number: int, row: Shown, decoder: _Decoder, format: TokenFormat, rows: Rows) -> None:
+    ids, text = row.ids[:_TOKENS_SHOWN].tolist(), Text()
+    if format.causal:
+        place = 0
+        for trained, run in groupby(row.labels[:_TOKENS_SHOWN] != IGNORED):
+            end = place + len(list(run))
+            words = printable(decoder.after(ids[max(0, place - 4) : place], ids[place:end]))
+            text.append(f"{_OPEN}{words}{_CLOSE}" if trained else words, "green" if trained else None)
+            place = end
+    else:
+        label = row.labels.tolist()
+        wanted = label if isinstance(rows, Classified) else decoder.text([x for x in label if x != IGNORED])
+        text.append(printable(decoder.text(ids)) + "\n").append(printable(f"{_OPEN}{wanted}{_CLOSE}"), "green")
+    console = Console(soft_wrap=True)
+    console.print(Text(f"row {number}: {len(row.ids):,} tokens, {_count(row):,} labels", "bold"))
+    console.print(text + (" ..." if len(row.ids) > _TOKENS_SHOWN else ""), end="\n\n")
+
+
+def _count(row: Shown) -> int:
+    return int((row.labels != IGNORED).sum())
+
+
+def _summary(data: Data, format: TokenFormat, *, is_packed: bool) -> Iterator[str]:
+    rows = data.batches.rows
+    if isinstance(rows, Packed):
+        lengths = _lengths(rows.corpus) if not is_packed else np.full(rows.count, rows.width)
+        labels = int(lengths.sum())
+    else:
+        sizes = ((len(row.ids), _count(row)) for row in _in_order(rows, format, is_packed=True))
+        lengths, counts = np.fromiter(sizes, np.dtype((np.int64, 2)), rows.count).T
+        labels = int(counts.sum())
+    yield f"{len(lengths):,} rows, {lengths.sum():,} tokens, {labels:,} labels; {_OPEN}these{_CLOSE} are trained"
+    least, median, high, higher, most = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+    yield f"tokens in a row: min {least:,}, median {median:,}, 90% {high:,}, 99% {higher:,}, max {most:,}"
+    if isinstance(rows, Packed) and not is_packed:
+        yield f"these are documents: training joins them into {max(0, rows.count):,} rows of {data.length} tokens"
+
+
+def _lengths(corpus: Corpus) -> Ids:
+    return np.fromiter((count for _, count in corpus.documents()), np.int64)
