@@ -41,10 +41,10 @@ def save_tokenizer(template=None, folder="tokenizer", **specials):
     return tokenizer
 
 
-def opened(file, length=None, format=FORMAT, **templating):
+def opened(file, length=None, format=FORMAT, resumed=False, **templating):
     recipe = SimpleNamespace(tokens=format, tokenizer="tokenizer", origin=None)
     program = SimpleNamespace(manifest=SimpleNamespace(recipe=recipe, model="LM"))
-    options = {"usual_length": 2, "templating": Templating(**templating)}
+    options = {"usual_length": 2, "templating": Templating(**templating), "resumed": resumed}
     return open_data(program, str(file), length, 0, **options)
 
 
@@ -319,6 +319,16 @@ def test_only_a_run_of_an_earlier_release_on_the_same_data_is_corrected():
     assert is_corrected(talk, talk) and is_corrected("folder", "folder") and is_corrected("folder", "folder/a.txt")
     assert is_corrected(text, ("folder/a.txt", text))
     assert not (is_corrected(text, text) or is_corrected(talk, other) or is_corrected(talk, talk, date="2025-01-01"))
+
+
+def test_a_resumed_run_leaves_out_what_it_had_and_a_new_one_is_refused():
+    save_tokenizer(NEXT_STOPS)
+    file = lines(chat("a", calling({})), chat("a", "b", chosen="c", rejected="d"))
+    with pytest.raises(DsccError, match="leaves out a tool call"):
+        opened(file)
+    data = opened(file, resumed=True)
+    assert marked(data) == ["<|user|>a<|assistant|>«b<|user|>»"]
+    assert "1 of 2 rows" in data.notes[-2] and data.notes[-1].endswith("not used: chosen, rejected")
 
 
 def trls_rows(tokenizer, rows, **options):

@@ -19,8 +19,10 @@ from dscc.passes.places.shift import looks_only_back, with_shift
 from dscc.runtime.corpus.encode import Encoder
 from dscc.runtime.corpus.records import SYNTHETIC, Row, Source, Spelling, find, rows_of
 from dscc.runtime.corpus.store import Corpus
+from dscc.runtime.corpus.tables import without_filler
 from dscc.runtime.corpus.tokenizer import BYTES, Templating, load_tokenizer, pinned_tokenizer
 from dscc.runtime.corpus.tokens import LOSS_MASKS, PACKING
+from dscc.runtime.corpus.turns import Unobeyable
 from dscc.runtime.data import Batches
 from dscc.runtime.data_items import Items, aligned
 from dscc.runtime.data_rows import LOSS_MASK, Classified, Packed, Padded, Synthetic, row_width
@@ -53,6 +55,7 @@ class _Options:
     usual_length: int
     templating: Templating | None
     must_fill: bool
+    resumed: bool
 
 
 def with_tokenizer(program: Program, text: str) -> Program:
@@ -74,12 +77,17 @@ def open_data(
     usual_length: int,
     templating: Templating | None = None,
     must_fill: bool = True,
+    resumed: bool = False,
 ) -> Data:
     """The data that `spelling` names; without one, random tokens, or else the rows of the example batch.
 
-    `must_fill` is whether documents that are too short for one row are refused.
+    `must_fill` is whether documents that are too short for one row are refused. A run that is `resumed` may have
+    trained on rows that are refused today, and leaves those out.
     """
-    format, options = program.manifest.recipe.tokens, _Options(length, seed, usual_length, templating, must_fill)
+    format, options = (
+        program.manifest.recipe.tokens,
+        _Options(length, seed, usual_length, templating, must_fill, resumed),
+    )
     if format is None:
         if spelling is not None and spelling not in SYNTHETIC and (classifier := classifier_of(program)):
             return _classified(program, classifier, find(spelling), options)
@@ -105,6 +113,7 @@ def own_data(
     usual_length: int,
     templating: Templating | None = None,
     must_fill: bool = True,
+    resumed: bool = False,
 ) -> Data | None:
     """What the `dataset()` of the model's file returns, if it has one."""
     origin, format = program.manifest.recipe.origin, program.manifest.recipe.tokens
@@ -112,7 +121,7 @@ def own_data(
         return None
     items, indexed, first = _opened(hook)
     inputs = program.manifest.training[0].inputs
-    options = _Options(length, seed, usual_length, templating, must_fill)
+    options = _Options(length, seed, usual_length, templating, must_fill, resumed)
     if format and not (indexed and _is_ready(first, inputs)):
         return _tokenised(program, _teaching_format(program, format), _own_source(hook), options)
     is_text = isinstance(first, Mapping) and not inputs.keys() <= first.keys()
@@ -231,7 +240,13 @@ def _example_rows(program: Program, seed: int) -> Batches:
 def _tokenised(program: Program, format: TokenFormat, source: Source, options: _Options) -> Data:
     length, templating = _length(format, options.length, options.usual_length), options.templating or Templating()
     width, model = row_width(format, length), program.manifest.model
-    corpus = Corpus.of(source, Encoder(program.manifest.recipe.tokenizer, format.vocab, format.causal, templating))
+    encoder = Encoder(program.manifest.recipe.tokenizer, format.vocab, format.causal, templating)
+    try:
+        corpus = Corpus.of(source, encoder)
+    except Unobeyable:
+        if not options.resumed:
+            raise
+        corpus = Corpus.of(source, replace(encoder, leaves_out=True))
     notes = (*source.notes, *corpus.notes)
     if templating.template and not corpus.templated:
         notes += (f"no row of {source.name} is a conversation, so --chat-template changes none",)
@@ -247,6 +262,7 @@ def _tokenised(program: Program, format: TokenFormat, source: Source, options: _
         raise DsccError(
             f"{model} does not predict the next token, so on {source.name} it would learn to copy its input",
             "give rows with input_ids and labels",
+            "for texts with a label, name a classifier: --arg architectures=BertForSequenceClassification, or the like",
         )
     if corpus.tokens < width and options.must_fill:
         raise DsccError(
@@ -326,6 +342,8 @@ def _own_source(hook: Any) -> Source:
 def _own_records(hook: Any) -> Iterator[Row]:
     items = _called(hook)
     in_order = iter(items) if hasattr(items, "__iter__") else (items[index] for index in range(len(items)))
+    if hasattr(items, "column_names"):  # A table of `datasets`.
+        in_order = (without_filler(row, items.features) for row in in_order)
     with blamed(f"read {_HOOK}"), seeded(0):
         yield from rows_of(in_order, _HOOK)
 

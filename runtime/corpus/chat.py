@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dscc.runtime.corpus.spans import Delimiters, Span, Transcript, UnclearTurns
 from dscc.runtime.corpus.template import CALL, CONTENT, Template, printed_date
 from dscc.runtime.corpus.tokenizer import Templating
-from dscc.runtime.corpus.turns import ASSISTANT, REASONING, Conversation
+from dscc.runtime.corpus.turns import ASSISTANT, REASONING, Conversation, Unobeyable
 from dscc.runtime.errors import DsccError
 
 Mask = NDArray[np.bool_]
@@ -64,7 +64,7 @@ class Chat:
         except DsccError:
             raise
         except UnclearTurns as error:
-            raise DsccError(
+            raise Unobeyable(
                 f"the chat template does not show where the assistant's turns in {where} are: {error}",
                 f"{_ANOTHER}, such as a copy with {{% generation %}} marks round those turns",
             ) from None
@@ -123,7 +123,7 @@ def _omitted(transcript: Transcript, conversation: Conversation) -> set[str]:
     for index, name in missing:
         turn = conversation.turns[index]
         if name.startswith(CALL):
-            raise DsccError(
+            raise Unobeyable(
                 f"the chat template leaves out a tool call in {conversation.where}, so it could not be learnt",
                 f"{_ANOTHER}, or write the call into the turn's content as the model should say it",
             )

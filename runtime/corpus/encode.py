@@ -27,7 +27,7 @@ from dscc.runtime.corpus.shapes import (
 )
 from dscc.runtime.corpus.tokenizer import BYTE_VALUES, BYTES, WAY_OUT, Templating, is_byte_vocabulary, load_tokenizer
 from dscc.runtime.corpus.tokens import IGNORED, PACKING, Tokens, given_tokens, numbers
-from dscc.runtime.corpus.turns import Conversation
+from dscc.runtime.corpus.turns import Conversation, Unobeyable
 from dscc.runtime.errors import DsccError
 
 _CHARACTERS_AT_ONCE, _PIECE = 2**19, 2**16
@@ -75,6 +75,8 @@ class Encoder:
     """For a classifier."""
     limit: int | None = None
     """The tokens that a classifier's text is cut to. Its end token stays."""
+    leaves_out: bool = False
+    """Whether a row that cannot be obeyed is left out and not refused, for a run that has trained on it before."""
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -88,7 +90,8 @@ class Encoder:
 
     def stamp(self) -> object:
         """JSON data that changes when the tokens would."""
-        model = [self.vocab, self.causal, self.classes and asdict(self.classes), self.limit, self.templating.template]
+        model = [self.vocab, self.causal, self.classes and asdict(self.classes), self.limit]
+        model += [self.templating.template, self.leaves_out]
         try:
             tokenizer = self.tokenizer
         except DsccError:  # Rows of ids need none, and any others will raise this again.
@@ -130,7 +133,12 @@ class Encoder:
                 raise DsccError(f"{record.where} is a plain text, and a classifier needs rows with a text and a label")
             return [record]
         columns = Columns(record)
-        items = self._classified(columns, self.classes, tally) if self.classes else self._row(columns, tally)
+        try:
+            items = self._classified(columns, self.classes, tally) if self.classes else self._row(columns, tally)
+        except Unobeyable:
+            if not self.leaves_out:
+                raise
+            items = LeftOut("cannot be trained as they are written, and a new run would refuse them")
         tally.rows += 1
         if isinstance(items, LeftOut):
             tally.fates[f"are left out, as they {items.reason}"] += 1
@@ -141,7 +149,8 @@ class Encoder:
         return items
 
     def _row(self, columns: Columns, tally: Tally) -> Iterable[Tokens | Passage] | LeftOut:
-        require_no_preferences(columns)
+        if not self.leaves_out:  # Such a run has trained on the row's other columns.
+            require_no_preferences(columns)
         if is_rejected(columns):
             return LeftOut("have a label of false")
         if key := ids_column(columns):

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from dscc.runtime.corpus.records import Passage, Record, Row, require_prose
-from dscc.runtime.corpus.turns import ASSISTANT, Conversation, conversation, listed_turns
+from dscc.runtime.corpus.turns import ASSISTANT, Conversation, Unobeyable, conversation, listed_turns
 from dscc.runtime.errors import DsccError
 
 TEXTS, IDS = ("text", "content"), ("input_ids", "tokens", "ids", "idx")
@@ -93,7 +93,7 @@ def require_no_preferences(columns: Columns) -> None:
         return
     wanted, chosen = columns.peek(columns.first(*_TURNS, *_ANSWERS, *TEXTS) or ""), columns.peek("chosen")
     if wanted is None or not _ends_with(wanted, chosen):
-        raise DsccError(
+        raise Unobeyable(
             f"{columns.where} is a pair of preferences, chosen and rejected, and dscc trains on examples",
             "to learn the chosen answers, rename chosen to completion (or to messages, or text), and drop rejected",
         )

@@ -109,11 +109,9 @@ class Template:
 
     @cached_property
     def tags(self) -> re.Pattern[str]:
-        """The tokenizer's added tokens that the template spells, and whatever else looks like one."""
-        named = {token for token in self.tokenizer.special_tokens_map.values() if isinstance(token, str)}
-        spelled = {token for token in self.tokenizer.get_added_vocab() if token in self.source}
-        tokens = sorted((token for token in named | spelled if token.strip()), key=len, reverse=True)
-        return re.compile("|".join([*map(re.escape, tokens), _TAG]))
+        """The tokenizer's added tokens, and whatever else looks like one."""
+        odd = (token for token in self.tokenizer.get_added_vocab() if token.strip() and not re.fullmatch(_TAG, token))
+        return re.compile("|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _TAG]))
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:

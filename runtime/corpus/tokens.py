@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dscc.runtime.corpus.shapes import Columns
+from dscc.runtime.corpus.turns import Unobeyable
 from dscc.runtime.errors import DsccError
 
 Ids = NDArray[np.int64]
@@ -68,14 +69,14 @@ def _cuts(columns: Columns, present: NDArray[np.bool_]) -> Ids:
         positions = numbers(columns, "position_ids", len(present))[present]
         follows = np.diff(positions, prepend=-1) == 1
         if (positions[~follows] != 0).any():
-            raise DsccError(
+            raise Unobeyable(
                 f"position_ids in {columns.where} do not count 0, 1, 2, ... through each sequence",
                 "drop the column to get the model's own, or return the model's tensors from dataset()",
             )
         return np.flatnonzero(~follows)
     lengths = numbers(columns, "seq_lengths") if columns.first("seq_lengths") else np.array([present.sum()])
     if lengths.sum() != present.sum() or (lengths < 0).any():
-        raise DsccError(f"seq_lengths in {columns.where} do not add up to its {present.sum()} tokens")
+        raise Unobeyable(f"seq_lengths in {columns.where} do not add up to its {present.sum()} tokens")
     return np.cumsum(lengths[lengths > 0])[:-1]
 
 

@@ -22,6 +22,10 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")
 
 
+class Unobeyable(DsccError):
+    """A row asks for what cannot be trained as it is written."""
+
+
 @dataclass(frozen=True)
 class Conversation:
     where: str
@@ -74,7 +78,7 @@ def _turn(item: Any, where: str) -> tuple[Turn, bool]:
     elif "content" not in turn:
         raise DsccError(f"the messages in {where} are no list of turns: one of the {role} has no content")
     if turn.get("tool_responses"):
-        raise DsccError(
+        raise Unobeyable(
             f"a turn in {where} holds tool_responses", 'give each as a turn of its own, with the role "tool"'
         )
     if "content" in turn:
@@ -82,7 +86,7 @@ def _turn(item: Any, where: str) -> tuple[Turn, bool]:
     weights = turn.pop("weight", 1), turn.pop("train", 1)
     for weight in weights:
         if weight not in (0, 1):
-            raise DsccError(f"a turn in {where} has a weight of {weight!r:.40}", "give 1 to train it, or 0 not to")
+            raise Unobeyable(f"a turn in {where} has a weight of {weight!r:.40}", "give 1 to train it, or 0 not to")
     return turn, all(weights)
 
 
@@ -99,7 +103,7 @@ def _content(content: Any, role: str, where: str) -> Any:
         return json.dumps(content)
     if role == "tool":
         return content
-    raise DsccError(
+    raise Unobeyable(
         f"a turn of the {role} in {where} holds something other than text",
         "give its content as a string; for images or sound, return the model's tensors from dataset()",
     )
@@ -141,4 +145,4 @@ def _parsed(value: Any, name: str, where: str) -> Any:
     try:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
-        raise DsccError(f"cannot read {name} in {where} as JSON: {getattr(error, 'msg', error)}") from None
+        raise Unobeyable(f"cannot read {name} in {where} as JSON: {getattr(error, 'msg', error)}") from None
