@@ -179,7 +179,9 @@ class Trace:
     rows_escaped: bool = False
     """Whether the model turned the number of rows into a plain number, which no pass can then follow."""
     pools: bool = False
-    """Whether a term of the loss is taken over each micro-batch, not over the step."""
+    """Whether the result depends on how a step's rows are divided into micro-batches."""
+    mixing: str | None = None
+    """What first makes it so, other than a router's balancing term or capacity."""
     scales: frozenset[str] = frozenset()
     """The single numbers of the batch by which the loss scales a sum over the step."""
     needs_whole_step: str | None = None
@@ -206,6 +208,12 @@ class Trace:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def pool(self, cause: str, *, by_router: bool) -> None:
+        """Record that the result depends on the micro-batches."""
+        if not self.mixing:
+            self.note(f"{cause}{' for a router' * by_router}, so the result depends on the size of the micro-batches")
+        self.pools, self.mixing = True, self.mixing or (None if by_router else cause)
 
 
 def info(node: Node) -> Info:

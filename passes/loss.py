@@ -10,18 +10,17 @@ from typing import Any
 
 import sympy
 import torch
+from torch import nn
 from torch.fx import Node
 
 from dscc.compiler.canonical import positional
 from dscc.compiler.dataflow import analyse, ancestors, remove_dead
 from dscc.compiler.ir import (
-    Ambient,
     Size,
     Trace,
     annotate,
     arguments,
     aten,
-    cast,
     info,
     insert,
     number,
@@ -31,7 +30,18 @@ from dscc.compiler.ir import (
     shape,
     symbols,
 )
-from dscc.passes.totals import MEANS, SCALINGS, SUMS, make_totals, note_inexact, rows_of, spans_rows, total, total_of
+from dscc.passes.rows.independence import Independence
+from dscc.passes.totals import (
+    MEANS,
+    SCALINGS,
+    SUMS,
+    make_totals,
+    rows_of,
+    spans_rows,
+    total,
+    total_of,
+    within_micro_batch,
+)
 from dscc.runtime.errors import DsccError
 
 MEAN, SUM = 1, 2
@@ -48,20 +58,22 @@ _PLAIN_NUMBER = "forward turns that size into a plain number; drop the int() or 
 _OTHER_SIZE = "it is scaled by a size other than the batch's first dim; write it with mean() or numel()"
 
 
-def weigh_loss(trace: Trace) -> None:
+def weigh_loss(trace: Trace, model: nn.Module) -> None:
     make_totals(trace)
+    rows = Independence(trace, model)
+    for mixer in rows.mixers:
+        set_operands(mixer, [*map(within_micro_batch, operands(mixer))])
     output = trace.graph.output_node()
-    output.args = (_Terms(trace).additive(trace.loss, False, _PLAIN_NUMBER if trace.rows_escaped else None),)
+    output.args = (_Terms(trace, rows).additive(trace.loss, False, _PLAIN_NUMBER if trace.rows_escaped else None),)
     remove_dead(trace.graph)
 
 
 class _Terms:
     """Follows the loss back through linear ops, to where each term loses the batch's dim."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self._flow = trace, analyse(trace)
+    def __init__(self, trace: Trace, rows: Independence) -> None:
+        self._trace, self._rows, self._flow = trace, rows, analyse(trace)
         self.additive = cache(self._additive)
-        self._local = cache(self._within_micro_batch)
         self._is_global = cache(self._same_in_every_micro_batch)
 
     def _additive(self, node: Node, divided: bool, doubt: str | None) -> Node:
@@ -148,24 +160,9 @@ class _Terms:
         return insert(anchor, aten.mul.Tensor, selected, each, like=selected)
 
     def _inexact(self, node: Node) -> Node:
-        note_inexact(self._trace, node, "the loss's term")
-        return self._averaged(self._local(node))
-
-    def _within_micro_batch(self, node: Node) -> Node:
-        """`node` with the micro-batch's own counts, as it is taken over that alone."""
-        if node.target is total:
-            count, options = node.args[0], {"dtype": torch.float32, "device": Ambient.DEVICE}
-            if isinstance(count, Node):
-                return cast(node, count, torch.float32)
-            return insert(node, aten.full.default, [], count, kwargs=options)
-        if spans_rows(self._trace, node) or info(node).dtype is None:
-            return node
-        inputs = [*map(self._local, operands(node))]
-        if inputs == operands(node):
-            return node
-        copy = insert(node, node.target, *node.args, kwargs=node.kwargs)  # type: ignore[arg-type]
-        set_operands(copy, inputs)
-        return copy
+        what = f"the loss's term at {info(node).line} is taken over each micro-batch"
+        self._trace.pool(what, by_router=self._rows.is_routers(node))
+        return self._averaged(within_micro_batch(node))
 
     def _averaged(self, node: Node) -> Node:
         anchor, rows = node.next, rows_of(self._trace)

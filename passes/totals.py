@@ -1,7 +1,4 @@
-"""Counts of the batch, such as `mask.sum()` and `labels.numel()`, become *totals*: sums over the whole step.
-
-Whatever else looks across rows sees only a micro-batch, and is reported.
-"""
+"""Counts of the batch, such as `mask.sum()` and `labels.numel()`, become *totals*: sums over the whole step."""
 
 import math
 from functools import reduce
@@ -11,7 +8,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from dscc.compiler.dataflow import analyse
+from dscc.compiler.dataflow import analyse, ancestors
 from dscc.compiler.ir import (
     ROWS,
     Ambient,
@@ -22,6 +19,8 @@ from dscc.compiler.ir import (
     cast,
     info,
     insert,
+    operands,
+    set_operands,
     settle,
     shape,
     substitute,
@@ -32,8 +31,6 @@ from dscc.compiler.ir import (
 SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.count_nonzero.default)
 MEANS = (aten.mean.default, aten.mean.dim)
 SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
-_STATISTICS = (aten.sum, aten.mean, aten.max, aten.min, aten.amax, aten.amin, aten.std, aten.var, aten.bincount)
-_ALONG_A_DIM = (aten.softmax.int, aten.log_softmax.int, aten.cumsum.default)
 _ON_TENSORS = {
     "Add": aten.add.Tensor,
     "Mul": aten.mul.Tensor,
@@ -63,15 +60,25 @@ def spans_rows(trace: Trace, node: Node) -> bool:
     return any(size.name == ROWS or size not in trace.hints for size in symbols(shape(node)))
 
 
-def note_inexact(trace: Trace, node: Node, what: str) -> None:
-    trace.pools = True
-    trace.note(f"{what} at {info(node).line} is taken over each micro-batch, so the result depends on their size")
-
-
 def make_totals(trace: Trace) -> None:
     _total_reductions(trace)
     _total_sizes(trace)
-    _note_mixed_rows(trace)
+
+
+def within_micro_batch(value: Node) -> Node:
+    """`value` with the micro-batch's own counts in place of the totals, for what is taken over that alone."""
+    copies: dict[Node, Node] = {}
+    totals = value.graph.find_nodes(op="call_function", target=total)
+    for node in sorted(ancestors([value])) if totals and min(totals) <= value else ():
+        if node.target is total and isinstance(count := node.args[0], Node):
+            copies[node] = cast(node, count, torch.float32)
+        elif node.target is total:
+            options = {"dtype": torch.float32, "device": Ambient.DEVICE}
+            copies[node] = insert(node, aten.full.default, [], node.args[0], kwargs=options)
+        elif not copies.keys().isdisjoint(node.all_input_nodes):
+            copies[node] = insert(node, node.target, *node.args, kwargs=node.kwargs)  # type: ignore[arg-type]
+            set_operands(copies[node], [copies.get(x, x) for x in operands(node)])
+    return copies.get(value, value)
 
 
 def _total_reductions(trace: Trace) -> None:
@@ -105,10 +112,9 @@ def _total_sizes(trace: Trace) -> None:
         dtype = info(node).dtype
         scalar = node.target is aten.full.default and not shape(node)
         factor = node.target in SCALINGS and dtype is not None and dtype.is_floating_point
-        if (scalar or factor) and rows in symbols(size := node.args[1]):
-            if (whole := _over_the_step(node, size, rows)) is None:
-                note_inexact(trace, node, "a function of the batch's size")
-            elif scalar:
+        reads_rows = (scalar or factor) and rows in symbols(node.args[1])
+        if reads_rows and (whole := _over_the_step(node, node.args[1], rows)):
+            if scalar:
                 substitute(node, cast(node, whole, dtype))
             else:
                 node.update_arg(1, whole)
@@ -127,22 +133,3 @@ def _over_the_step(anchor: Node, size: Any, rows: sympy.Symbol) -> Node | None:
     if None in parts:
         return None
     return reduce(lambda left, right: insert(anchor, _ON_TENSORS[kind], left, right, like=left), parts)
-
-
-def _note_mixed_rows(trace: Trace) -> None:
-    """Report where one row's value comes to depend on the other rows of its micro-batch."""
-    flow, rows, across = analyse(trace), rows_of(trace), set[Node]()
-    for node in trace.graph.nodes:
-        if node not in flow.from_batch or node.target is total:
-            continue
-        results = [node] if info(node).dtype else [*node.users]
-        spans, from_rows = (any(spans_rows(trace, x) for x in some) for some in (results, node.all_input_nodes))
-        learned, meets = node in flow.differentiable and info(node).dtype, not across.isdisjoint(node.all_input_nodes)
-        statistic = learned or getattr(node.target, "overloadpacket", None) in _STATISTICS
-        if not spans and (meets or (from_rows and statistic)):
-            across.add(node)
-        along = node.target in _ALONG_A_DIM and spans and shape(node)[arguments(node)[1]] == rows
-        paired = sum(rows in symbols(size) for size in shape(node)) > 1
-        if (meets and (spans or from_rows)) or (learned and (along or paired)):
-            note_inexact(trace, node, "a term that mixes rows")
-            return

@@ -56,7 +56,7 @@ class Code:
     random: bool
     """Whether it draws random numbers, as dropout does."""
     pools: bool
-    """Whether some term pools over a micro-batch, as batch norm does."""
+    """Whether the result depends on how a step's rows are divided into micro-batches."""
     experts: dict[str, int]
     """How many experts each routed layer has, by the path of its module."""
     digest: dict[str, str] | None
@@ -65,6 +65,8 @@ class Code:
     """A digest of the order in which it reads the parameters."""
     scales: tuple[str, ...] = ()
     """The entries of the batch, such as `num_items_in_batch`, that scale a sum over the whole step."""
+    mixing: str | None = None
+    """Why it `pools`, unless only a router's balancing term or capacity does. Format 1 does not say."""
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,6 @@ from dscc.passes.sharing import share_fixed_values, share_repeated_values
 from dscc.passes.siblings import fuse_siblings
 from dscc.passes.simplify import merge_slices, simplify
 from dscc.runtime.errors import DsccError
-from dscc.runtime.moe_options import MoeOptions
 from dscc.runtime.plan import Plan
 from dscc.runtime.rewrites import Recompute, Rewrite, Tuning
 from dscc.schedules import constraints
@@ -110,7 +109,7 @@ def prepare(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -
         share_repeated_values(trace)
         observe("sharing", trace.graph)
 
-    weigh_loss(trace)
+    weigh_loss(trace, schedule.traced.source.module)
     prelude = extract_prelude(trace)
     observe("prelude", prelude)
     if schedule.enabled(Rewrite.HEAD):
@@ -194,9 +193,6 @@ def _note_steps(schedule: Schedule, trace: Trace, plan: Plan) -> None:
         axis, degree = axes.get(step.method, ("", 0))
         if degree == 1:
             trace.note(f"{step} is skipped: the plan has {axis}1")
-        if isinstance(step.argument, MoeOptions) and step.argument.capacity_factor:
-            trace.pools = True
-            trace.note("an expert's capacity holds for each micro-batch, so the tokens dropped depend on their size")
 
 
 def cuts_for(schedule: Schedule, trace: Trace, plan: Plan, derive: bool, *, whole_layers: bool = False) -> list[Call]:

@@ -11,7 +11,7 @@ from torch.fx import Graph
 from dscc.compiler.collector import uncollected
 from dscc.compiler.dataflow import analyse, is_random, written
 from dscc.compiler.example import token_format
-from dscc.compiler.ir import Stored, Trace, aten, info, same_graph
+from dscc.compiler.ir import Stored, Trace, info, same_graph
 from dscc.passes.places.limit import with_limit
 from dscc.passes.places.shift import with_shift
 from dscc.passes.prelude import divisors, ignored_label
@@ -136,7 +136,6 @@ def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
     calls = (stage.find_nodes(op="call_function", target=Block.call_original) for stage in lowered.stages)
     originals = tuple(tuple(dict.fromkeys(info(node).path for node in nodes)) for nodes in calls)
     nodes = lowered.trace.graph.nodes
-    pools = lowered.trace.pools or any(node.target is aten.batch_norm.default and node.args[5] for node in nodes)
     return Code(
         file,
         inputs,
@@ -147,11 +146,12 @@ def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
         originals,
         tuple(_on_any_rank({str(buffer.target) for node in nodes for buffer in written(node)}, lowered)),
         any(map(is_random, nodes)),
-        pools,
+        lowered.trace.pools,
         lowered.experts,
         digest_of(lowered.emitted.source),
         _order(lowered),
         tuple(sorted(lowered.trace.scales)),
+        lowered.trace.mixing and printable(lowered.trace.mixing),
     )
 
 

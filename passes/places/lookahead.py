@@ -1,6 +1,5 @@
 """Whether a place sees a later one, found by running the graph on made-up weights and changing the end of a row."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,9 +8,9 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from dscc.compiler.dataflow import ancestors, is_opaque
-from dscc.compiler.ir import Stored, Trace, aten
+from dscc.compiler.ir import Trace, aten
 from dscc.compiler.skeleton import seeded
-from dscc.passes.places.sample import Sample, Unknown
+from dscc.passes.places.sample import Sample, Unknown, made_up_tensor
 from dscc.passes.places.sealed import call_sealed
 from dscc.runtime.token_format import TokenFormat
 
@@ -66,18 +65,9 @@ def _value(model: nn.Module, trace: Trace, sample: Sample, node: Node, values: M
     if node.op == "placeholder":
         return sample.value(node)
     if node.op == "get_attr":
-        stored = trace.stored[str(node.target)]
-        return _made_up(stored) if stored.parameter or stored.value is None else stored.value.to("cpu", copy=True)
+        return made_up_tensor(trace.stored[str(node.target)])
     args, kwargs = sample.arguments(node, values.__getitem__)
     if is_opaque(node):
         return call_sealed(model, node, args)
     op: Any = node.target
     return args[0] if op is aten.dropout.default else op(*args, **kwargs)
-
-
-def _made_up(stored: Stored) -> Tensor:
-    """A weight whose rows overlap in memory, so that it is small however large the model is. No gate is shut."""
-    sizes = stored.shape
-    values = torch.randn(sum(sizes) + 1)
-    values = values / math.sqrt(sizes[-1]) if len(sizes) > 1 else 1 + values / 10
-    return values.to(stored.dtype).as_strided(sizes, (1,) * len(sizes))

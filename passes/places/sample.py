@@ -1,5 +1,6 @@
 """A graph at given sizes, with the values that follow from a made-up batch alone."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -11,13 +12,24 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from dscc.compiler.dataflow import Dataflow, analyse
-from dscc.compiler.ir import Ambient, Size, Trace, aten, info, is_data_dependent, operands, shape
+from dscc.compiler.disguise import CPU
+from dscc.compiler.ir import Ambient, Size, Stored, Trace, aten, info, is_data_dependent, operands, shape
 
 _SELECTIONS = (aten.index.Tensor, aten.masked_select.default)
 
 
 class Unknown(Exception):
     """It depends on the weights or on chance, or only a device can compute it."""
+
+
+def made_up_tensor(stored: Stored, device: torch.device = CPU) -> Tensor:
+    """A buffer's copy; or a weight whose rows overlap in memory, so that it is small however large the model is."""
+    if not stored.parameter and stored.value is not None and not stored.value.is_meta:
+        return stored.value.to(device, copy=True)
+    sizes = stored.shape
+    values = torch.randn(sum(sizes) + 1)
+    values = values / math.sqrt(sizes[-1]) if len(sizes) > 1 else 1 + values / 10  # No gate is shut.
+    return values.to(device, stored.dtype).as_strided(sizes, (1,) * len(sizes))
 
 
 class Sample:
@@ -27,9 +39,10 @@ class Sample:
         batch: Mapping[str, Tensor],
         sizes: Mapping[Size, int] | None = None,
         flow: Dataflow | None = None,
+        device: torch.device = CPU,
     ) -> None:
         """`sizes` are those that differ from the example's."""
-        self.flow = flow or analyse(trace)
+        self.flow, self.device = flow or analyse(trace), device
         self._trace, self._batch, self._sizes = trace, batch, {**trace.hints, **(sizes or {})}
         self.value: Callable[[Node], Any] = cache(self._value)
         self._number = cache(self._evaluated)
@@ -43,7 +56,7 @@ class Sample:
         def leaf(item: Any) -> Any:
             if isinstance(item, sympy.Basic):
                 return self._number(item)
-            return torch.device("cpu") if item is Ambient.DEVICE else item
+            return self.device if item is Ambient.DEVICE else item
 
         return map_aggregate(argument, leaf)
 

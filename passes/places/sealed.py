@@ -56,6 +56,9 @@ def tried_lead(
 def call_sealed(model: nn.Module, node: Node, args: Any) -> Any:
     if isinstance(node.target, Opaque):
         return node.target(*args)
-    _, positional, keywords, lent, *_ = args
+    _, positional, keywords, lent, training, *_ = args
     module = weightless_copy(model.get_submodule(info(node).path))
-    return functional_call(module, dict(lent), tuple(positional), dict(keywords))
+    if module.training != training:
+        module.train(training)
+    results = functional_call(module, dict(lent), tuple(positional), dict(keywords))
+    return [x for x in fake.flatten(results)[0] if x is not None]

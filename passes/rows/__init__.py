@@ -1,0 +1,1 @@
+"""Whether each row of a batch is computed by itself. It changes nothing in the graph."""
