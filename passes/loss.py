@@ -5,6 +5,7 @@ whole step before it starts. So neither micro-batching nor data parallelism give
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -31,6 +32,7 @@ from dscc.compiler.ir import (
     symbols,
 )
 from dscc.passes.rows.independence import Independence
+from dscc.passes.rows.routers import router_values
 from dscc.passes.totals import (
     MEANS,
     SCALINGS,
@@ -63,16 +65,21 @@ def weigh_loss(trace: Trace, model: nn.Module) -> None:
     rows = Independence(trace, model)
     for mixer in rows.mixers:
         set_operands(mixer, [*map(within_micro_batch, operands(mixer))])
-    output = trace.graph.output_node()
-    output.args = (_Terms(trace, rows).additive(trace.loss, False, _PLAIN_NUMBER if trace.rows_escaped else None),)
+    trace.graph.output_node().args = (*additive_terms(trace, [trace.loss], rows.is_routers),)
     remove_dead(trace.graph)
+
+
+def additive_terms(trace: Trace, values: list[Node], is_routers: Callable[[Node], bool] | None = None) -> list[Node]:
+    """For each value, one whose sum over the micro-batches is what it would be on the whole batch."""
+    terms = _Terms(trace, is_routers or router_values(trace, analyse(trace)).__contains__)
+    return [terms.additive(value, False, _PLAIN_NUMBER if trace.rows_escaped else None) for value in values]
 
 
 class _Terms:
     """Follows the loss back through linear ops, to where each term loses the batch's dim."""
 
-    def __init__(self, trace: Trace, rows: Independence) -> None:
-        self._trace, self._rows, self._flow = trace, rows, analyse(trace)
+    def __init__(self, trace: Trace, is_routers: Callable[[Node], bool]) -> None:
+        self._trace, self._is_routers, self._flow = trace, is_routers, analyse(trace)
         self.additive = cache(self._additive)
         self._is_global = cache(self._same_in_every_micro_batch)
 
@@ -161,7 +168,7 @@ class _Terms:
 
     def _inexact(self, node: Node) -> Node:
         what = f"the loss's term at {info(node).line} is taken over each micro-batch"
-        self._trace.pool(what, by_router=self._rows.is_routers(node))
+        self._trace.pool(what, by_router=self._is_routers(node))
         return self._averaged(within_micro_batch(node))
 
     def _averaged(self, node: Node) -> Node:

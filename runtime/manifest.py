@@ -67,6 +67,10 @@ class Code:
     """The entries of the batch, such as `num_items_in_batch`, that scale a sum over the whole step."""
     mixing: str | None = None
     """Why it `pools`, unless only a router's balancing term or capacity does. Format 1 does not say."""
+    gates: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each parameter that may get no gradient, and each gate, the gates that a gradient reaches it through."""
+    needs_whole_step: str | None = None
+    """What in the model's own backward code would act differently on each part of a step, if anything."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,8 @@ class Recipe:
     """Whether a step, the file's or a later one, put the user's code into the graph. Format 1 does not say."""
     patches: tuple[str, ...] = ()
     """The user's own code in a model of transformers, as `patches_in` words it."""
+    chat_template: str | None = None
+    """The Jinja source that a run uses in the place of the tokenizer's own."""
 
 
 @dataclass(frozen=True)

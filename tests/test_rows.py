@@ -57,6 +57,16 @@ class UnitGradient(torch.autograd.Function):
         return grad / grad.norm()
 
 
+class Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, side):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad.new_ones(())
+
+
 class Warms(nn.Module):
     def __init__(self):
         super().__init__()
@@ -133,6 +143,7 @@ TRIED = {
     "group norm": case(lambda part, x, ids: part(x.mT).mT, partial(nn.GroupNorm, 2, WIDTH)),
     "flat indices": case(lambda part, x, ids: x + x.flatten(0, 1)[each_row(x) * x.size(1) + 1][:, None]),
     "a loop over rows": case(lambda part, x, ids: torch.stack([row.softmax(0) for row in x])),
+    "a side loss": case(lambda part, x, ids: Attach.apply(x, x.square().mean())),
     "a function": case(lambda part, x, ids: Cubed.apply(x.flatten(0, 1)).view_as(x)),
     "own code with dropout": case(part=partial(OwnCode, nn.Dropout(0.5))),
 }

@@ -103,6 +103,9 @@ class Independence:
             if owned and info(node).dtype and (pooled or not are_aligned(owned.values())):
                 self._mixed(node, op, dims, pooled or [*owned])
             return Rowless.POOLED if owned or pooled or self._reads_size(op) else Rowless.SHARED
+        if pooled and is_opaque(op) and (claim := self._claim(node, dims, op.all_input_nodes)):
+            # It may only pass the rows on, and give a side loss its gradient.
+            return claim if self._outcome(node, op, claim).apart else self._mixed(node, op, dims, pooled)
         if pooled or (owned and len(dims) > 1):
             return self._mixed(node, op, dims, pooled or [*owned])
         result = followed(Op(op, node, dims[0], owned, self._rows)) if len(dims) == 1 else Failure.UNKNOWN
@@ -133,13 +136,8 @@ class Independence:
 
     def _recovered(self, node: Node, op: Node, dims: list[int], lost: _Lost) -> _Fact:
         """`lost`, unless this value is seen to have the rows in `dims` again."""
-        if len(dims) != 1:
+        if not (claim := self._claim(node, dims, op.all_input_nodes if lost.mixed or lost.origin is op else [])):
             return lost
-        size, guides = shape(node)[dims[0]], op.all_input_nodes if lost.mixed or lost.origin is op else []
-        alike = [axis for x in guides if (axis := self._axis_at(x, size))]
-        if size != self._rows.count and not alike:
-            return lost
-        claim = Owned(dims[0], alike[0] if alike else self._rows)
         if lost.mixed:
             return lost if self.is_routers(node) else claim
         outcome = self._outcome(node, op, claim)
@@ -152,6 +150,14 @@ class Independence:
             self._report(op, "cannot be run here, and so may mix the rows of a batch")
             return claim
         return claim if outcome.apart else lost
+
+    def _claim(self, node: Node, dims: list[int], guides: list[Node]) -> Owned | None:
+        """Where the rows of `node` would be: in a dim of their own, or laid out as in one of `guides`."""
+        if len(dims) != 1:
+            return None
+        size = shape(node)[dims[0]]
+        axes = [axis for x in guides if (axis := self._axis_at(x, size))] + [self._rows] * (size == self._rows.count)
+        return Owned(dims[0], axes[0]) if axes else None
 
     def _regained(self, x: Node, user: Node, dims: list[int], inputs: Mapping[Node, _Fact]) -> Owned | None:
         """An operand that may have rows after all, where it is about to be summed or to meet others that have."""

@@ -17,7 +17,7 @@ def chooses(op: object) -> bool:
     return getattr(op, "overloadpacket", None) in _CHOICES
 
 
-def router_values(trace: Trace, flow: Dataflow, is_side_term: Callable[[Node], bool]) -> set[Node]:
+def router_values(trace: Trace, flow: Dataflow, is_side_term: Callable[[Node], bool] = lambda node: False) -> set[Node]:
     """`is_side_term` tells a balancing term that comes out of a module's own code."""
 
     def is_activation(node: Node) -> bool:

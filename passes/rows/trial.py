@@ -120,6 +120,8 @@ class Trials:
             torch.default_generator.manual_seed(seed)
             values[node] = self._value(sample, node, values)
             sample.note_sizes(node, values[node])
+            if info(node).dtype and not shape(node):  # A side loss, whose gradient is weighed as a term of the loss.
+                values[node] = values[node].detach()
         found = [by_row(result := values[ops[-1]], claim)]
         if result.requires_grad and learning:  # A backward of the user's own may mix what forward keeps apart.
             given = [values[x] for x in learning]
