@@ -7,6 +7,7 @@ until one has a dim for the rows again. A trial then decides for that whole stre
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import sympy
 from torch import nn
@@ -16,6 +17,7 @@ from dscc.compiler.canonical import is_pointwise
 from dscc.compiler.capture import sealed_layers
 from dscc.compiler.dataflow import analyse, ancestors, is_opaque, written
 from dscc.compiler.ir import Size, Trace, arguments, aten, info, shape, symbols
+from dscc.passes.rows.constants import is_constant
 from dscc.passes.rows.facts import Axis, Failure, Op, Owned, Rowless, are_aligned, quotient
 from dscc.passes.rows.indexing import TAKE_COUNTS
 from dscc.passes.rows.routers import router_values
@@ -35,6 +37,11 @@ class _Lost:
 
 
 _Fact = Owned | Rowless | _Lost
+
+
+@cache
+def _free_symbols(size: Size) -> frozenset[sympy.Symbol]:
+    return frozenset(symbols(size))
 
 
 class Independence:
@@ -102,7 +109,8 @@ class Independence:
         if not dims:
             if owned and info(node).dtype and (pooled or not are_aligned(owned.values())):
                 self._mixed(node, op, dims, pooled or [*owned])
-            return Rowless.POOLED if owned or pooled or self._reads_size(op) else Rowless.SHARED
+            is_pooled = bool(owned or pooled or self._reads_size(op))
+            return Rowless.POOLED if is_pooled and not is_constant(self._trace, self._flow, node) else Rowless.SHARED
         if pooled and is_opaque(op) and (claim := self._claim(node, dims, op.all_input_nodes)):
             # It may only pass the rows on, and give a side loss its gradient.
             return claim if self._outcome(node, op, claim).apart else self._mixed(node, op, dims, pooled)
@@ -114,7 +122,7 @@ class Independence:
         return result if isinstance(result, Owned) else self._mixed(node, op, dims, [*owned])
 
     def _dims_of_rows(self, node: Node, inputs: Mapping[Node, _Fact]) -> list[int]:
-        sizes = [size.free_symbols if isinstance(size, sympy.Basic) else set() for size in shape(node)]
+        sizes = [*map(_free_symbols, shape(node))]
         if new := set[sympy.Symbol]().union(*sizes) - self._sizes:
             self._sizes |= new
             deciding = [*inputs.values()][node.target in (aten.index.Tensor, aten.masked_select.default) :]
@@ -202,5 +210,5 @@ class Independence:
         if op.target is Block.call_original:
             name = info(op).path
         else:
-            name = f"{getattr(op.target, 'overloadpacket', op.target).__name__} at {info(op).line}"
+            name = f"{getattr(op.target, '__name__', '').partition('.')[0]} at {info(op).line}"
         self._trace.pool(f"{name} {what}", by_router=by_router)

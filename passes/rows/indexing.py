@@ -125,7 +125,7 @@ def _written(op: Op, base: Node, indices: Indices, values: Any) -> Owned | Failu
         return Owned(op.dim, axis)
     if index not in op.owned or not op.owned[index].pointer:
         return Failure.MIXES
-    among = common(op.owned[index].axis, _plain_axis(op, others), given and given.axis)
+    among = common(op.owned[index].axis, _plain_axis(op, others), given.axis if given else None)
     used = op.owned[index].under(among or fact.axis)
     pointer = given.under(used.axis).pointer if given else None
     if pointer and not _pointer(used).permutes:  # Some of the base would be left, and point nowhere.

@@ -23,8 +23,10 @@ from dscc.passes.totals import rows_of, total
 from dscc.runtime.block import Block
 from dscc.runtime.device import local_device
 
-_NOISE = (aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.uniform, aten.uniform_, aten.normal)
-_NOISE += (aten.normal_, aten.normal_functional, aten.exponential, aten.exponential_)
+_NOISE = (
+    *(aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.uniform, aten.uniform_),
+    *(aten.normal, aten.normal_, aten.normal_functional, aten.exponential, aten.exponential_),
+)
 _ROUNDING = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """As a part of the largest value. A kernel may sum in another order when it has more rows."""
 
@@ -110,7 +112,7 @@ class Trials:
 
         def by_row(value: Tensor, fact: Owned) -> tuple[Tensor, ...]:
             repeats = sample.constant(fact.axis.repeats if fact.axis else 1)
-            return value.detach().unflatten(fact.dim, (repeats, len(batch), -1)).unbind(fact.dim + 1)
+            return torch.unflatten(value.detach(), fact.dim, (repeats, len(batch), -1)).unbind(fact.dim + 1)
 
         values: dict[Node, Any] = {x: made_up(x, fact, salt) for salt, (x, fact) in enumerate(inputs.items(), 1)}
         learning = [x for x in inputs if x in self._flow.differentiable and any(map(is_opaque, ops))]
