@@ -68,6 +68,16 @@ def with_tokenizer(program: Program, text: str) -> Program:
     return replace(program, manifest=replace(manifest, recipe=replace(manifest.recipe, tokenizer=tokenizer)))
 
 
+def with_chat_template(program: Program, source: str) -> Program:
+    """The program with the template of `--chat-template`, so that an export has the one that was trained."""
+    manifest = program.manifest
+    if manifest.recipe.tokens is None or manifest.recipe.tokenizer in (None, BYTES):
+        raise DsccError(
+            "--chat-template is for a language model that has a tokenizer", "add --tokenizer, or leave it out"
+        )
+    return replace(program, manifest=replace(manifest, recipe=replace(manifest.recipe, chat_template=source)))
+
+
 def open_data(
     program: Program,
     spelling: Spelling | None,
