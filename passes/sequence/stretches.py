@@ -8,6 +8,7 @@ from functools import cache
 import sympy
 from torch.fx import Node
 
+from dscc.compiler.canonical import is_pointwise
 from dscc.compiler.dataflow import analyse, has_effect
 from dscc.compiler.ir import ROWS, Shape, Size, Trace, arguments, aten, info, operands, settle, shape, symbols
 from dscc.passes.projections import CONVOLUTIONS, projection
@@ -83,6 +84,8 @@ class _Search:
     def sequence_of(self, total: Node) -> Along | None:
         """Among the dims of a projection's or a lookup's result, that which is neither the rows nor the channels."""
         term, sizes = arguments(total)[1], shape(total)
+        while is_pointwise(term):  # The terms of several projections share this sum.
+            term = next(x for x in term.all_input_nodes if info(x).held is not None)
         found = projection(term)
         if total not in self._activations or not (found or term.target is TensorGroup.embed):
             return None

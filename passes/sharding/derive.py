@@ -1,5 +1,6 @@
 """Decides what is split: the schedule's steps as constraints, and the rest from the dataflow."""
 
+import heapq
 import math
 import operator
 from dataclasses import dataclass, field
@@ -10,9 +11,12 @@ from itertools import pairwise
 from sympy import divisors
 from torch.fx import Node
 
+from dscc.compiler.canonical import is_pointwise
 from dscc.compiler.dataflow import analyse, ancestors
 from dscc.compiler.ir import Trace, arguments, aten, info, operands, shape
+from dscc.passes.cost import Cost
 from dscc.passes.projections import projection
+from dscc.passes.sharding.edges import entries, merge_exits, share_entries
 from dscc.passes.sharding.labels import labels
 from dscc.passes.sharding.needs import everything, varying_dims, with_dim
 from dscc.passes.sharding.regions import Model, Region, Walk, contraction
@@ -42,6 +46,17 @@ class Wishes:
         return next((self.splits[name] for name in weight_names(node) if name in self.splits), None)
 
 
+@dataclass(frozen=True, order=True)
+class _Candidate:
+    """A region that could end at a projection. The best sorts first and, of equals, that nearest to the loss."""
+
+    cost: float
+    """The elements that its collectives carry, for each FLOP of the projections that it splits."""
+    distance: int
+    end: Node = field(compare=False)
+    probe: Region = field(compare=False)
+
+
 def weight_of(node: Node) -> Node | None:
     """The matrix of a projection, a fused head or a lookup."""
     if found := projection(node):
@@ -66,19 +81,26 @@ class _Search:
         self._weighted = [node for node in trace.graph.nodes if (w := weight_of(node)) and flow.is_weight(w)]
         self._wish = {node: wishes.of(node) for node in self._weighted}
         self._regions: list[Region] = []
+        self._cost = Cost(trace)
+        for node in self._weighted:
+            first = self._model.first_factor(node)
+            if first and self._wish[first] is self._wish[node]:  # A step splits one side of a matrix in factors.
+                self._wish[node if self._wish[node] is Split.ROWS else first] = None
+        self._model.named = {node for node, wish in self._wish.items() if wish}
 
     def run(self) -> list[Region]:
         self._split_vocabularies()
-        # From the loss backwards, so that a pair of projections is found from its second.
         projections = [node for node in reversed(self._weighted) if self._model.is_projection(node)]
-        for node in projections:
-            if node not in self._model.claimed and self._splits_input(node):
-                self._split_rows(node, alone=self._wish[node] is Split.ROWS)
+        self._split_pairs(projections)
         largest = max((_size(node) for node in projections), default=0)
-        for node in projections:
+        for node in sorted(projections, key=self._precedence):
             if node not in self._model.claimed:
                 self._split_alone(node, worthwhile=self._derive and _size(node) * MINOR >= largest)
         return self._regions
+
+    def _precedence(self, node: Node) -> tuple[bool, int]:
+        """Of lone siblings, the largest matrix decides how all are split."""
+        return self._model.is_factor(node), -_size(node)
 
     def _splits_input(self, node: Node) -> bool:
         return self._wish[node] is Split.ROWS or (self._derive and self._wish[node] is None)
@@ -88,11 +110,14 @@ class _Search:
 
     def _walk(self, end: Node, local: Local, probes: int = 0) -> Region:
         walk = Walk(self._model, probes or self._ranks, self._splits_output, self._splits_input, probing=probes > 0)
-        return walk.run(end, local)
+        region = walk.run(end, local)
+        share_entries(self._model, region)
+        merge_exits(self._model, region)
+        return region
 
     def _claim(self, end: Node, local: Local) -> None:
         region = self._walk(end, local)
-        self._model.claimed.update(region.inner, region.exits)
+        self._model.claimed.update(region.ops)
         self._regions.append(region)
         for node in region.blocked:
             op = arguments(node)[0].target if node.target is operator.getitem else node.target
@@ -129,27 +154,80 @@ class _Search:
                 )
                 self._claim(node, Local(whole.gives, tuple(takes)))
 
-    def _split_rows(self, node: Node, *, alone: bool) -> None:
-        """Deal the inputs of `node`, if that also splits a projection before it or it is to be split `alone`."""
-        size, dim = _matrix(node)[1], _channel(node)
-        if not self._fits(node, size, "input features"):
-            return
-        prefixes = _prefixes(size)
-        probe = self._walk(node, _contracted(node, dim, prefixes), len(prefixes.runs))
-        if alone or any(self._model.is_projection(x) and varying_dims(local.gives) for x, local in probe.inner.items()):
-            self._claim(node, _contracted(node, dim, deal_units(size, _grains(probe, prefixes), self._ranks)))
+    def _split_pairs(self, projections: list[Node]) -> None:
+        """Regions may compete for an op, as two pairs do for the projection between them. The cheaper one gets it."""
+        # Between two factors lies no work to split, so they count as lone projections.
+        ends = [node for node in projections if node in self._model.named or not self._model.first_factor(node)]
+        queue = sorted(filter(None, (self._candidate(node) for node in ends if self._splits_input(node))))
+        while queue:
+            best = heapq.heappop(queue)
+            if self._model.claimed.isdisjoint(best.probe.ops):
+                self._split_rows(best.end, best.probe)
+            elif best.end not in self._model.claimed and (rest := self._candidate(best.end)):
+                heapq.heappush(queue, rest)
+
+    def _candidate(self, end: Node) -> _Candidate | None:
+        """None unless dealing the inputs of `end` also splits a projection before it, or the schedule asks for it."""
+        if not (probe := self._probe(end)):
+            return None
+        columns = self._columns(probe)
+        if not columns and end not in self._model.named:
+            return None
+        rows = [node for node, local in (probe.terms | probe.exits).items() if any(map(varying_dims, local.takes))]
+        flops = sum(map(self._cost.flops, (*columns, *rows)))
+        carried = sum(map(self._cost.elements, (*entries(self._model, probe), *probe.exits)))
+        return _Candidate(carried / max(flops, 1), -self._model.position[end], end, probe)
+
+    def _probe(self, end: Node) -> Region | None:
+        """The region behind `end` for imaginary ranks. None if it has too few inputs for the real ones."""
+        size = _matrix(end)[1]
+        if not self._fits(end, size, "input features"):
+            return None
+        return self._walk(end, _contracted(end, _channel(end), _prefixes(size)), len(_prefixes(size).runs))
+
+    def _columns(self, region: Region) -> list[Node]:
+        """The projections whose outputs it splits."""
+        return [x for x, local in region.inner.items() if self._model.is_projection(x) and varying_dims(local.gives)]
+
+    def _split_rows(self, node: Node, probe: Region) -> None:
+        size = _matrix(node)[1]
+        deal = deal_units(size, _grains(probe, _prefixes(size)), self._ranks)
+        self._claim(node, _contracted(node, _channel(node), deal))
 
     def _split_alone(self, node: Node, *, worthwhile: bool) -> None:
         """A projection in no region: gather its output, or sum it, whichever moves less."""
         outputs, inputs = _matrix(node)
-        if not self._wish[node] and worthwhile and outputs < inputs:
-            self._split_rows(node, alone=True)
-        elif (
-            (self._wish[node] or worthwhile)
-            and self._fits(node, outputs, "output features")
-            and (known := labels(node))
-        ):
-            self._claim(node, by_labels(node, known, {known.output[_channel(node)]: Deal.even(outputs, self._ranks)}))
+        first = self._model.first_factor(node)
+        splits_both = first is not None and first not in self._model.claimed
+        if not self._wish[node] and worthwhile and (outputs < inputs or splits_both):
+            if probe := self._probe(node):
+                self._split_rows(node, probe)
+        elif (self._wish[node] or worthwhile) and self._fits(node, outputs, "output features") and labels(node):
+            dim, deal = _channel(node), Deal.even(outputs, self._ranks)
+            sums = (end for end in reversed(self._sums_with(node)) if self._joins_siblings(end, node, dim, deal))
+            end = next(sums, node)
+            self._claim(end, _gathered(end, dim, deal))
+
+    def _sums_with(self, node: Node) -> list[Node]:
+        """The additions that its result reaches through pointwise ops."""
+        reached, pending = set[Node](), list(node.users)
+        while pending:
+            user = pending.pop()
+            if (
+                user not in reached
+                and is_pointwise(user)
+                and shape(user) == shape(node)
+                and self._model.can_be_local(user)
+            ):
+                reached.add(user)
+                pending += user.users
+        return sorted(x for x in reached if x.target is aten.add.Tensor)
+
+    def _joins_siblings(self, end: Node, node: Node, dim: int, deal: Deal) -> bool:
+        """Whether a gather at `end` serves `node` and other projections of the same input."""
+        region = self._walk(end, _gathered(end, dim, deal))
+        columns = self._columns(region)
+        return node in columns and len(columns) > 1 and len(entries(self._model, region)) == 1
 
 
 def _matrix(node: Node) -> tuple[int, int]:
@@ -174,6 +252,12 @@ def _contracted(node: Node, dim: int, deal: Deal) -> Local:
     local = contraction(node, dim, deal)
     assert local is not None and local.gives == everything(shape(node))
     return local
+
+
+def _gathered(node: Node, dim: int, deal: Deal) -> Local:
+    known = labels(node)
+    assert known is not None
+    return by_labels(node, known, {known.output[dim]: deal})
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Says why the tensor-parallel ranks each hold all of a parameter."""
+"""Says why the tensor-parallel ranks each hold all of a parameter, and where they each compute all heads."""
 
 from collections.abc import Collection
 
@@ -6,8 +6,36 @@ from torch.fx import Node
 
 from dscc.compiler.dataflow import is_opaque
 from dscc.compiler.ir import Trace, aten, info, shape
+from dscc.passes.attention_trial import OnAllHeads
 from dscc.passes.projections import projection
 from dscc.passes.sharding.derive import weight_names, weight_of
+from dscc.passes.sharding.needs import varying_dims
+from dscc.passes.sharding.regions import Region
+from dscc.runtime.attention import attend
+
+
+def note_whole_attention(trace: Trace, region: Region) -> None:
+    for node in filter(_is_attention, trace.graph.nodes):
+        if node not in region.inner or not varying_dims(region.inner[node].gives):
+            where = f" at {info(node).line}" if info(node).line else ""
+            trace.note(f"the attention{where} stays whole: every tensor-parallel rank computes all of its heads")
+
+
+def _is_attention(node: Node) -> bool:
+    """A kernel, or a product of two activations that gives the scores of a softmax."""
+    if node.target in (aten.scaled_dot_product_attention.default, attend):
+        return not isinstance(node.kwargs.get("kernel"), OnAllHeads)  # That has a note with its reason.
+    if node.target is not aten.matmul.default or projection(node):
+        return False
+    seen, pending = set[Node](), list(node.users)
+    while pending:
+        user = pending.pop()
+        if getattr(user.target, "overloadpacket", None) is aten.softmax:
+            return True
+        if user not in seen and user.target is not aten.matmul.default and not projection(user):
+            seen.add(user)
+            pending += user.users
+    return False
 
 
 def why_whole(trace: Trace, split: Collection[str], ranks: int, *, derive: bool) -> dict[str, str]:
@@ -39,4 +67,6 @@ def _of_matrix(user: Node, ranks: int) -> str:
         return f"it has {shape(weight)[0]} rows for {ranks} ranks"
     if user.target is aten.embedding.default:
         return "of the tables, only the vocabulary's is split"
+    if any(x.target is aten.linear.default for x in (*user.users, *user.all_input_nodes[:1])):
+        return "it is one of two factors of a matrix, and the dim between them is not worth a collective"
     return "splitting it would take a collective of its own, which it is too small for"

@@ -1,6 +1,7 @@
 """Finds the region behind an op that sums over a dealt dim, by following each rank's needs backwards."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,10 +10,10 @@ from torch.fx import Node
 
 from dscc.compiler.canonical import is_pointwise
 from dscc.compiler.dataflow import Dataflow, is_opaque, is_random
-from dscc.compiler.ir import Trace, aten, operands, shape
+from dscc.compiler.ir import Trace, arguments, aten, operands
 from dscc.passes.projections import projection
 from dscc.passes.sharding.labels import WHOLE, labels
-from dscc.passes.sharding.needs import Need, everything, union, varying_dims, with_dim
+from dscc.passes.sharding.needs import Need, union, varying_dims
 from dscc.passes.sharding.rules import Local, by_labels, localise, on_whole_tensors
 from dscc.runtime.layout import Deal
 
@@ -27,8 +28,14 @@ class Region:
     """Their results are local."""
     exits: dict[Node, Local] = field(default_factory=dict)
     """Their results are made whole."""
+    terms: dict[Node, Local] = field(default_factory=dict)
+    """Each rank has one term of their results, which a later exit sums."""
     blocked: list[Node] = field(default_factory=list)
     """Ops whose result is needed in parts, but which can only compute all of it."""
+
+    @property
+    def ops(self) -> dict[Node, Local]:
+        return self.inner | self.terms | self.exits
 
 
 class Model:
@@ -38,11 +45,26 @@ class Model:
         self.trace, self.flow = trace, flow
         self.position = {node: index for index, node in enumerate(trace.graph.nodes)}
         self.claimed: set[Node] = set()
+        self.named: set[Node] = set()
+        """The ops that a step of the schedule splits."""
 
     def is_projection(self, node: Node) -> bool:
         """Whether it multiplies an activation by a weight."""
         found = projection(node)
         return found is not None and self.flow.is_weight(found.weight) and not self.flow.is_weight(found.x)
+
+    def is_activation(self, node: Node) -> bool:
+        return node in self.flow.from_weights and node in self.flow.from_batch
+
+    def first_factor(self, node: Node) -> Node | None:
+        """The projection whose result only the projection `node` reads. The two are one matrix, in factors."""
+        if not self.is_projection(node):
+            return None
+        x: Node = arguments(node)[0]
+        return x if self.is_projection(x) and len(x.users) == 1 else None
+
+    def is_factor(self, node: Node) -> bool:
+        return self.first_factor(node) is not None or any(self.first_factor(user) is node for user in node.users)
 
     def is_residual(self, node: Node) -> bool:
         """Whether it adds a value to a projection of that same value."""
@@ -93,32 +115,46 @@ class Walk:
         self._region = Region()
         self._demands = defaultdict[Node, dict[Node, Need]](dict)
         self._pending: list[tuple[int, Node]] = []
+        self._queued: set[Node] = set()
 
     def run(self, end: Node, local: Local) -> Region:
         self._region.exits[end] = local
         self._demand(end, local)
         while self._pending:
             _, node = heapq.heappop(self._pending)
+            self._queued.remove(node)
             self._visit(node)
         self._prune()
         return self._region
 
-    def _demand(self, user: Node, local: Local, first: int = 0) -> None:
-        """Pass on what `user` needs of its operands, from the `first` on."""
+    def _queue(self, node: Node) -> None:
+        if node not in self._queued:
+            self._queued.add(node)
+            heapq.heappush(self._pending, (-self._model.position[node], node))
+
+    def _demand(self, user: Node, local: Local) -> None:
+        """Pass on what `user` needs of its operands."""
         pairs = list(zip(operands(user), local.takes, strict=True))
         if self._model.is_projection(user):
-            if not varying_dims(local.takes[0]):
-                first = 1  # A region starts at a projection that takes its input whole.
             if user in self._region.exits and not varying_dims(local.gives):
                 pairs = pairs[:2]  # The bias of one whose terms are summed lies outside.
-        for x, need in pairs[first:]:
-            if x not in self._demands:
-                heapq.heappush(self._pending, (-self._model.position[x], x))
-            self._demands[x][user] = union([need, self._demands[x].get(user, need)])
+            if not varying_dims(local.takes[0]):
+                pairs = pairs[1:]  # A region starts at a projection that takes its input whole.
+        for x in dict(pairs):
+            need = union(need for other, need in pairs if other is x)
+            if self._demands[x].get(user) != need:
+                self._demands[x][user] = need
+                self._queue(x)
 
     def _visit(self, node: Node) -> None:
-        if not self._model.can_be_local(node) or (need := self._need(node)) is None:
+        can_be_local = node not in self._region.exits and self._model.can_be_local(node)
+        if (can_be_local or node.op == "get_attr") and self._add_exits(node):
+            self._queue(node)  # It waits for what lies between it and them.
             return
+        demands = self._demands[node]
+        if not can_be_local or any(user not in demands for user in node.users):
+            return
+        need = union(demands.values())
         local = localise(node, need, self._ranks)
         varying = [local.gives[dim] for dim in varying_dims(local.gives)]
         if self._model.is_projection(node) and not self._splits_output(node):
@@ -130,39 +166,45 @@ class Walk:
         self._region.inner[node] = local
         self._demand(node, local)
 
-    def _need(self, node: Node) -> Need | None:
-        """What its users need; None if one of them lies outside the region."""
+    def _add_exits(self, node: Node) -> bool:
+        """Make further exits of the users that sum over its dealt dim: a norm across heads, or a sibling projection."""
         demands = self._demands[node]
         split = [need for need in demands.values() if varying_dims(need)]
-        if split and len(dims := varying_dims(need := union(split))) == 1:
-            deal = need[dims[0]]
-            if deal and sum(deal.owned.counts) == deal.size:
-                for user in node.users:
-                    if not varying_dims(demands.get(user, ())):
-                        self._sum_within(node, user, dims[0], deal.owned)
-        return union(demands.values()) if all(user in demands for user in node.users) else None
+        if not split or len(dims := varying_dims(need := union(split))) != 1:
+            return False
+        deal = need[dims[0]]
+        if not deal or sum(deal.owned.counts) != deal.size:
+            return False
+        found: dict[Node, Local] = {}
+        for user in node.users:
+            if not varying_dims(demands.get(user, ())):
+                found |= self._sums_after(node, user, dims[0], deal.owned) or {}
+        added = {end: local for end, local in found.items() if end not in self._region.exits}
+        for end, local in added.items():
+            self._region.inner.pop(end, None)
+            self._region.exits[end] = local
+            self._demand(end, local)
+        return bool(added)
 
-    def _sum_within(self, node: Node, user: Node, dim: int, deal: Deal) -> None:
-        """Make a further exit of a user that sums over the dealt dim: a norm across heads, or a sibling projection."""
-        chain, source = [], node
-        while is_pointwise(user) and user.all_input_nodes == [source] and len(user.users) == 1:
-            chain.append(user)
-            source, user = user, next(iter(user.users))
-        sums = user.target in _SUMS or (self._model.is_projection(user) and self._splits_input(user))
-        if not sums or user.args[0] is not source or not self._model.claimed.isdisjoint([user, *chain]):
-            return
+    def _sums_after(self, x: Node, user: Node, dim: int, deal: Deal) -> dict[Node, Local] | None:
+        """The sums over `dim` of `x` in which all paths through `user` end. None if some path ends otherwise."""
         known = self._region.inner.get(user)
-        if (known and varying_dims(known.gives)) or not (local := contraction(user, dim, deal)):
-            return
-        need = with_dim(everything(shape(node)), dim, deal)
-        for link in chain:
-            self._region.inner[link] = Local(need, (need,) * len(operands(link)))
-        self._region.inner.pop(user, None)
-        self._region.exits[user] = local
-        self._demands[node][chain[0] if chain else user] = need
-        for weight in operands(user)[1:2]:
-            self._demands.pop(weight, None)
-        self._demand(user, local, first=1)
+        if user in self._model.claimed or (known and varying_dims(known.gives)):
+            return None
+        if _is_sum(user) or (self._model.is_projection(user) and self._splits_input(user)):
+            local = contraction(user, dim, deal) if user.args[0] is x else None
+            return {user: local} if local else None
+        # Other operands would have to be split too, which costs a collective unless they are weights.
+        alone = user.all_input_nodes == [x] or self._model.flow.is_weight(user)
+        if not alone or not (is_pointwise(user) or user.target is aten.transpose.int) or not (dims := labels(user)):
+            return None
+        onward = dims.output.index(dims.inputs[operands(user).index(x)][dim])
+        sums: dict[Node, Local] = {}
+        for following in user.users:
+            if (found := self._sums_after(user, following, onward, deal)) is None:
+                return None
+            sums |= found
+        return sums
 
     def _prune(self) -> None:
         """Ops that every rank runs alike stay whole, unless they follow a local op or spare a sum of gradients."""
@@ -173,3 +215,10 @@ class Walk:
             if varying_dims(found[node].gives) or sibling or any(x in kept for x in node.all_input_nodes):
                 kept[node] = found[node]
         self._region.inner = kept
+
+
+def _is_sum(node: Node) -> bool:
+    """Whether its result follows from its results on the parts of a dim."""
+    if node.target is aten.linalg_vector_norm.default:
+        return bool(0 < arguments(node)[1] < math.inf)
+    return node.target in _SUMS

@@ -5,11 +5,13 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from dscc.compiler.dataflow import analyse, is_random, remove_dead
 from dscc.compiler.ir import (
     Ambient,
+    PerRank,
     Shape,
     Trace,
     annotate,
@@ -28,7 +30,10 @@ from dscc.compiler.ir import (
 )
 from dscc.passes.projections import CONVOLUTIONS, projection
 from dscc.passes.sharding.derive import Wishes, find_regions
+from dscc.passes.sharding.edges import addends
 from dscc.passes.sharding.needs import Need, dealt, everything, local_shape, union, varying_dims, with_dim
+from dscc.passes.sharding.reasons import note_whole_attention
+from dscc.passes.sharding.regions import Region
 from dscc.passes.sharding.rules import Local, is_static_pick
 from dscc.runtime.errors import DsccError
 from dscc.runtime.head import linear_cross_entropy
@@ -47,13 +52,17 @@ def shard(trace: Trace, ranks: int, wishes: Wishes, fixed: Deals | None = None) 
     if fixed is not None:
         _adapt_to(trace, fixed, shard(trace.copy(), ranks, wishes))
     regions = find_regions(trace, ranks, wishes)
-    inner = {node: local for region in regions for node, local in region.inner.items()}
-    exits = {node: local for region in regions for node, local in region.exits.items()}
-    for node, local in exits.items():
+    joint = Region()
+    for region in regions:
+        joint.inner |= region.inner
+        joint.terms |= region.terms
+        joint.exits |= region.exits
+    note_whole_attention(trace, joint)
+    for node, local in joint.exits.items():
         if (found := projection(node)) and found.bias and not varying_dims(local.gives):
             _add_bias_after(node, found.bias, found.channel)
-            exits[node] = Local(local.gives, local.takes[:2])
-    return _Rewrite(trace, inner, exits, fixed).run()
+            joint.exits[node] = Local(local.gives, local.takes[:2])
+    return _Rewrite(trace, joint, ranks, fixed).run()
 
 
 def _adapt_to(trace: Trace, fixed: Deals, wanted: Deals) -> None:
@@ -80,9 +89,12 @@ def _add_bias_after(node: Node, bias: Node, channel: int) -> None:
 
 
 class _Rewrite:
-    def __init__(self, trace: Trace, inner: dict[Node, Local], exits: dict[Node, Local], fixed: Deals | None) -> None:
-        self._fixed = fixed
-        self._trace, self._flow, self._inner, self._local = trace, analyse(trace), inner, inner | exits
+    def __init__(self, trace: Trace, region: Region, ranks: int, fixed: Deals | None) -> None:
+        inner = region.inner | region.terms
+        self._fixed, self._ranks, self._terms = fixed, ranks, region.terms
+        self._trace, self._flow, self._inner, self._local = trace, analyse(trace), inner, region.ops
+        self._detached = _detached(trace)
+        self._addends = {node: addends(node, region.terms) for node in self._local}
         self._held: dict[Node, Need] = {node: local.gives for node, local in inner.items()}
         self._whole: dict[Node, Shape] = {node: shape(node) for node in trace.graph.nodes}
         self._consumers = defaultdict[Node, list[tuple[Node, Need]]](list)
@@ -100,6 +112,8 @@ class _Rewrite:
         for node in ordered:
             pairs = zip(operands(node), self._local[node].takes, strict=True)
             set_operands(node, [self._take(node, x, need) for x, need in pairs])
+            for position in self._addends[node]:
+                self._add_once(node, position)
         for node in ordered:
             self._finish(node, self._local[node])
         remove_dead(self._trace.graph)
@@ -124,7 +138,7 @@ class _Rewrite:
 
     def _enter(self, x: Node, user: Node) -> Node:
         """`x` as local ops use it: each rank's gradient is then a term, and the terms are summed here, once."""
-        if x in self._inner or x not in self._flow.differentiable:
+        if x in self._inner or x not in self._flow.differentiable or user in self._detached:
             return x
         held = self._held.get(x)
         if x.op == "get_attr" and held:
@@ -154,6 +168,11 @@ class _Rewrite:
                 value = insert(user, TensorGroup.take, GROUP, value, dim, positions, **like)
         return value
 
+    def _add_once(self, node: Node, position: int) -> None:
+        """What is added to a term of a sum must be added on one rank only."""
+        x, first_only = arguments(node)[position], PerRank((1, *[0] * (self._ranks - 1)))
+        node.update_arg(position, insert(node, aten.mul.Tensor, x, first_only, like=x))
+
     def _finish(self, node: Node, local: Local) -> None:
         whole = shape(node)
         own_chance = is_random(node) and bool(varying_dims(local.gives))
@@ -163,6 +182,8 @@ class _Rewrite:
             own_chance=own_chance,
             held=local.gives if node in self._inner else None,
         )
+        if node in self._terms:
+            annotate(node, serial=None)
         if found := self._projections.get(node):
             sides = (("outputs", local.gives[found.channel]), ("inputs", local.takes[0][found.channel]))
             annotate(node, note=next((f"{d.shares} of {d.size} {side}" for side, d in sides if d and d.varies), None))
@@ -180,8 +201,13 @@ class _Rewrite:
 
 def _make_whole(node: Node, local: Local, whole: Shape) -> None:
     """Add the collective that ends a region."""
-    dim, deal = next((dim, deal) for need in local.takes for dim, deal in enumerate(need) if deal)
-    if node.target is linear_cross_entropy:
+    dim, deal = next(((dim, deal) for need in local.takes for dim, deal in enumerate(need) if deal), (0, None))
+    if deal is None:  # It adds up the terms of several sums.
+        wrap(node, TensorGroup.sum, GROUP, node)
+        annotate(node, label=None)
+    elif node.target is aten.linalg_vector_norm.default:
+        _combine_norms(node, len(deal.runs))
+    elif node.target is linear_cross_entropy:
         rebuild(node, linear_cross_entropy, *node.args, **node.kwargs, group=GROUP, deal=deal)
     elif varying_dims(local.gives):
         wrap(node, TensorGroup.gather, GROUP, node, varying_dims(local.gives)[0], deal, shape=whole)
@@ -196,6 +222,26 @@ def _make_whole(node: Node, local: Local, whole: Shape) -> None:
             node.target = aten.sum.dim_IntList
             wrap(total, aten.div.Tensor, total, deal.size * others)
         annotate(node, label=None)
+
+
+def _combine_norms(node: Node, ranks: int) -> None:
+    """The norm of the ranks' norms. Unlike the root of a sum it has a gradient at zero, and it is rounded once."""
+    whole, dtype, order = shape(node), info(node).dtype, node.args[1]
+    if dtype in (torch.bfloat16, torch.float16):
+        wrap(node, aten.to.dtype, node, dtype)
+        annotate(node, dtype=torch.float32).update_kwarg("dtype", torch.float32)
+    own = wrap(node, aten.unsqueeze.default, node, 0, shape=(1, *whole))
+    every = wrap(own, TensorGroup.gather, GROUP, own, 0, Deal.even(ranks, ranks), shape=(ranks, *whole))
+    wrap(every, aten.linalg_vector_norm.default, every, order, [0], False, shape=whole)
+
+
+def _detached(trace: Trace) -> set[Node]:
+    """The ops that no gradient reaches, as all their uses lead to a `detach`."""
+    found = set[Node]()
+    for node in reversed(trace.graph.nodes):
+        if node.target is aten.detach.default or (node.users and found.issuperset(node.users)):
+            found.add(node)
+    return found
 
 
 @cache
