@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from dscc.runtime import report
 from dscc.runtime.data import Batches
+from dscc.runtime.data_rows import Synthetic
 from dscc.runtime.engine import Engine
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.hosts import hosts
@@ -21,6 +22,7 @@ from dscc.runtime.run_folder import RunFolder
 from dscc.runtime.signals import catching
 from dscc.runtime.terminal import say
 from dscc.runtime.timeout import naming_timeouts
+from dscc.runtime.trackers import Tracking
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Loop:
     """Of a step, for each device, by the length of its rows."""
     evaluation: Evaluation | None
     saving: Saving | None
+    tracking: Tracking | None = None
 
     @naming_timeouts()
     def run(self, engine: Engine) -> int:
@@ -66,9 +69,11 @@ class Loop:
         position, meter, stop = self._start(engine), report.Meter(rows, self.flops), 0
         saving = self.saving if self.saving and self.saving.has_checkpoints else None
         saved_step, saved_at = engine.global_step, time.monotonic()
+        epoch_size = epoch_rows(self.data)
         with ExitStack() as stack:
             signals = stack.enter_context(_deferred_signals()) if saving else []
-            reporters = self._reporters(engine, stack) if engine.rank == 0 else []
+            with hosts().patiently():  # A tracker may take long to reach its server.
+                reporters = self._reporters(engine, stack) if engine.rank == 0 else []
             while engine.global_step < self.steps and not stop:
                 length = self.data.length(position, rows) or self.length
                 started, lr = time.perf_counter(), engine.lr
@@ -86,8 +91,9 @@ class Loop:
                 stop, late, memory = _largest(
                     engine, max(signals, default=0), is_late, report.peak_memory(engine.device)
                 )
+                epoch = epoch_size and position / epoch_size
                 metrics = meter.measure(
-                    engine, length, loss=loss, lr=lr, seconds=seconds, memory=memory, eval_loss=eval_loss
+                    engine, length, epoch=epoch, loss=loss, lr=lr, seconds=seconds, memory=memory, eval_loss=eval_loss
                 )
                 for tell in reporters:
                     tell(metrics)
@@ -112,11 +118,20 @@ class Loop:
         return int(position)
 
     def _reporters(self, engine: Engine, stack: ExitStack) -> list[Callable[[report.Metrics], None]]:
+        reporters: list[Callable[[report.Metrics], None]] = [self.saving.folder.log] if self.saving else []
+        if self.saving and self.tracking:
+            track = stack.enter_context(self.tracking.started(self.saving.folder, engine.global_step))
+            reporters.append(lambda metrics: track(report.scalars(metrics), metrics["step"]))
         show = stack.enter_context(report.display(engine.global_step, self.steps))
-        return [*([self.saving.folder.log] if self.saving else []), show, lambda x: report.monitor(engine, x)]
+        return [*reporters, show, lambda metrics: report.monitor(engine, metrics)]
 
     def _is_due(self, engine: Engine, every: int | None) -> bool:
         return engine.global_step == self.steps or (every is not None and engine.global_step % every == 0)
+
+
+def epoch_rows(data: Batches) -> int | None:
+    """None for synthetic tokens, which never end."""
+    return None if isinstance(data.rows, Synthetic) else data.rows.count - data.held_out
 
 
 def _step(engine: Engine, batches: Iterator[Mapping[str, Any]]) -> float:

@@ -35,6 +35,7 @@ class Meter:
         engine: Engine,
         length: int | None,
         *,
+        epoch: float | None,
         loss: float,
         lr: float,
         seconds: float,
@@ -47,6 +48,7 @@ class Meter:
         self._warm, times = True, np.array(self._seconds or [seconds])
         metrics: Metrics = {
             "step": engine.global_step,
+            "epoch": epoch,
             "loss": loss,
             "grad_norm": engine.grad_norm,
             "lr": lr,
@@ -73,12 +75,15 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def scalars(metrics: Metrics) -> dict[str, float]:
+    """The numbers of a step, under the names that trackers show."""
+    totals = metrics | ({"dropped": sum(metrics["dropped"].values())} if "dropped" in metrics else {})
+    return {f"dscc/{key}": x for key, x in totals.items() if key != "step" and isinstance(x, int | float)}
+
+
 def monitor(engine: Engine, metrics: Metrics) -> None:
-    if not engine.deepspeed.monitor.enabled:
-        return
-    scalars = metrics | ({"dropped": sum(metrics["dropped"].values())} if "dropped" in metrics else {})
-    named = ((key, x) for key, x in scalars.items() if key != "step" and isinstance(x, int | float))
-    engine.deepspeed.monitor.write_events([(f"dscc/{key}", value, metrics["step"]) for key, value in named])
+    if engine.deepspeed.monitor.enabled:
+        engine.deepspeed.monitor.write_events([(key, x, metrics["step"]) for key, x in scalars(metrics).items()])
 
 
 @contextmanager
@@ -105,6 +110,7 @@ def _line(metrics: Metrics) -> str:
     forms = {
         "loss": "loss {:.4f}",
         "eval_loss": "eval loss {:.4f}",
+        "epoch": "epoch {:.2f}",
         "balancing_loss": "balancing loss {:.4f}",
         "dropped": "{:,} tokens dropped",
         "grad_norm": "grad norm {:.3f}",

@@ -18,6 +18,7 @@ from dscc.runtime.credentials import without_credentials
 from dscc.runtime.errors import DsccError, RunError
 
 METRICS, CONFIG, _LOCK = "metrics.jsonl", "resolved_config.json", ".lock"
+_IDS = ".tracker-ids.json"
 
 
 def new_run(model: str) -> Path:
@@ -87,6 +88,17 @@ class RunFolder:
     def log(self, entries: Mapping[str, Any]) -> None:
         with self._writing(METRICS), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(entries, allow_nan=False) + "\n")
+
+    def tracker_ids(self) -> dict[str, str]:
+        """What each tracker calls this run, so that a resume goes on with the same curves."""
+        file = self.path / _IDS
+        return json.loads(file.read_bytes()) if file.is_file() else {}
+
+    def keep_tracker_id(self, tracker: str, run: str) -> None:
+        with self._writing(_IDS):
+            draft = self.path / f"{_IDS}.draft"
+            draft.write_text(json.dumps(self.tracker_ids() | {tracker: run}), encoding="utf-8")
+            draft.replace(self.path / _IDS)
 
     def settle(self) -> None:
         """Before a checkpoint: a resumed run never writes the lines up to it again."""

@@ -27,9 +27,11 @@ _RECIPE = ("optimizer", "scheduler", "gradient_clipping", "tensorboard", "wandb"
 class Settings:
     """None stands for an option that was left out."""
 
-    data: str | None = None
+    data: str | tuple[str, ...] | None = None
     tokenizer: str | None = None
     steps: int | None = None
+    epochs: float | None = None
+    """Once the data is known, `steps` is worked out from it."""
     length: int | None = None
     batch: int | None = None
     micro_batch: int | None = None
@@ -41,7 +43,7 @@ class Settings:
     decay: str | None = None
     decay_steps: int | None = None
     config: Path | None = None
-    eval_data: str | None = None
+    eval_data: str | tuple[str, ...] | None = None
     eval_every: int | None = None
     eval_rows: int | None = None
     out: Path | None = None
@@ -49,6 +51,7 @@ class Settings:
     save_every: int | None = None
     keep: int | None = None
     resume: bool = False
+    report_to: tuple[str, ...] | None = None
     timeout: int | None = None
 
     def __post_init__(self) -> None:
@@ -60,6 +63,8 @@ class Settings:
         for flag, number in (("--lr", self.lr), ("--weight-decay", self.weight_decay)):
             if not math.isfinite(number or 0):
                 raise DsccError(f"{flag} is {number}")
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise DsccError(f"--epochs is {self.epochs:g}", "give a number above 0, such as 1 or 2.5")
 
     @property
     def last_step(self) -> int:
@@ -68,7 +73,8 @@ class Settings:
     def remembered(self) -> dict[str, Any]:
         """What a resume takes over, as JSON data."""
         places = {key: value and anchored(value) for key, value in (("data", self.data), ("eval_data", self.eval_data))}
-        return {key: value for key, value in asdict(self).items() if key not in _OF_ONE_LAUNCH} | places
+        options = asdict(replace(self, steps=None) if self.epochs else self) | places
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in options.items() if key not in _OF_ONE_LAUNCH}
 
     def written_into(self, config: dict[str, Any], plan: Plan) -> dict[str, Any]:
         """The config with the flags in it. What neither gives has a default that does not depend on the plan."""
@@ -144,7 +150,10 @@ class Saved:
 
     def continued(self, given: Settings, config: Mapping[str, Any]) -> tuple[Settings, list[str]]:
         """`given`, with the run's value for each option left out, and notes on those that differ."""
-        old, notes = dict(self.settings), []
+        old: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in self.settings.items()}
+        notes = []
+        if given.steps or given.epochs:
+            old |= {"steps": None, "epochs": None}
         if given.length not in (None, old["length"]):
             rows = f"has rows of {old['length']} tokens" if old["length"] else "began without one"
             raise DsccError(
@@ -166,7 +175,7 @@ class Saved:
             old["weight_decay"] = 0.0  # The run began when such a config had none.
         left_out = {key: value for key, value in old.items() if getattr(given, key) is None}
         # The same command goes on with the same commit, wherever the hub's branch has gone since.
-        left_out |= {key: old[key] for key in _FROM_THE_HUB if str(old.get(key)).startswith(f"{getattr(given, key)}@")}
+        left_out |= {key: old[key] for key in _FROM_THE_HUB if _is_pinned(old.get(key), getattr(given, key))}
         return replace(given, **left_out | {"seed": old["seed"], "init": old["init"]}), notes
 
     def changes_to_model(self, new: Mapping[str, Any] | None, run: os.PathLike[str] | None) -> list[str]:
@@ -201,12 +210,20 @@ class Saved:
         way_out = "for other data, export the run and start a new one from that"
         if identity != self.data:
             source = self.settings["data"] or "no --data"
+            source = source if isinstance(source, str) else " and ".join(source)
             raise DsccError(f"the data is not what the run in {run} has trained on", f"it had {source}", way_out)
         if held_out != self.held_out:
             raise DsccError(
                 f"the run in {run} holds out {self.held_out} rows of its data, and these options hold out {held_out}",
                 "that would change the order of all rows; leave out --eval-rows, or evaluate on --eval-data",
             )
+
+
+def _is_pinned(stored: object, given: object) -> bool:
+    """Whether `stored` is `given`, with a commit for each hub name."""
+    if isinstance(stored, tuple) and isinstance(given, tuple) and len(stored) == len(given):
+        return all(_is_pinned(old, new) or old == anchored(new) for old, new in zip(stored, given, strict=True))
+    return isinstance(stored, str) and stored.startswith(f"{given}@")
 
 
 def _public(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Target:
     zero: int | None = None
     here: bool = False
     """Whether the plan is to run on this machine."""
-    data: str | None = None
+    data: str | tuple[str, ...] | None = None
     """What it is to train on, in place of any `dataset()` of the model's file."""
     tokenizer: str | None = None
 

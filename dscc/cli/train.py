@@ -1,0 +1,141 @@
+"""The options of `dscc train`."""
+
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from dscc.cli.errors import reporting
+from dscc.cli.options import (
+    Args,
+    Data,
+    Derive,
+    Devices,
+    Disable,
+    Lora,
+    Memory,
+    Model,
+    Moe,
+    PlanText,
+    Precision,
+    Profile,
+    Repeats,
+    RowLength,
+    RunFile,
+    Tokenizer,
+    TorchCompile,
+    Traceback,
+    data_option,
+    in_panel,
+    joined,
+    spelled,
+)
+from dscc.commands.request import Request
+from dscc.commands.settings import Settings
+from dscc.commands.target import Target
+from dscc.runtime import limits
+from dscc.runtime.errors import DsccError
+from dscc.runtime.init import Init
+from dscc.runtime.trackers import TRACKERS, tracker_names
+
+
+class Decay(StrEnum):
+    linear = "linear"
+    cosine = "cosine"
+
+
+_recipe, _evaluation, _run = (partial(in_panel, panel) for panel in ("Recipe", "Evaluation", "The run"))
+
+
+def train(
+    model: Model,
+    plan: PlanText = None,
+    config: RunFile = None,
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    seq_len: RowLength = None,
+    batch: Annotated[
+        int | None, data_option("Rows in a step, over all ranks.", min=1, max=limits.ROWS, default="8")
+    ] = None,
+    micro_batch: Annotated[int | None, data_option("Rows in one forward pass.", min=1, max=limits.MICRO_ROWS)] = None,
+    seed: Annotated[
+        int | None, data_option("Fixes the data, the initial weights and dropout.", min=0, max=2**32 - 1, default="0")
+    ] = None,
+    init: Annotated[
+        Init | None, _recipe("Draw new weights from one stream, or faster, with a seed for each.", default="serial")
+    ] = None,
+    steps: Annotated[int | None, _recipe("The step to end at, also on a resume.", min=1, default="20")] = None,
+    epochs: Annotated[float | None, _recipe("End after so many passes over the data, in place of --steps.")] = None,
+    lr: Annotated[float | None, _recipe("The learning rate.", min=0, default="1e-4")] = None,
+    weight_decay: Annotated[float | None, _recipe("For all but biases and norms.", min=0, default="0")] = None,
+    warmup: Annotated[int | None, _recipe("Steps over which the rate rises.", min=0)] = None,
+    decay: Annotated[Decay | None, _recipe("How the rate then falls to 0.")] = None,
+    decay_steps: Annotated[int | None, _recipe("The step at which it has.", min=1, default="--steps")] = None,
+    ds_config: Annotated[Path | None, _recipe("A DeepSpeed config.")] = None,
+    eval_every: Annotated[int | None, _evaluation("Evaluate every N steps, and at the last.", min=1)] = None,
+    eval_data: Annotated[
+        list[str] | None, _evaluation("Given as --data is.", default="rows held out of --data")
+    ] = None,
+    eval_rows: Annotated[
+        int | None, _evaluation("How many rows to evaluate on.", min=1, max=limits.ROWS, default="up to 256")
+    ] = None,
+    out: Annotated[Path | None, _run("A folder for checkpoints and metrics.", default="a new one in runs/")] = None,
+    no_save: Annotated[bool, _run("Save no checkpoint, for a trial.", "--no-save")] = False,
+    save_every: Annotated[int | None, _run("Save every N steps, and at the last.", min=1, default="30 minutes")] = None,
+    keep: Annotated[int | None, _run("How many checkpoints to keep.", min=1, default="3")] = None,
+    resume: Annotated[bool, _run("Go on from the newest checkpoint, under any plan.", "--resume")] = False,
+    report_to: Annotated[
+        list[str] | None, _run(f"Send the metrics to {', '.join(TRACKERS)}, or none.", metavar="NAME")
+    ] = None,
+    timeout: Annotated[int | None, _run("Seconds that a rank waits for the others.", min=1, default="600")] = None,
+    dtype: Precision = None,
+    arg: Args = None,
+    moe: Moe = None,
+    lora: Lora = None,
+    derive: Derive = True,
+    recompute: Repeats = None,
+    torch_compile: TorchCompile = False,
+    disable: Disable = None,
+    devices: Devices = None,
+    device: Profile = None,
+    memory: Memory = None,
+    traceback: Traceback = False,
+) -> None:
+    """Train on local ranks, or on those that torchrun, deepspeed, srun or mpirun started."""
+    with reporting(traceback):
+        request = Request.of(
+            model, plan, arg, dtype, derive, joined(moe), joined(lora), recompute, torch_compile, disable
+        )
+        if steps and epochs is not None:
+            raise DsccError("--steps and --epochs both say where the run ends", "drop one")
+        settings = Settings(
+            data=spelled("--data", data),
+            tokenizer=tokenizer,
+            steps=steps,
+            epochs=epochs,
+            length=seq_len,
+            batch=batch,
+            micro_batch=micro_batch,
+            seed=seed,
+            init=init and init.value,
+            lr=lr,
+            weight_decay=weight_decay,
+            warmup=warmup,
+            decay=decay and decay.value,
+            decay_steps=decay_steps,
+            config=ds_config,
+            eval_data=spelled("--eval-data", eval_data),
+            eval_every=eval_every,
+            eval_rows=eval_rows,
+            out=out,
+            no_save=no_save,
+            save_every=save_every,
+            keep=keep,
+            resume=resume,
+            report_to=tracker_names(report_to) if report_to else None,
+            timeout=timeout,
+        )
+        target = Target(devices, device, memory, here=True).only_for(request)
+        from dscc.commands import train
+
+        train.run(request, settings, target)

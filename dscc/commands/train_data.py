@@ -1,0 +1,75 @@
+"""The rows of `dscc train`: those to train on, those to evaluate on, and how many steps an epoch has."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+
+from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
+from dscc.commands.settings import EVAL_ROWS, LENGTH, Saved, Settings
+from dscc.runtime.corpus.records import SYNTHETIC, Spelling, find
+from dscc.runtime.corpus.tokenizer import BYTES
+from dscc.runtime.data import Batches
+from dscc.runtime.data_rows import Synthetic
+from dscc.runtime.errors import DsccError
+from dscc.runtime.loop import epoch_rows
+from dscc.runtime.program import Program
+
+
+def trained_on_bytes(program: Program, settings: Settings, saved: Saved) -> bool:
+    """A run that recorded no choice of tokenizer took bytes wherever none was known then."""
+    if "tokenizer" in saved.settings or program.manifest.recipe.tokens is None:
+        return False
+    with suppress(DsccError):
+        run_data(program, settings, saved, [])
+        return False
+    with suppress(DsccError):
+        run_data(with_tokenizer(program, BYTES), settings, saved, [])
+        return True
+    return False
+
+
+def run_data(
+    program: Program, settings: Settings, saved: Saved | None, notes: list[str]
+) -> tuple[Data, Batches | None]:
+    """The rows to train on, and any to evaluate on."""
+    options = settings.length, settings.seed or 0
+    data = None if settings.data else own_data(program, *options, usual_length=LENGTH)
+    if not (data or settings.data):
+        stand_in = "random tokens" if program.manifest.recipe.tokens else "the rows of its example batch"
+        notes.append(f"without --data or a dataset() in its file, the model trains on {stand_in}")
+    data = data or open_data(program, _found(settings.data, saved), *options, usual_length=LENGTH)
+    batches, most, held = data.batches, settings.eval_rows or EVAL_ROWS, None
+    notes += data.notes
+    if settings.eval_data:
+        other = open_data(
+            program, _found(settings.eval_data, saved), settings.length, 0, usual_length=data.limit or LENGTH
+        )
+        held = replace(other.batches, held_out=min(most, other.batches.rows.count))
+        batches = replace(batches, held_out=saved.held_out if saved else 0)
+        notes += other.notes
+    elif isinstance(batches.rows, Synthetic) and (settings.eval_every or settings.eval_rows):
+        held = replace(batches, held_out=most)  # There are so many rows that training meets none of these.
+    elif settings.eval_every or settings.eval_rows:
+        count, size = batches.rows.count, settings.eval_rows or min(most, max(1, batches.rows.count // 10))
+        if size >= count:
+            raise DsccError(f"cannot hold out {size} of the data's {count} rows", "give more data, or --eval-data")
+        held = batches = replace(batches, held_out=size)
+        notes.append(f"{size:,} of {count:,} rows are held out for evaluation")
+    if saved:
+        saved.require_same_data(batches.rows.identity, batches.held_out, settings.out)
+    return replace(data, batches=batches), held
+
+
+def _found(spelling: Spelling | None, saved: Saved | None) -> Spelling | None:
+    return spelling if spelling is None or spelling in SYNTHETIC else find(spelling, resumed=saved is not None)
+
+
+def steps_for(epochs: float, batches: Batches, batch: int, saved: Saved | None) -> int:
+    """The first step by which the run has made so many passes over its rows. Earlier steps may have had other sizes."""
+    rows = epoch_rows(batches)
+    if rows is None:
+        raise DsccError("--epochs needs data that ends, and synthetic tokens do not", "give --data, or --steps")
+    step, position = (saved.step, saved.position) if saved else (0, 0)
+    remaining = Fraction(str(epochs)) * rows - position  # As floats, 1.1 * 100 is above 110.
+    return step + max(0, math.ceil(remaining / batch))
