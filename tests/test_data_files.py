@@ -73,6 +73,7 @@ SHEETS = {
     "spaces after the names": SHEET.replace("text,label", "text ,label "),
     "quoted names": SHEET.replace("text,label", '"text","label"'),
     "numbers with a point": SHEET.replace(",1", ",1.0"),
+    "a row of units": SHEET.replace("label\n", "label\n,-\n"),
     "two files joined": SHEET.replace("NA", "text,label\nNA"),
 }
 
@@ -114,6 +115,11 @@ TURNS = [{"role": "user", "content": "a"}]
 )
 def test_cells_stay_what_they_were(content, rows):
     assert repr(read(write("a.csv", content))) == repr(rows)
+
+
+@pytest.mark.parametrize("text", ["床前明月光,疑是地上霜\n举头望明月,低头思故乡\n", "First, input\nThen, more\n"])
+def test_prose_with_a_comma_in_each_line_is_no_table(text):
+    assert read(write("a.txt", text)) == [text]
 
 
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)

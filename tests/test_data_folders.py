@@ -35,10 +35,10 @@ def texts(spelling, **options):
     ("wanted", "others"),
     [
         ("a.txt the_turing_test.txt", ""),
-        ("dev-notes.txt night_train.txt notes.txt", ""),
+        ("dev-notes.txt night_train.txt notes.txt test-notes.txt", ""),
         ("a.txt b.md c.TXT chapter d/e.txt.gz", "README.md LICENSE.txt cover.png make.py metadata.csv"),
         ("data.jsonl", "LICENSE.txt LICENSE-MIT notes.md config.json data.jsonl.bak data.xlsx"),
-        ("shard_00.jsonl shard_01.jsonl", "val.jsonl"),
+        ("shard_00.jsonl shard_01.jsonl", "val.jsonl held_out.jsonl testset.jsonl"),
         ("a.jsonl b.parquet c.CSV d.json", ".hidden.jsonl ~$c.csv"),
         ("a.jsonl", "empty.jsonl empty.txt empty.jsonl.gz"),
         ("Train.jsonl", "TEST.jsonl dev_set.jsonl my_eval.jsonl"),

@@ -23,8 +23,8 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\
 
 def read_run_file(path: Path) -> dict[str, Any]:
     """Its entries, without those that have no value."""
-    parse = {".toml": tomllib.loads, ".yaml": _parse_yaml, ".yml": _parse_yaml}.get(path.suffix.lower())
-    if parse is None:
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
         raise DsccError(
             f"--config takes a .toml or a .yaml file, and {path} is neither", "a DeepSpeed config goes to --ds-config"
         )
@@ -32,7 +32,7 @@ def read_run_file(path: Path) -> dict[str, Any]:
     if text.lstrip().startswith("```"):
         raise DsccError(f"{path} starts with the code fence of a Markdown page", "remove its lines of ```")
     try:
-        return parse(text)
+        return tomllib.loads(text) if suffix == ".toml" else _parse_yaml(text)
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         hint = "it has a no-break space; type a plain one" if "\xa0" in text else None
         raise DsccError(f"cannot read the config file {path}", *str(error).splitlines(), hint) from None

@@ -21,7 +21,7 @@ _ABOUT = re.compile(
 )
 _DESCRIPTIONS = re.compile(r"(config|info|meta|metadata|stats|state|manifest|index)\.json|metadata\.(csv|jsonl)")
 _MARKUP = (".md", ".markdown", ".rst")
-_NAMES_SHOWN = 12
+_NAMES_SHOWN = 40
 
 
 @dataclass(frozen=True)

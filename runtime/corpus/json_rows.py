@@ -39,7 +39,8 @@ def _of_lines(path: Path, limit: int) -> Iterator[tuple[str, Any]]:
         try:
             row = json.loads(line.rstrip())
         except (ValueError, RecursionError) as error:
-            raise _not_json(path, number, getattr(error, "msg", str(error))) from None
+            fault = f"{getattr(error, 'msg', error)}, in the line that starts with {line.strip()[:30]!r}"
+            raise _not_json(path, number, fault) from None
         yield f"line {number} of {path}", row
 
 

@@ -1,6 +1,7 @@
 """Which split each file of a folder belongs to, as far as its name tells."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,12 @@ from dscc.runtime.corpus.formats import stem_of
 TRAIN = "train"
 _KEYWORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "holdout", "heldout"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _FILLERS = {"of", "part", "shard", "chunk", "set", "data", "dataset", "split", "v"}
 _WORD = re.compile(r"[A-Z][a-z]+|[A-Z]+(?![a-z])|[^\W\d_A-Z]+")
+_HELD_OUT = re.compile(r"h[eo]ld[-_ ]out", re.IGNORECASE)
 _PUSHED = re.compile(r"data/(?P<split>\w+)-\d{5}-of-\d{5}[^/]*")
 """What `push_to_hub` writes. Here a split may have any name."""
 
@@ -49,16 +51,18 @@ def splits_of(files: Collection[Path], *, prose: bool) -> Splits:
     them it counts if some file is named for training, and is doubtful otherwise.
     """
     marks = {file: _mark(file) for file in files}
-    named = {(mark.others, mark.split) for mark in marks.values() if mark}
+    named = defaultdict[tuple[str, ...], set[str]](set)
+    for each in filter(None, marks.values()):
+        named[each.others].add(each.split)
     plain = {_words(name) for file, mark in marks.items() if not mark for name in _names(file)}
-    has_training = any(split == TRAIN for _, split in named)
+    has_training = any(TRAIN in splits for splits in named.values())
     splits, doubtful = dict[Path, str | None](), dict[Path, str]()
     for file, mark in marks.items():
         splits[file] = None
         if pushed := _PUSHED.fullmatch(file.as_posix()):
             splits[file] = pushed["split"] if _words(pushed["split"]) else None
         elif mark:
-            has_twin = any((mark.others, split) in named for split in set(_KEYWORDS.values()) - {mark.split})
+            has_twin = TRAIN in named[mark.others] and len(named[mark.others]) > 1
             is_certain = not mark.others or has_twin or (mark.is_last and mark.others in plain)
             if is_certain or (not prose and (has_training or not plain)):
                 splits[file] = mark.split
@@ -83,5 +87,6 @@ def _names(file: Path) -> list[str]:
 
 
 def _words(name: str) -> tuple[str, ...]:
-    words = (word.lower() for word in _WORD.findall(name))
+    words = (word.lower() for word in _WORD.findall(_HELD_OUT.sub("holdout", name)))
+    words = (word.removesuffix("set") if word.removesuffix("set") in _KEYWORDS else word for word in words)
     return tuple(word for word in words if word not in _FILLERS)

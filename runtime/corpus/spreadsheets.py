@@ -89,8 +89,10 @@ def is_table(start: str, *, whole: bool) -> bool:
     header = find_header(start)
     if header is None or len(set(header.names)) < 2:
         return False
-    # A title, or a space after each comma, is likelier in prose.
+    # A title, or a space after each comma, is likelier in prose. So is a short line of a script that has no spaces.
     if (header.is_spaced or title_lines(start, header)) and header.known < 2:
+        return False
+    if not header.known and not "".join(header.names).isascii():
         return False
     try:
         rows = list(filter(_filled, csv.reader(_lines(start)[header.line :], delimiter=header.delimiter)))
@@ -114,7 +116,8 @@ def spreadsheet_rows(path: Path, header: Header, limit: int) -> Iterator[tuple[s
         raise DsccError(f"{path} has two columns named {name}", "rename one")
     for where, cells in _cells(path, header, limit):
         is_header_again = len(names) > 1 and tuple(cells) == header.cells
-        if not _filled(cells) or is_header_again:
+        is_row_of_units = last is None and "" in cells[: len(names)] and set(_filled(cells)) == {"-"}
+        if not _filled(cells) or is_header_again or is_row_of_units:
             continue
         if len(cells) < len(names) or _filled(cells[len(names) :]):
             raise DsccError(
