@@ -140,16 +140,21 @@ def test_the_same_command_resumes_on_the_same_commits_of_several_data_sets(tmp_p
 
 
 def test_a_run_of_epochs_on_two_files_resumes_with_another_batch(dscc, ranks):
-    write_rows(7, "a.jsonl"), write_rows(5, "b.jsonl")
+    Path("a").mkdir()
+    write_rows(7, "a/train.jsonl"), write_rows(5, "b.jsonl")
     scheduler = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": "auto"}}
     Path("ds.json").write_text(json.dumps({"scheduler": scheduler}))
     dscc("compile", TINY, "--plan", "tp1", "--arg", "depth=1", "-o", "one")
     assert "needs data that ends" in dscc("train", "one", "--epochs", 1, status=2).err
     run = "train", "one", "--out", "run", "--resume"
-    data = "--data", "a.jsonl", "--data", "b.jsonl", "--eval-rows", 2
+    data = "--data", "a", "--data", "b.jsonl", "--eval-rows", 2
     out = dscc(*run, *data, "--epochs", 1.1, "--batch", 4, "--ds-config", "ds.json", "--report-to", "tensorboard").out
     assert "an epoch has 10 rows, and the run ends at step 3, epoch 1.20" in out and "epoch 0.40" in out
     assert json.loads(Path("run/resolved_config.json").read_text())["scheduler"]["params"]["total_num_steps"] == 3
+    assert "note: from a, reading train.jsonl" in out
+    Path("run.yaml").write_text("model: one\nepochs: 1\ndata: [a, b.jsonl]")
+    assert len(dscc("data", "--config", "run.yaml", "--json").out.splitlines()) == 12
+    write_rows(3, "a/extra.jsonl")  # A new run would be refused for it.
     assert "at step 3 already; a larger --epochs" in dscc(*run).out
     dscc(*run, "--epochs", 2.2, "--batch", 5)
     assert metrics("run", "epoch") == pytest.approx([0.4, 0.8, 1.2, 1.7, 2.2])

@@ -11,6 +11,8 @@ import typer
 from dscc.cli.errors import FAILED, reporting
 from dscc.cli.options import (
     Args,
+    ChatTemplate,
+    Data,
     Derive,
     Devices,
     Disable,
@@ -26,13 +28,17 @@ from dscc.cli.options import (
     Precision,
     Profile,
     Repeats,
+    RowLength,
     Rows,
+    RunFile,
     Seed,
     Steps,
+    Tokenizer,
     TorchCompile,
     Traceback,
     joined,
     planning_option,
+    spelled,
 )
 from dscc.cli.parsing import Command
 from dscc.cli.train import train
@@ -193,6 +199,37 @@ def verify(
 
 
 _command()(train)
+
+
+@_command()
+def data(
+    model: Model,
+    config: RunFile = None,
+    data: Data = None,
+    tokenizer: Tokenizer = None,
+    chat_template: ChatTemplate = None,
+    seq_len: RowLength = None,
+    rows: Annotated[
+        int | None, typer.Option(min=0, help="How many to show.", show_default="3; all with --json")
+    ] = None,
+    as_json: Json = False,
+    arg: Args = None,
+    traceback: Traceback = False,
+) -> None:
+    """Show rows as training gets them, with the tokens that are trained, and count them."""
+    with reporting(traceback):
+        request, spelling = Request.of(model, None, arg, None, True), spelled("--data", data)
+        from dscc.commands.data import run
+
+        run(
+            request,
+            spelling,
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            length=seq_len,
+            rows=rows,
+            as_json=as_json,
+        )
 
 
 @_command()

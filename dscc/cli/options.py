@@ -62,6 +62,9 @@ Data = Annotated[
     data_option("Files, folders or hub names; or random, arange or repeat.", default="the file's dataset(), or random"),
 ]
 Tokenizer = Annotated[str | None, data_option("A hub name, a folder, or bytes.", default="the model's")]
+ChatTemplate = Annotated[
+    str | None, data_option("A Jinja file, or a tokenizer that has one.", default="the tokenizer's")
+]
 RowLength = Annotated[
     int | None, data_option("Tokens in a row.", min=1, max=limits.TOKENS, default="whole examples; 128 of a text")
 ]

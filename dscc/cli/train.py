@@ -8,6 +8,7 @@ from typing import Annotated
 from dscc.cli.errors import reporting
 from dscc.cli.options import (
     Args,
+    ChatTemplate,
     Data,
     Derive,
     Devices,
@@ -53,6 +54,7 @@ def train(
     config: RunFile = None,
     data: Data = None,
     tokenizer: Tokenizer = None,
+    chat_template: ChatTemplate = None,
     seq_len: RowLength = None,
     batch: Annotated[
         int | None, data_option("Rows in a step, over all ranks.", min=1, max=limits.ROWS, default="8")
@@ -111,6 +113,7 @@ def train(
         settings = Settings(
             data=spelled("--data", data),
             tokenizer=tokenizer,
+            chat_template=chat_template,
             steps=steps,
             epochs=epochs,
             length=seq_len,

@@ -9,6 +9,7 @@ from typing import Any
 
 from dscc.runtime.checkpoint.folder import read_state
 from dscc.runtime.corpus.records import anchored
+from dscc.runtime.corpus.tokenizer import Templating, today
 from dscc.runtime.credentials import is_credential, without_credentials
 from dscc.runtime.errors import DsccError
 from dscc.runtime.init import Init
@@ -29,6 +30,9 @@ class Settings:
 
     data: str | tuple[str, ...] | None = None
     tokenizer: str | None = None
+    chat_template: str | None = None
+    date: str | None = None
+    """The day on which the run began, which is the one that a chat template prints. No flag sets it."""
     steps: int | None = None
     epochs: float | None = None
     """Once the data is known, `steps` is worked out from it."""
@@ -69,6 +73,10 @@ class Settings:
     @property
     def last_step(self) -> int:
         return self.steps or STEPS
+
+    @property
+    def templating(self) -> Templating:
+        return Templating(self.chat_template, self.date or today())
 
     def remembered(self) -> dict[str, Any]:
         """What a resume takes over, as JSON data."""

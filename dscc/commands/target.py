@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from dscc.commands.request import Request
 from dscc.commands.settings import LENGTH, ROWS
+from dscc.runtime.corpus.records import Spelling
+from dscc.runtime.corpus.tokenizer import Templating
 from dscc.runtime.errors import DsccError
 from dscc.runtime.launch import launch
 from dscc.runtime.launchers import current_task, launched
@@ -35,9 +37,10 @@ class Target:
     zero: int | None = None
     here: bool = False
     """Whether the plan is to run on this machine."""
-    data: str | tuple[str, ...] | None = None
+    data: Spelling | None = None
     """What it is to train on, in place of any `dataset()` of the model's file."""
     tokenizer: str | None = None
+    templating: Templating | None = None
 
     def __post_init__(self) -> None:
         if self.memory is not None:
@@ -79,7 +82,7 @@ class Target:
         if tokens := tokens_of(traced):
             if not length and not self.data and traced.source.dataset:
                 length = own_length(traced.source.dataset, traced.example, tokens)
-            length = length or longest_example(traced.source, tokens, self.data, self.tokenizer)
+            length = length or longest_example(traced.source, tokens, self.data, self.tokenizer, self.templating)
             length = length or min(LENGTH, tokens.max_length or LENGTH)
             row_width(tokens, length)
             schedule = _for_length(schedule, tokens, length)

@@ -17,10 +17,10 @@ from dscc.commands.resuming import origin_of, placeholders, require_same_commits
 from dscc.commands.settings import KEEP, MICRO, SAVE_SECONDS, TOTAL, Saved, Settings
 from dscc.commands.target import Target
 from dscc.commands.train_config import kept_dtype, own_optimizer, own_scheduler, resolved_config
-from dscc.commands.train_data import run_data, steps_for, trained_on_bytes
+from dscc.commands.train_data import found, run_data, steps_for, trained_on_bytes
 from dscc.runtime import timeout
 from dscc.runtime.config import Resolved, read_config
-from dscc.runtime.corpus.tokenizer import BYTES
+from dscc.runtime.corpus.tokenizer import BYTES, template_source
 from dscc.runtime.data import Batches
 from dscc.runtime.errors import DsccError, RunError
 from dscc.runtime.hosts import hosts
@@ -52,6 +52,8 @@ def run(request: Request, settings: Settings, target: Target) -> None:
 def _prepared(request: Request, settings: Settings, target: Target, stack: ExitStack) -> Callable[[], int] | None:
     """What trains, unless the run has ended already. `stack` takes the claim on the run's folder."""
     config, first = read_config(settings.config), is_first()
+    if settings.chat_template is not None:
+        settings = replace(settings, chat_template=template_source(settings.chat_template))
     folder = _folder_of(request, settings)
     checkpoint = folder.checkpoint(resume=settings.resume) if folder else None
     saved, notes = Saved.read(checkpoint) if checkpoint else None, list[str]()
@@ -65,6 +67,11 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
         require_trackers(settings.report_to or ())
     if not launched():
         warm_up()
+    settings = replace(settings, date=settings.templating.date)
+    if request.auto:
+        target = replace(
+            target, data=found(settings.data, saved), tokenizer=settings.tokenizer, templating=settings.templating
+        )
     request, settings = settled_for_training(request, target, settings, config)
     program = request.program().for_device()
     if settings.epochs:  # The data depends on the config's dtype, and the config's schedule on the data.

@@ -1,11 +1,11 @@
 """The rows of `dscc train`: those to train on, those to evaluate on, and how many steps an epoch has."""
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
 from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
+from dscc.commands.resuming import correction
 from dscc.commands.settings import EVAL_ROWS, LENGTH, Saved, Settings
 from dscc.runtime.corpus.records import SYNTHETIC, Spelling, find
 from dscc.runtime.corpus.tokenizer import BYTES
@@ -20,31 +20,31 @@ def trained_on_bytes(program: Program, settings: Settings, saved: Saved) -> bool
     """A run that recorded no choice of tokenizer took bytes wherever none was known then."""
     if "tokenizer" in saved.settings or program.manifest.recipe.tokens is None:
         return False
-    with suppress(DsccError):
-        run_data(program, settings, saved, [])
+    own = _identity(program, settings, saved)
+    if own == saved.data:
         return False
-    with suppress(DsccError):
-        run_data(with_tokenizer(program, BYTES), settings, saved, [])
-        return True
-    return False
+    as_bytes = _identity(with_tokenizer(program, BYTES), settings, saved)
+    return as_bytes == saved.data or (own is None and as_bytes is not None)
+
+
+def _identity(program: Program, settings: Settings, saved: Saved) -> str | None:
+    """Of the rows to train on. None if they are refused."""
+    try:
+        return _training_data(program, settings, saved).batches.rows.identity
+    except DsccError:
+        return None
 
 
 def run_data(
     program: Program, settings: Settings, saved: Saved | None, notes: list[str]
 ) -> tuple[Data, Batches | None]:
     """The rows to train on, and any to evaluate on."""
-    options = settings.length, settings.seed or 0
-    data = None if settings.data else own_data(program, *options, usual_length=LENGTH)
-    if not (data or settings.data):
-        stand_in = "random tokens" if program.manifest.recipe.tokens else "the rows of its example batch"
-        notes.append(f"without --data or a dataset() in its file, the model trains on {stand_in}")
-    data = data or open_data(program, _found(settings.data, saved), *options, usual_length=LENGTH)
+    data = _training_data(program, settings, saved)
     batches, most, held = data.batches, settings.eval_rows or EVAL_ROWS, None
     notes += data.notes
     if settings.eval_data:
-        other = open_data(
-            program, _found(settings.eval_data, saved), settings.length, 0, usual_length=data.limit or LENGTH
-        )
+        source, usual = found(settings.eval_data, saved), data.limit or LENGTH
+        other = open_data(program, source, settings.length, 0, usual_length=usual, templating=settings.templating)
         held = replace(other.batches, held_out=min(most, other.batches.rows.count))
         batches = replace(batches, held_out=saved.held_out if saved else 0)
         notes += other.notes
@@ -56,12 +56,27 @@ def run_data(
             raise DsccError(f"cannot hold out {size} of the data's {count} rows", "give more data, or --eval-data")
         held = batches = replace(batches, held_out=size)
         notes.append(f"{size:,} of {count:,} rows are held out for evaluation")
-    if saved:
+    if saved and (note := correction(saved, settings.data, data)):
+        notes.append(note)
+    elif saved:
         saved.require_same_data(batches.rows.identity, batches.held_out, settings.out)
     return replace(data, batches=batches), held
 
 
-def _found(spelling: Spelling | None, saved: Saved | None) -> Spelling | None:
+def _training_data(program: Program, settings: Settings, saved: Saved | None) -> Data:
+    length, seed, templating = settings.length, settings.seed or 0, settings.templating
+    if not settings.data and (own := own_data(program, length, seed, usual_length=LENGTH, templating=templating)):
+        return own
+    data = open_data(program, found(settings.data, saved), length, seed, usual_length=LENGTH, templating=templating)
+    if settings.data:
+        return data
+    stand_in = "random tokens" if program.manifest.recipe.tokens else "the rows of its example batch"
+    note = f"without --data or a dataset() in its file, the model trains on {stand_in}"
+    return replace(data, notes=(note, *data.notes))
+
+
+def found(spelling: Spelling | None, saved: Saved | None) -> Spelling | None:
+    """The source that a spelling names for this run, new or resumed. Synthetic tokens have none."""
     return spelling if spelling is None or spelling in SYNTHETIC else find(spelling, resumed=saved is not None)
 
 

@@ -17,10 +17,11 @@ from typing import Any
 from dscc.runtime.corpus.row_limit import lines_within, too_large
 from dscc.runtime.errors import DsccError
 
-_TEXTS = {"text", "content", "instruction", "input", "output", "response", "system"}
+_TEXTS = {"text", "content", "instruction", "input", "output", "response", "system", "context", "system_prompt"}
 _TEXTS_OR_TURNS = {"prompt", "completion", "chosen", "rejected"}
 _VALUES = {
     *"messages conversations tools label labels targets weight input_ids tokens ids idx position_ids".split(),
+    *"conversation functions history chat_template_kwargs".split(),
     *"attention_mask loss_mask assistant_masks completion_mask".split(),
 }
 """The columns whose cells spell numbers or lists. In all others, a cell is text."""
