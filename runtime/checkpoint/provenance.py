@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dscc.runtime.checkpoint.index import MODEL, Index
-from dscc.runtime.checkpoint.tokenizer import local_folder, tokenizer_files
+from dscc.runtime.checkpoint.tokenizer import local_folder, tokenizer_files, with_template
 from dscc.runtime.edits import is_edited, with_digests
 from dscc.runtime.errors import DsccError
 from dscc.runtime.hub import Repo
@@ -54,7 +54,7 @@ class Provenance:
         base, tokenizer, origin = self.base, self.tokenizer, self._recipe.origin
         if tokenizer and self.tokenizer_files is None:
             with suppress(DsccError, OSError):
-                self.tokenizer_files = tokenizer_files(tokenizer)
+                self.tokenizer_files = with_template(tokenizer_files(tokenizer), self._recipe.chat_template)
         if base and self.base_files is None:
             with suppress(DsccError, OSError):
                 # One that takes no tokens may have come with a tokenizer all the same, as Whisper does.

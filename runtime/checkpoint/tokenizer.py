@@ -36,6 +36,14 @@ def tokenizer_files(repo: Repo, *, processor_only: bool = False) -> dict[str, by
     return files
 
 
+def with_template(files: dict[str, bytes], source: str | None) -> dict[str, bytes]:
+    """A tokenizer's files with this as their only chat template. Its own file counts before the config's entry."""
+    if source is None:
+        return files
+    kept = {name: x for name, x in files.items() if not (fnmatch(name, "chat_template.*") or fnmatch(name, _TEMPLATES))}
+    return kept | {"chat_template.jinja": source.encode()}
+
+
 def local_folder(repo: Repo, patterns: tuple[str, ...]) -> Path:
     """A folder with those of the repository's files that match."""
     if Path(repo.name).is_dir():
