@@ -79,6 +79,15 @@ def test_an_ambiguous_folder_is_refused_with_ways_out_that_work(likeliest, other
     assert texts(FOLDER, resumed=True) == likeliest
 
 
+def test_a_stray_file_that_cannot_be_read_stops_a_new_run_alone():
+    fill("a.jsonl")
+    for name, content, message in (("b.json", '{\n"good": 1\n}', "one JSON object"), ("c.csv", b"\xe9", "not UTF-8")):
+        write(f"{FOLDER}/{name}", content)
+        with pytest.raises(DsccError, match=message):
+            find(FOLDER)
+        assert texts(FOLDER, resumed=True) == "a.jsonl"
+
+
 def test_a_split_is_chosen_by_name_and_held_out_ones_are_no_default():
     fill("val.jsonl test.jsonl")
     assert texts(f"{FOLDER}@validation") == "val.jsonl"

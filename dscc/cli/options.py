@@ -29,9 +29,10 @@ Args = Annotated[list[str] | None, typer.Option("--arg", metavar="K=V", help="A 
 Derive = Annotated[bool, typer.Option(help="Derive what the file's schedule leaves open.")]
 Precision = Annotated[Dtype | None, typer.Option("--dtype", help="What to train in.", show_default="the model's")]
 Moe = Annotated[
-    list[str] | None, typer.Option(help="Turn the feed-forward layers into experts, such as experts=8,top_k=2.")
+    list[str] | None,
+    typer.Option(metavar="K=V,...", help="Turn the feed-forward layers into experts, such as experts=8,top_k=2."),
 ]
-Lora = Annotated[list[str] | None, typer.Option(help="Train LoRA adapters only, such as r=16.")]
+Lora = Annotated[list[str] | None, typer.Option(metavar="K=V,...", help="Train LoRA adapters only, such as r=16.")]
 Length = Annotated[int | None, typer.Option("--seq-len", min=1, max=limits.TOKENS, help="Tokens in a row.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the data, the initial weights and dropout.")]
 Steps = Annotated[int, typer.Option(min=1, help="The step to end at.")]
@@ -59,7 +60,11 @@ RunFile = Annotated[
 data_option = partial(in_panel, "Data")
 Data = Annotated[
     list[str] | None,
-    data_option("Files, folders or hub names; or random, arange or repeat.", default="the file's dataset(), or random"),
+    data_option(
+        "A file, a folder or a hub name, each with its own --data; or random, arange or repeat.",
+        metavar="D",
+        default="the file's dataset(), or random",
+    ),
 ]
 Tokenizer = Annotated[str | None, data_option("A hub name, a folder, or bytes.", default="the model's")]
 ChatTemplate = Annotated[

@@ -76,7 +76,7 @@ def train(
     ds_config: Annotated[Path | None, _recipe("A DeepSpeed config.")] = None,
     eval_every: Annotated[int | None, _evaluation("Evaluate every N steps, and at the last.", min=1)] = None,
     eval_data: Annotated[
-        list[str] | None, _evaluation("Given as --data is.", default="rows held out of --data")
+        list[str] | None, _evaluation("Given as --data is.", metavar="D", default="rows held out of --data")
     ] = None,
     eval_rows: Annotated[
         int | None, _evaluation("How many rows to evaluate on.", min=1, max=limits.ROWS, default="up to 256")

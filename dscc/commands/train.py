@@ -9,7 +9,7 @@ from typing import Any
 
 from dscc import api
 from dscc.commands.faster import faster_settings
-from dscc.commands.feed import Data, with_tokenizer
+from dscc.commands.feed import Data, with_chat_template, with_tokenizer
 from dscc.commands.plan import settled_for_training
 from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
@@ -85,25 +85,14 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
     if "optimizer" in config and own_optimizer(program):
         notes.append("the config's optimizer is not used, as the model's file defines optimizer()")
     program = program.in_dtype(resolved.dtype)
-    if saved and not settings.tokenizer and trained_on_bytes(program, settings, saved):
-        settings = replace(settings, tokenizer=BYTES)
-    if settings.tokenizer:
-        program = with_tokenizer(program, settings.tokenizer)
-        settings = replace(settings, tokenizer=program.manifest.recipe.tokenizer)
+    program, settings = _with_text_options(program, settings, saved)
     data, evaluation = run_data(program, settings, saved, notes)
     if settings.epochs:
         settings = replace(settings, steps=steps_for(settings.epochs, data.batches, resolved.values[TOTAL], saved))
         resolved = resolve(settings)
     program, loop = _planned(program, settings, resolved, data, evaluation)
     if folder:
-        # A default that was stored as if it were given would cut the examples of --eval-data after a resume.
-        length = settings.length if settings.eval_data else data.limit
-        kept = replace(settings, length=length, batch=resolved.values[TOTAL], seed=data.batches.seed).remembered()
-        rows = data.batches.rows.identity, data.batches.held_out
-        state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
-        state = replace(state, model=_model_options(program))
-        seconds = None if settings.no_save or settings.save_every else SAVE_SECONDS
-        saving = Saving(folder, settings.save_every, seconds, settings.keep or KEEP, bool(saved), state.to_state())
+        saving = _saving(folder, settings, config, resolved, program, data, resume=bool(saved))
         loop = replace(loop, saving=saving, tracking=_tracking(settings, resolved, request, program))
         if first:
             stack.enter_context(folder.claimed())
@@ -116,6 +105,38 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
     if saved and saved.step >= settings.last_step:
         return None
     return partial(_naming_what_is_left, loop, partial(_train, settings, resolved.values, loop), program)
+
+
+def _with_text_options(program: Program, settings: Settings, saved: Saved | None) -> tuple[Program, Settings]:
+    """The program with the run's tokenizer and chat template, which an export then has too."""
+    if saved and not settings.tokenizer and trained_on_bytes(program, settings, saved):
+        settings = replace(settings, tokenizer=BYTES)
+    if settings.tokenizer:
+        program = with_tokenizer(program, settings.tokenizer)
+        settings = replace(settings, tokenizer=program.manifest.recipe.tokenizer)
+    if settings.chat_template:
+        program = with_chat_template(program, settings.chat_template)
+    return program, settings
+
+
+def _saving(
+    folder: RunFolder,
+    settings: Settings,
+    config: dict[str, Any],
+    resolved: Resolved,
+    program: Program,
+    data: Data,
+    *,
+    resume: bool,
+) -> Saving:
+    # A default that was stored as if it were given would cut the examples of --eval-data after a resume.
+    length = settings.length if settings.eval_data else data.limit
+    kept = replace(settings, length=length, batch=resolved.values[TOTAL], seed=data.batches.seed).remembered()
+    rows = data.batches.rows.identity, data.batches.held_out
+    state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
+    state = replace(state, model=_model_options(program))
+    seconds = None if settings.no_save or settings.save_every else SAVE_SECONDS
+    return Saving(folder, settings.save_every, seconds, settings.keep or KEEP, resume, state.to_state())
 
 
 def _folder_of(request: Request, settings: Settings) -> RunFolder | None:

@@ -43,8 +43,7 @@ def run_data(
     batches, most, held = data.batches, settings.eval_rows or EVAL_ROWS, None
     notes += data.notes
     if settings.eval_data:
-        source, usual = found(settings.eval_data, saved), data.limit or LENGTH
-        other = open_data(program, source, settings.length, 0, usual_length=usual, templating=settings.templating)
+        other = _opened(program, settings.eval_data, settings, saved, seed=0, usual_length=data.limit or LENGTH)
         held = replace(other.batches, held_out=min(most, other.batches.rows.count))
         batches = replace(batches, held_out=saved.held_out if saved else 0)
         notes += other.notes
@@ -64,15 +63,44 @@ def run_data(
 
 
 def _training_data(program: Program, settings: Settings, saved: Saved | None) -> Data:
-    length, seed, templating = settings.length, settings.seed or 0, settings.templating
-    if not settings.data and (own := own_data(program, length, seed, usual_length=LENGTH, templating=templating)):
-        return own
-    data = open_data(program, found(settings.data, saved), length, seed, usual_length=LENGTH, templating=templating)
+    seed = settings.seed or 0
+    if not settings.data:
+        own = own_data(
+            program,
+            settings.length,
+            seed,
+            usual_length=LENGTH,
+            templating=settings.templating,
+            resumed=saved is not None,
+        )
+        if own:
+            return own
+    data = _opened(program, settings.data, settings, saved, seed=seed, usual_length=LENGTH)
     if settings.data:
         return data
     stand_in = "random tokens" if program.manifest.recipe.tokens else "the rows of its example batch"
     note = f"without --data or a dataset() in its file, the model trains on {stand_in}"
     return replace(data, notes=(note, *data.notes))
+
+
+def _opened(
+    program: Program,
+    spelling: Spelling | None,
+    settings: Settings,
+    saved: Saved | None,
+    *,
+    seed: int,
+    usual_length: int,
+) -> Data:
+    return open_data(
+        program,
+        found(spelling, saved),
+        settings.length,
+        seed,
+        usual_length=usual_length,
+        templating=settings.templating,
+        resumed=saved is not None,
+    )
 
 
 def found(spelling: Spelling | None, saved: Saved | None) -> Spelling | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dscc.runtime.corpus.cards import Card, read_card
-from dscc.runtime.corpus.formats import Format, format_of, is_named_as_data, is_named_as_readable, stem_of
+from dscc.runtime.corpus.formats import Format, format_of, is_named_as_data, is_named_as_readable, start_of, stem_of
 from dscc.runtime.corpus.splits import TRAIN, is_held_out, splits_of
 from dscc.runtime.errors import DsccError
 
@@ -108,6 +108,8 @@ def _choose_by_names(choice: _Choice, card: Card, wanted: str | None) -> None:
         _keep_split(choice, card.directory, wanted)
         _keep_one_copy(choice)
         _keep_one_kind(choice)
+        if "field" not in card.options:
+            _keep_lists(choice)
 
 
 def _keep_data(choice: _Choice) -> None:
@@ -122,10 +124,10 @@ def _keep_data(choice: _Choice) -> None:
             if format := format_of(choice.folder / file):
                 choice.formats[file] = format
         except DsccError:
-            if is_named_as_data(file) or file.suffix:
+            if file.suffix and not choice.settle:
                 raise
             unreadable.add(file)
-    choice.skip("no data file", unreadable.__contains__)
+    choice.skip("no text", unreadable.__contains__)
     choice.skip("empty", lambda file: file not in choice.formats)
 
 
@@ -168,6 +170,18 @@ def _keep_one_kind(choice: _Choice) -> None:
     if prose and rows:
         smaller = min(prose, rows, key=lambda files: sum((choice.folder / file).stat().st_size for file in files))
         choice.skip_or_refuse(smaller, f"there is prose in {_listed(prose)}, and there are rows in {_listed(rows)}")
+
+
+def _keep_lists(choice: _Choice) -> None:
+    """One JSON object over many lines may be a table of labels or some settings, or have the rows under a key."""
+    objects = [
+        file
+        for file in choice.files
+        if choice.formats[file] is Format.JSON and start_of(choice.folder / file)[0].lstrip().startswith("{\n")
+    ]
+    if len(objects) < len(choice.files):
+        way_out = "if its rows are under a key, name that as the field of a data card"
+        choice.skip_or_refuse(objects, f"{_listed(objects)} holds one JSON object, and no rows", way_out)
 
 
 def _walk(folder: Path, inner: Path, around: set[Path]) -> Iterator[Path]:

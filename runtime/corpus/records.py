@@ -9,19 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dscc.runtime.corpus.folders import Selection, chosen_split, select
-from dscc.runtime.corpus.formats import Format, format_of, is_named_as_data, start_of
+from dscc.runtime.corpus.files import DataFile
+from dscc.runtime.corpus.folders import chosen_split, select
+from dscc.runtime.corpus.formats import format_of, is_named_as_data
 from dscc.runtime.corpus.hub_sets import HubSet, builder_of, hub_name, pinned, reading
-from dscc.runtime.corpus.json_rows import json_rows
 from dscc.runtime.corpus.looks import is_json
 from dscc.runtime.corpus.row_limit import NO_LIMIT, ROW_LIMIT
-from dscc.runtime.corpus.spreadsheets import Header, find_header, spreadsheet_rows, title_lines
-from dscc.runtime.corpus.tables import table_rows, without_filler
+from dscc.runtime.corpus.tables import without_filler
 from dscc.runtime.errors import DsccError, nearest
 from dscc.runtime.text_file import read_pieces
 
 SYNTHETIC = ("random", "arange", "repeat")
-_OWN_OPTIONS = ("field", "sep", "delimiter")
 _SPELLING = re.compile(r"(?P<name>.*?)(:(?P<config>[\w.-]+))?(@(?P<split>\w+))?", re.DOTALL)
 _LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -73,14 +71,15 @@ def find(spelling: Spelling, *, resumed: bool = False) -> Source:
         format = format_of(whole)
         if format is None:
             raise DsccError(f"the data file {spelling} is empty")
-        records = partial(_file, whole, format, {}, limit)
-        return Source(f"the data file {spelling}", _stamp([whole]), records, _titles({whole: format}, {}))
+        return _of_files(f"the data file {spelling}", [DataFile(whole, format, {}, limit)])
     parts = _SPELLING.fullmatch(spelling)
     assert parts
     name, config, split = (spelling, None, None) if whole.is_dir() else parts.group("name", "config", "split")
     path = Path(name).expanduser()
     if name and path.is_dir():
-        return _folder(f"the data folder {spelling}", select(path, config, split, settle=resumed), limit)
+        selection = select(path, config, split, settle=resumed)
+        files = [DataFile(path / file, kind, selection.options, limit) for file, kind in selection.files.items()]
+        return _of_files(f"the data folder {spelling}", files, selection.notes())
     if path.exists():
         raise DsccError(
             f"cannot read {spelling!r} as data", "give a plain file, or a folder with its :CONFIG or @SPLIT"
@@ -165,66 +164,16 @@ def _joined(sources: Sequence[Source]) -> Source:
     return Source(" and ".join(source.name for source in sources), [source.stamp for source in sources], records, notes)
 
 
-def _folder(name: str, selection: Selection, limit: int) -> Source:
-    files = {selection.folder / file: format for file, format in selection.files.items()}
-
+def _of_files(name: str, files: Sequence[DataFile], notes: Iterable[str] = ()) -> Source:
     def records() -> Iterator[Record]:
-        for file, format in files.items():
-            yield from _file(file, format, selection.options, limit)
+        for file in files:
+            if file.is_one_document:
+                yield from passages(f"the data file {file.path}", read_pieces(file.path, "data file"))
+            else:
+                yield from _rows(file.rows())
 
-    notes = (*selection.notes(), *_titles(files, selection.options))
-    return Source(name, [repr(selection.options), _stamp(files)], records, notes)
-
-
-def _file(path: Path, format: Format, options: Mapping[str, Any], limit: int) -> Iterator[Record]:
-    """`options` are a data card's."""
-    if others := _for_datasets(path, format, options):
-        return _as_the_card_says(path, format, others)
-    if format is Format.PROSE:
-        return passages(f"the data file {path}", read_pieces(path, "data file"))
-    if format is Format.JSON:
-        return _rows(json_rows(path, options.get("field"), limit))
-    if format is Format.SPREADSHEET:
-        return _rows(spreadsheet_rows(path, _header(path, options), limit))
-    return _rows(table_rows(path, limit))
-
-
-def _header(path: Path, options: Mapping[str, Any]) -> Header:
-    start, _ = start_of(path)
-    if start.lstrip().startswith("```"):
-        raise DsccError(f"{path} starts with the code fence of a Markdown page", "remove its lines of ```")
-    header = find_header(start, options.get("sep") or options.get("delimiter"))
-    if header is None:
-        raise DsccError(f"{path} has no header", "name its columns in its first row, as in text or prompt,completion")
-    return header
-
-
-def _titles(files: Mapping[Path, Format], options: Mapping[str, Any]) -> tuple[str, ...]:
-    """A note for each spreadsheet that has lines above its header."""
-    notes = []
-    for path, format in files.items():
-        if format is Format.SPREADSHEET and not _for_datasets(path, format, options):
-            header = _header(path, options)
-            if title := title_lines(start_of(path)[0], header):
-                notes.append(f"{path} has its header on line {header.line}; not reading {title[0][:60]!r} above it")
-    return tuple(notes)
-
-
-def _for_datasets(path: Path, format: Format, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The card's options for this format, if one of them is beyond the readers here."""
-    if options.keys() <= set(_OWN_OPTIONS):
-        return {}
-    files = glob.escape(str(path.absolute()))
-    with reading(f"the data file {path}"), builder_of(format.value, None, None, data_files=files) as builder:
-        known = {key: value for key, value in options.items() if hasattr(builder.config, key)}
-    return {} if known.keys() <= set(_OWN_OPTIONS) else known | {"data_files": files}
-
-
-def _as_the_card_says(path: Path, format: Format, options: Mapping[str, Any]) -> Iterator[Row]:
-    if format is Format.SPREADSHEET:
-        options = {"keep_default_na": False, "sep": "\t" if ".tsv" in path.name.lower() else ",", **options}
-    with reading(f"the data file {path}"), builder_of(format.value, None, None, **options) as builder:
-        yield from _of_data_set(builder.as_streaming_dataset("train"), str(path))
+    stamp = [repr(files[0].options), _stamp(file.path for file in files)]
+    return Source(name, stamp, records, (*notes, *(note for file in files for note in file.notes())))
 
 
 def _hub_set(found: HubSet) -> Iterator[Row]:
@@ -234,9 +183,4 @@ def _hub_set(found: HubSet) -> Iterator[Row]:
         if builder.name == "text":
             yield from rows_of((row["text"] for row in rows), found.name)
         else:
-            yield from _of_data_set(rows, found.name)
-
-
-def _of_data_set(rows: Any, name: str) -> Iterator[Row]:
-    features = rows.features
-    return rows_of((without_filler(row, features) for row in rows), name)
+            yield from rows_of((without_filler(row, rows.features) for row in rows), found.name)
