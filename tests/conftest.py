@@ -11,6 +11,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 def pytest_addoption(parser):
     parser.addoption("--refresh-goldens", action="store_true", help="rewrite tests/golden from what dscc makes now")
+    parser.addoption("--random-models", type=int, default=12, metavar="N", help="how many the grammar's test draws")
     parser.addoption("--device", choices=DEVICES, default="cpu", help="where the tests' ranks run")
     parser.addoption("--gpus", type=int, metavar="N", help="use at most N GPUs; more ranks than that share them")
 

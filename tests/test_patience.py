@@ -14,7 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import dscc
-from dscc.commands import verify
+from dscc.commands import reference, verify
 from dscc.runtime import assemble, rank_module, start
 from dscc.runtime.checkpoint import keeper, shards
 from dscc.runtime.hosts import hosts
@@ -84,7 +84,7 @@ def test_so_may_saving_resuming_gathering_and_reading_the_weights(tmp_path):
 def verify_slowly(program):
     dscc.initialize(program, config=sgd_config())
     hurry()
-    with slow_once(verify, "reference_of", 0):
+    with slow_once(reference, "reference_of", 0):
         return verify._compare([tokens(4), tokens(4)], 0, True, program)
 
 

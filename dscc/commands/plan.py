@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from dscc.commands import trial
+from dscc.commands.micro_batch import Pooling, fixed_rows
 from dscc.commands.ranks import on_ranks
 from dscc.commands.request import Request
 from dscc.commands.settings import ACCUMULATED, MICRO, TOTAL, Settings
@@ -28,7 +29,7 @@ from dscc.runtime.program import Program, dtype_name
 from dscc.runtime.rewrites import Recompute
 from dscc.runtime.terminal import say
 from dscc.schedules.devices import show_bytes, show_seconds
-from dscc.schedules.planner import Ranking
+from dscc.schedules.planner import Planner, Ranking
 from dscc.schedules.prediction import Choice, Job, Prediction
 from dscc.schedules.schedule import Schedule
 
@@ -48,7 +49,7 @@ def run(request: Request, target: Target, *, measure: int | None, as_json: bool)
         warm_up()
     with redirect_stdout(sys.stderr):  # What the model's code prints is no part of the answer.
         schedule = request.schedule()
-        planner = target.planner(schedule, derive=request.derive, recompute=request.recompute)
+        planner = _planner(request, target, schedule)
     job, ranking = planner.job, planner.require_fit(devices)
     measured = {x.choice: _measure(request, schedule, job, x.choice) for x in ranking.fitting[: measure or 0]}
     if measured and min(measured.values()) == math.inf:
@@ -75,7 +76,7 @@ def settled(request: Request, target: Target, config: Mapping[str, Any] | None =
         own = dtype_name(schedule.traced.dtype)
         if (dtype := with_dtype(config, own)[1]) != own:
             schedule = (request := replace(request, dtype=dtype)).schedule()
-    planner = target.planner(schedule, derive=request.derive, recompute=request.recompute)
+    planner = _planner(request, target, schedule)
     job, best = planner.job, planner.require_fit(devices).fitting[0]
     choice = best.choice
     if is_first():
@@ -107,6 +108,19 @@ def settled_for_training(
     target = replace(target, data=settings.data, tokenizer=settings.tokenizer)
     request, target = settled(request, replace(target, zero=given.get(STAGE, stage_for_offload(given))), given)
     return request, replace(settings, batch=target.batch, micro_batch=target.micro_batch)
+
+
+def _planner(request: Request, target: Target, schedule: Schedule) -> Planner:
+    """It may choose the micro-batch only where that is no part of the result."""
+    planner = target.planner(schedule, derive=request.derive, recompute=request.recompute)
+    if target.micro_batch or not planner.trace.pools:
+        return planner
+    pooling = Pooling(planner.trace.mixing)
+    rows = target.resumed_micro_batch or pooling.default(target.batch)
+    if is_first():
+        say(f"note: {fixed_rows(rows)}", file=sys.stderr)
+    target = replace(target, micro_batch=rows, batch=target.batch or (rows if pooling.mixing else None))
+    return target.planner(schedule, derive=request.derive, recompute=request.recompute)
 
 
 def compiled(request: Request, schedule: Schedule, job: Job, choice: Choice) -> Program:

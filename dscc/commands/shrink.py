@@ -15,8 +15,8 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.program import Program
 from dscc.runtime.terminal import say
 
-COPIES = 6
-"""The original's weights and two sets of its gradients, and the same of the program. A replica adds two."""
+COPIES = 12
+"""For the original and for the program: weights, gradients, a copy of each, and two moments. A replica adds four."""
 
 
 def fitting(program: Program, request: Request, scratch: Path) -> Program:
@@ -50,7 +50,7 @@ def _free_bytes(program: Program) -> float:
     host, device = float(psutil.virtual_memory().available), local_device()
     if device.type != "cuda":
         return host
-    on_first = 2 + (COPIES - 2) / (program.plan.tp * program.plan.pp)
+    on_first = 4 + 5 / (program.plan.tp * program.plan.pp)  # The copies for comparing are on the host.
     return min(host, float(torch.cuda.get_device_properties(device).total_memory) * COPIES / on_first)
 
 
@@ -59,4 +59,4 @@ def _bytes(program: Program) -> int:
     sizes = [math.prod(layout.shape) for layout in program.manifest.parameters]
     plan = program.plan
     replicas = plan.world // (plan.tp * plan.pp)
-    return 4 * (sum(sizes) * (COPIES + 2 * (replicas - 1)) + max(sizes) * plan.world)
+    return 4 * (sum(sizes) * (COPIES + 4 * (replicas - 1)) + max(sizes) * plan.world)

@@ -34,6 +34,8 @@ class Target:
     length: int | None = None
     batch: int | None = None
     micro_batch: int | None = None
+    resumed_micro_batch: int | None = None
+    """That of the run which is to go on. It holds if it is part of the result."""
     zero: int | None = None
     here: bool = False
     """Whether the plan is to run on this machine."""

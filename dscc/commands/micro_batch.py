@@ -1,0 +1,85 @@
+"""The micro-batch of a model whose result depends on it. No plan has a say in that."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dscc.commands.ranks import fitted_plan
+from dscc.commands.settings import ACCUMULATED, MICRO, ROWS, TOTAL, Saved, Settings
+from dscc.runtime.checkpoint.index import read_index
+from dscc.runtime.errors import DsccError
+from dscc.runtime.plan import Plan
+from dscc.runtime.program import Program, example_like
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How a model's result depends on its micro-batches."""
+
+    mixing: str | None
+    """What mixes its rows. None if only a router's balancing term or capacity does."""
+
+    @classmethod
+    def of(cls, program: Program) -> "Pooling | None":
+        manifest = program.manifest
+        if manifest.training[0].digest is None:  # Format 1 has a guess, which only the model can put right.
+            with suppress(DsccError):
+                return cls.of(program.model.compile_again(manifest, example_like(manifest.training[0]), manifest.dtype))
+            code = manifest.training[0]
+            return cls(None if code.experts else "a term is taken over each micro-batch") if code.pools else None
+        codes = [code for code in (*manifest.training, *manifest.evaluation) if code.pools]
+        return cls(next((code.mixing for code in codes if code.mixing), None)) if codes else None
+
+    def default(self, batch: int | None) -> int:
+        """Rows that mix see the whole batch, as in plain PyTorch. A router gets the one size that suits every plan."""
+        return (batch or ROWS) if self.mixing else 1
+
+
+def fixed_rows(rows: int) -> str:
+    """The note on a default."""
+    size = f"{rows} row{'s' * (rows > 1)}"
+    return f"the result depends on the micro-batch, which has {size} under every plan unless --micro-batch is given"
+
+
+def resumed_micro_batch(saved: Saved, checkpoint: Path) -> int:
+    """A checkpoint of format 1 does not say, so it is taken to have had the default for its plan."""
+    if saved.micro_batch:
+        return saved.micro_batch
+    plan = Plan.parse(read_index(checkpoint).plan)
+    return math.gcd(saved.settings["batch"] // (plan.dp or 1), 1 if plan.pp > 1 else ROWS)
+
+
+def with_micro_batch(
+    settings: Settings, config: Mapping[str, Any], program: Program, resumed: int | None, notes: list[str]
+) -> Settings:
+    """`settings`, with the micro-batch filled in where it is part of the result. `resumed` is the run's so far."""
+    sizes = {key: config[key] for key in (TOTAL, MICRO, ACCUMULATED) if config.get(key, "auto") != "auto"}
+    batch, steps = settings.batch or sizes.get(TOTAL), sizes.get(ACCUMULATED)
+    is_given = settings.micro_batch or MICRO in sizes or (batch and steps)
+    is_valid = all(type(size) is int and size > 0 for size in sizes.values())  # Resolving the config says what is not.
+    if is_given or not is_valid or not (pooling := Pooling.of(program)):
+        return settings
+    if resumed:
+        rows = resumed
+    elif steps and pooling.mixing:
+        batch = math.lcm(ROWS, steps)
+        rows = batch // steps
+    else:
+        rows = pooling.default(batch)
+        batch = batch or (rows if pooling.mixing else None)
+    dp = fitted_plan(program).dp or 1
+    if batch and batch % (rows * dp) and (resumed or pooling.mixing):
+        cause = pooling.mixing or "a router's balancing term or capacity is taken over each micro-batch"
+        source = "the run's" if resumed else "as on one device,"
+        raise DsccError(
+            f"{cause}, so the micro-batch is part of the result",
+            f"{batch} rows do not divide among {dp} replicas in micro-batches of {source} {rows}"
+            if dp > 1
+            else f"{batch} rows do not divide into micro-batches of {source} {rows}",
+            "give --micro-batch N: every plan then trains like the original on micro-batches of N rows",
+        )
+    notes.append(fixed_rows(rows))
+    return replace(settings, batch=batch, micro_batch=rows)
