@@ -71,14 +71,12 @@ def with_micro_batch(
         rows = pooling.default(batch)
         batch = batch or (rows if pooling.mixing else None)
     dp = fitted_plan(program).dp or 1
-    if batch and batch % (rows * dp) and (resumed or pooling.mixing):
+    if batch and batch % (rows * dp * (steps or 1)) and (resumed or pooling.mixing):
         cause = pooling.mixing or "a router's balancing term or capacity is taken over each micro-batch"
-        source = "the run's" if resumed else "as on one device,"
+        source = f"the run's have {rows}" if resumed else f"on one device they have {rows}"
         raise DsccError(
-            f"{cause}, so the micro-batch is part of the result",
-            f"{batch} rows do not divide among {dp} replicas in micro-batches of {source} {rows}"
-            if dp > 1
-            else f"{batch} rows do not divide into micro-batches of {source} {rows}",
+            f"{cause}, so the micro-batches are part of the result",
+            f"{source} rows, and dp{dp} cannot make up a step of {batch} from such",
             "give --micro-batch N: every plan then trains like the original on micro-batches of N rows",
         )
     notes.append(fixed_rows(rows))

@@ -133,6 +133,8 @@ class Saved:
     """How many rows the steps so far have taken."""
     model: dict[str, Any] | None = None
     """The options that made the model, such as `--arg heads`, where they are known."""
+    micro_batch: int | None = None
+    """A resume keeps it where it is part of the result."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Saved":

@@ -10,6 +10,7 @@ from typing import Any
 from dscc import api
 from dscc.commands.faster import faster_settings
 from dscc.commands.feed import Data, with_chat_template, with_tokenizer
+from dscc.commands.micro_batch import resumed_micro_batch, with_micro_batch
 from dscc.commands.plan import settled_for_training
 from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
@@ -61,6 +62,7 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
         settings, notes = saved.continued(settings, config)
         request = replace(request, dtype=request.dtype or kept_dtype(saved, config), recorded=origin_of(checkpoint))
         config = saved.recipe | config
+        target = replace(target, resumed_micro_batch=resumed_micro_batch(saved, checkpoint))
     elif settings.resume:
         notes.append(f"{settings.out} holds no checkpoint, so the run starts from its first step")
     if first:
@@ -74,6 +76,7 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
         )
     request, settings = settled_for_training(request, target, settings, config)
     program = request.program().for_device()
+    settings = with_micro_batch(settings, config, program, target.resumed_micro_batch, notes)
     if settings.epochs:  # The data depends on the config's dtype, and the config's schedule on the data.
         settings = replace(settings, steps=_UNKNOWN_END)
     resolve = partial(resolved_config, config, request=request, program=program)
@@ -134,7 +137,7 @@ def _saving(
     kept = replace(settings, length=length, batch=resolved.values[TOTAL], seed=data.batches.seed).remembered()
     rows = data.batches.rows.identity, data.batches.held_out
     state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
-    state = replace(state, model=_model_options(program))
+    state = replace(state, model=_model_options(program), micro_batch=resolved.values[MICRO])
     seconds = None if settings.no_save or settings.save_every else SAVE_SECONDS
     return Saving(folder, settings.save_every, seconds, settings.keep or KEEP, resume, state.to_state())
 
