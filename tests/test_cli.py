@@ -232,7 +232,7 @@ def test_verify_names_the_first_op_of_a_wrong_replacement(dscc, addition, culpri
 
 def test_verify_takes_fewer_layers_of_a_model_that_is_too_big(dscc):
     file = variation(TESTS.parent / "examples" / "model.py", "")
-    with patch("psutil.virtual_memory", lambda: SimpleNamespace(available=20e6)):
+    with patch("psutil.virtual_memory", lambda: SimpleNamespace(available=40e6)):
         out = dscc("verify", file, "--plan", "tp2", "--arg", "layers=12", "--steps", 1).out
     assert "verifying a copy with 2 of its 12 layers" in out
     assert "trains like the original" in out
