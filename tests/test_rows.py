@@ -96,6 +96,12 @@ class Capacity(routed.Batched):
         return torch.einsum("tec,ech->th", dispatch * odds[..., None], results).view_as(x)
 
 
+class Importance(Net):
+    def forward(self, input_ids, labels):
+        odds = self.part.router(self.embed(input_ids)).softmax(-1)
+        return super().forward(input_ids, labels) + odds.sum((0, 1)).var()
+
+
 def applied(part, x, ids):
     return part(x)
 
@@ -134,7 +140,7 @@ PROVEN = {
     "written under a mask": case(written_under_a_mask),
     "a count of the whole step": case(lambda part, x, ids: x / (ids > 3).sum() * x.size(0)),
     "frozen batch norm": case(lambda part, x, ids: F.batch_norm(x.mT, torch.zeros(WIDTH), torch.ones(WIDTH)).mT),
-    "noise": case(lambda part, x, ids: F.dropout(x, 0.5) + torch.randn_like(x)),
+    "noise": case(lambda part, x, ids: F.dropout(x, 0.5) + torch.randn_like(x) + torch.randint(3, x.shape)),
     "a statistic that nothing reads": case(part=Counts),
     **{kind.__name__: case(part=kind) for kind in (routed.Indexed, routed.Masked, routed.OneHot, routed.Batched)},
     "mixtral": routed.mixtral,
@@ -160,6 +166,7 @@ MIXING = {
     "the row's position": case(lambda part, x, ids: x + each_row(x)[:, None, None]),
     "the number of rows": case(lambda part, x, ids: x + x.size(0)),
     "counts": case(lambda part, x, ids: x / F.one_hot(ids, VOCAB).sum((0, 1))[ids][..., None]),
+    "distinct tokens": case(lambda part, x, ids: x * ids.unique(return_inverse=True)[1][..., None]),
     "a flattened shift": case(lambda part, x, ids: F.pad(x.flatten(0, 1)[:-1], (0, 0, 1, 0)).view_as(x)),
     "a flattened sum": case(lambda part, x, ids: x.flatten(0, 1).cumsum(0).view_as(x)),
     "sorted for good": case(lambda part, x, ids: x.flatten(0, 1)[ids.flatten().argsort()].view_as(x)),
@@ -178,6 +185,7 @@ MIXING = {
 ROUTED = {
     "a balancing term": partial(routed.mixtral, output_router_logits=True),
     "a capacity": case(part=Capacity),
+    "a soft router's importance": partial(Importance, applied, routed.Batched),
 }
 
 

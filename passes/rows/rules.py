@@ -28,7 +28,11 @@ _ALONG_THEIR_DIM = frozenset(
         "scatter_add scatter_reduce cummax cummin logcumsumexp diff var_mean median kthvalue count_nonzero"
     ).split()
 )
-_RANDOM = (aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.bernoulli, aten.uniform, aten.normal_functional)
+_RANDOM = (
+    *(aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.randint_like),
+    *(aten.bernoulli, aten.uniform, aten.normal_functional, aten.exponential, aten.poisson),
+)
+_UNIQUES = (aten._unique2, aten._unique, aten.unique_dim, aten.unique_consecutive)
 
 
 def followed(op: Op) -> Owned | Failure:
@@ -49,6 +53,8 @@ def _created(op: Op) -> Owned | Failure:
     """A dim of the batch's size, from operands that have none."""
     packet = getattr(op.node.target, "overloadpacket", None)
     if packet in (aten.full, aten.expand, *_RANDOM):
+        return Owned(op.dim, None)
+    if packet is aten.randint and not symbols(op.node.args[:-1]):
         return Owned(op.dim, None)
     if packet is aten.repeat and quotient(op.size, op.rows.count):
         return Owned(op.dim, op.rows)
@@ -79,6 +85,8 @@ def _mixed_dims(node: Node, x: Node) -> Iterable[int]:
         return ()
     if isinstance(node.target, Opaque) and issubclass(node.target.function, Kernel):
         return range(1, rank)
+    if packet is aten.multinomial:
+        return (rank - 1,)
     if node.target in _ATTENTION:
         return range(rank - 2, rank)
     if node.target in _CLASS_LOSSES:
@@ -186,5 +194,6 @@ _RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.sort, aten.argsort), _on_rows(indexing.sort)),
     aten.gather.default: _on_rows(indexing.gather),
     **dict.fromkeys((aten.scatter, aten.scatter_add, aten.scatter_reduce), _on_rows(indexing.scatter)),
+    **dict.fromkeys(_UNIQUES, lambda op: Failure.MIXES),
     **indexing.RULES,
 }

@@ -149,10 +149,14 @@ class _WithoutNoise(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten.native_dropout.default:
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        if op is aten.multinomial.default and args[1] == 1:
+            op, args, kwargs = aten.argmax.default, (args[0], -1, True), {}
         result, packet = op(*args, **kwargs or {}), op.overloadpacket
         self.chose |= chooses(op) and (isinstance(result, tuple) or result.dtype is torch.int64)
         if packet in (aten.bernoulli, aten.bernoulli_):
             return result.fill_(1)
+        if packet in (aten.randint, aten.randint_like):
+            return result.fill_(int(result.flatten()[0]))
         return result.fill_(0.5) if packet in _NOISE else result
 
 
