@@ -93,6 +93,12 @@ def _wrapped(model: nn.Module, fields: Mapping[str, Any]) -> nn.Module:
     with blamed("add the LoRA adapters", "correct the LoRA fields"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it right by itself.
         wrapped: nn.Module = peft.get_peft_model(_sharing_copy(model), peft.LoraConfig(**options))
+    if tied := getattr(wrapped.active_peft_config, "target_modules_to_tie", None):
+        raise DsccError(
+            f"with ensure_weight_tying, peft gives {min(tied)} an adapter in the memory of the embedding's, "
+            "and dscc would train the two apart",
+            "set ensure_weight_tying=false; or keep it, and name the embedding in modules_to_save, not target_modules",
+        )
     if not is_transformers:
         _keep_signature(wrapped, model)
     return wrapped
