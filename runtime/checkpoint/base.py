@@ -25,28 +25,51 @@ _NO_PART_IN_IT = {"architectures", "dtype", "tie_word_embeddings", "transformers
 
 def weight_files(repo: Repo) -> list[Path]:
     """The safetensors files that `from_pretrained` would read, as far as this machine has them."""
-    import huggingface_hub
-
-    def find(name: str) -> Path | None:
-        if Path(repo.name).is_absolute():
-            return file if (file := Path(repo.name, name)).is_file() else None
-        cached = huggingface_hub.try_to_load_from_cache(repo.name, name, revision=repo.revision)
-        return Path(cached) if isinstance(cached, str) else None
-
-    if single := find("model.safetensors"):
+    if single := _find(repo, "model.safetensors"):
         return [single]
     with suppress(OSError, ValueError, KeyError):
-        if index := find("model.safetensors.index.json"):
+        if index := _find(repo, "model.safetensors.index.json"):
             files = [index.with_name(name) for name in {*json.loads(index.read_bytes())["weight_map"].values()}]
             return sorted(files) if all(map(Path.is_file, files)) else []
     return []
 
 
+def _find(repo: Repo, name: str) -> Path | None:
+    import huggingface_hub
+
+    if Path(repo.name).is_absolute():
+        return file if (file := Path(repo.name, name)).is_file() else None
+    with suppress(ValueError):  # It was a folder, which is gone, and is no name on the hub.
+        cached = huggingface_hub.try_to_load_from_cache(repo.name, name, revision=repo.revision)
+        return Path(cached) if isinstance(cached, str) else None
+    return None
+
+
+def resized_embeddings(repo: Repo, model: Any) -> list[str]:
+    """The names of the skeleton's embedding and head, unless `repo` is known to have them in the same sizes."""
+    ours = _embeddings(model)
+    with suppress(OSError, ValueError, TypeError):
+        if (file := _find(repo, CONFIG)) and _embeddings(_published(file, model)) == ours:
+            return []
+    return list(ours)
+
+
+def _embeddings(model: Any) -> dict[str, torch.Size]:
+    layers = [model.get_output_embeddings()]
+    with suppress(NotImplementedError):  # It takes no tokens.
+        layers.append(model.get_input_embeddings())
+    own = {id(x) for layer in layers if layer is not None for x in layer.parameters()}
+    return {name: x.shape for name, x in model.named_parameters(remove_duplicate=False) if id(x) in own}
+
+
+def _published(config: Path, like: Any) -> Any:
+    return skeleton(type(like).__name__, public({CONFIG: config.read_bytes()})[CONFIG])
+
+
 def is_stored_in(files: list[Path], model: Any, tensors: Iterable[tuple[str, Tensor]]) -> bool:
     """Whether `files` hold `tensors`, beside a config for the skeleton `model`. One tensor is in memory at a time."""
     try:
-        config = public({CONFIG: files[0].with_name(CONFIG).read_bytes()})[CONFIG]
-        published = skeleton(type(model).__name__, config)
+        published = _published(files[0].with_name(CONFIG), model)
         stored = {name: tensor for file in files for name, tensor in tensors_in(file).items()}
     except (OSError, ValueError, TypeError, SafetensorError):
         return False

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dscc.runtime.checkpoint.base import is_stored_in, weight_files
+from dscc.runtime.checkpoint.base import is_stored_in, resized_embeddings, weight_files
 from dscc.runtime.checkpoint.description import Rebuild
 from dscc.runtime.checkpoint.index import Index, read_index
 from dscc.runtime.checkpoint.instructions import BASE, ORIGINAL_CONFIG, instructions
@@ -119,12 +119,16 @@ def _write_model(source: Source, names: Mapping[str, str], files: dict[str, byte
 def _write_adapter(source: Source, config: dict[str, Any], files: dict[str, bytes], output: Output) -> str:
     """The adapter, and its base unless peft finds that very model by the name in `config`."""
     adapter, draft, form = source.index.model["adapter"], output.draft, "a peft adapter"
-    save_tensors({key: source.read(name) for key, name in adapter["keys"].items()}, draft / _ADAPTER_WEIGHTS)
     base_files = {name: files[name] for name in (CONFIG, GENERATION) if name in files}
     files.pop(CONFIG, None)
     base = config["base_model_name_or_path"]
     base = os.path.abspath(base) if base and os.path.isdir(base) else base
-    if not (base and source.is_stock and _is_the_base(Repo(base, config.get("revision")), source)):
+    repo, keys = Repo(base, config.get("revision")) if base else None, dict(adapter["keys"])
+    if not (repo and source.is_stock and _is_the_base(repo, source)):
+        if repo and "class" in source.index.model:
+            # As peft does, for those who resize the published model themselves, and so get other new rows.
+            names = (adapter["merged"].get(key) for key in resized_embeddings(repo, source.skeleton()))
+            keys |= {name: name for name in names if name and name not in adapter["keys"].values()}
         (draft / BASE).mkdir()
         _write_model(source, adapter["merged"], base_files, draft / BASE)
         files |= {f"{BASE}/{name}": content for name, content in base_files.items()}
@@ -132,6 +136,7 @@ def _write_adapter(source: Source, config: dict[str, Any], files: dict[str, byte
         config = config | {key: value for key, value in _FOR_A_TRAINED_BASE.items() if key in config}
         if not source.is_stock:
             base, files[_README] = None, instructions(source.index, files, adapter=True).encode()
+    save_tensors({key: source.read(name) for key, name in keys.items()}, draft / _ADAPTER_WEIGHTS)
     config = without_paths(without_credentials(config)) | {"base_model_name_or_path": base}
     files[ADAPTER] = json.dumps(config, indent=2, sort_keys=True).encode()
     return form
