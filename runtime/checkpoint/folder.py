@@ -6,11 +6,12 @@ Whatever else is put into a `step-N` stays there, also when its checkpoint is re
 import os
 import re
 import shutil
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dscc.runtime.checkpoint.index import INDEX, read_index
+from dscc.runtime.checkpoint.index import FROZEN, INDEX, read_index
 from dscc.runtime.errors import DsccError
 
 Folder = str | os.PathLike[str]
@@ -69,10 +70,26 @@ def begin(folder: Path, step: int) -> None:
             _remove(aside)
         else:
             aside.rename(aside.with_suffix(""))
-    target = folder / f"step-{step}"
-    if target.exists() and not _was_saved(target) and (target.is_file() or any(target.iterdir())):
-        raise DsccError(f"{target} is in the way, and is no checkpoint", "move it, or save to another folder")
+    _require_free(folder / f"step-{step}")
     draft_of(folder, step).mkdir()
+
+
+def require_room(folder: Path, steps: Container[int]) -> None:
+    """Refuse what is in the way of a save at one of `steps`."""
+    for path in folder.glob("step-*"):
+        if (match := _PUBLISHED.fullmatch(path.name)) and not match[2] and int(match[1]) in steps:
+            _require_free(path)
+    if (folder / FROZEN).is_file():
+        raise _in_the_way(folder / FROZEN)
+
+
+def _require_free(target: Path) -> None:
+    if target.exists() and not _was_saved(target) and (target.is_file() or any(target.iterdir())):
+        raise _in_the_way(target)
+
+
+def _in_the_way(path: Path) -> DsccError:
+    return DsccError(f"{path} is in the way, and is no checkpoint", "move it, or save to another folder")
 
 
 def publish(folder: Path, step: int) -> None:
@@ -131,7 +148,7 @@ def _was_saved(folder: Path) -> bool:
 
 def _listed(checkpoint: Path) -> list[str]:
     with suppress(DsccError):
-        return list(read_index(checkpoint).contents.files)
+        return [name for name in read_index(checkpoint).contents.files if not name.startswith(f"{FROZEN}/")]
     return []
 
 

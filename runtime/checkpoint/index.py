@@ -14,6 +14,8 @@ from dscc.runtime.errors import DsccError
 INDEX, FORMAT, VERSION = "index.json", "dscc-checkpoint", 2
 MODEL = "model"
 """The subfolder with the model's config and tokenizer."""
+FROZEN = "frozen-weights"
+"""The folder beside a run's checkpoints, with the files that they share."""
 _DTYPE = re.compile(r"bool|u?int(8|16|32|64)|bfloat16|float(16|32|64|8_e[0-9]m[0-9][a-z]*)|complex(64|128)")
 
 
@@ -129,12 +131,12 @@ class Index:
         return "{\n" + ",\n".join(f" {json.dumps(key)}: {text(key, value)}" for key, value in entries.items()) + "\n}\n"
 
     def check(self) -> None:
-        """Raises ValueError unless every element is stored once, in a file of the checkpoint's own folder."""
+        """Raises ValueError unless every element is stored once, in a file of the checkpoint's or of its run's."""
         contents = self.contents
         if type(self.step) is not int or type(self.seed) is not int or self.step < 0:
             raise ValueError("its step or its seed is no whole number")
         for name in contents.files:
-            if not is_inside(name) or ("/" in name and not name.startswith(f"{MODEL}/")):
+            if not is_inside(name) or ("/" in name and name.partition("/")[0] not in (MODEL, FROZEN)):
                 raise ValueError(f"it names the file {name!r}, which is not in its folder")
         for key in {"name", "origin", "steps", "changed"} - self.model.keys():
             raise ValueError(f"its model lacks {key!r}")

@@ -1,6 +1,6 @@
 """What an engine does to save, resume and export."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from dscc.runtime.checkpoint.folder import Folder
 from dscc.runtime.checkpoint.load import Loader
 from dscc.runtime.checkpoint.output import Output
 from dscc.runtime.checkpoint.provenance import Provenance
-from dscc.runtime.checkpoint.save import Position, save
+from dscc.runtime.checkpoint.save import Position, rehearse, save
 from dscc.runtime.checkpoint.share import Share, saved_buffers
 from dscc.runtime.checkpoint.together import together
 from dscc.runtime.mesh import Mesh
@@ -49,6 +49,9 @@ class Keeper:
     def save(self, folder: Folder, seed: int, state: Any, keep: int | None) -> Path:
         position = Position(self._state.step, seed, self._state.progress(), state)
         return save(self._share(), position, self._describe, Path(folder).expanduser(), keep=keep)
+
+    def rehearse(self, folder: Folder, state: Any, steps: Container[int]) -> None:
+        rehearse(self._share(), state, self._describe, Path(folder).expanduser(), steps)
 
     def load(self, folder: Folder, changing: AbstractContextManager[None]) -> Position:
         """Nothing is changed until all is checked, and then only inside `changing`."""

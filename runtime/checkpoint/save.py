@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from dscc.runtime.checkpoint import folder as folders
 from dscc.runtime.checkpoint.boxes import Box, box_of, inner, positions
 from dscc.runtime.checkpoint.description import Description
-from dscc.runtime.checkpoint.index import INDEX, MODEL, Contents, Index, Stored, join
+from dscc.runtime.checkpoint.frozen import frozen_base, new_stem, remove_unused, stored_before
+from dscc.runtime.checkpoint.index import FROZEN, INDEX, MODEL, Contents, Index, Stored, join
 from dscc.runtime.checkpoint.settings import settings_of
 from dscc.runtime.checkpoint.shards import Writer, save_bytes
 from dscc.runtime.checkpoint.share import Bank, Share, Span, saved_buffers, weights_of
@@ -54,11 +56,22 @@ def save(
         position = replace(position, state=_encoded_state(position.state))
         if first:
             folders.begin(folder, step)
+            remove_unused(folder)  # What a killed save has left.
+    frozen = {} if weights_only else frozen_base(share.manifest)
     try:
         with together(mesh, action, intact):
             if not draft.is_dir():
                 raise _not_shared(folder, mesh.rank)
-            part = _write(share, draft, weights_only=weights_only)
+            stem = new_stem(folder) if frozen and first else None
+            known = stored_before(folder, frozen.values(), _pieces(share, frozen), mesh) if frozen else None
+        stems, are_known = zip(*mesh.share((stem, known is not None)), strict=True)
+        with together(mesh, action, intact):
+            part = _write(share, draft, frozen, weights_only=weights_only)
+            if known and all(are_known):
+                part.add(known if first else Contents())
+            elif frozen:
+                _write_parameters(share, frozen, Writer(folder, f"{stems[0]}-{mesh.rank}", part.files), part)
+                folders.sync(folder / FROZEN)
             _part_file(draft, mesh.rank).write_text(json.dumps(asdict(part)), encoding="utf-8")
         with together(mesh, action, intact):
             if first:
@@ -67,10 +80,27 @@ def save(
     finally:
         if first:  # On a full disk, the draft's room is needed.
             shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):
+                remove_unused(folder)
     with together(mesh, f"remove the older checkpoints of {folder}", f"step {step} was saved"):
         if first and keep:
             folders.prune(folder, step, keep)
+            remove_unused(folder)
     return folder / f"step-{step}"
+
+
+def rehearse(
+    share: Share, state: Any, describe: Callable[[], Description], folder: Path, steps: Container[int]
+) -> None:
+    """Raise now what a save at one of `steps` is bound to raise. Nothing is written."""
+    with together(share.mesh, f"save checkpoints to {folder}", "no step has been taken"):
+        _encoded_state(state)
+        json.dumps(settings_of(share))
+        for layout, _, values in _pieces(share, {layout.name: layout for layout in share.manifest.parameters}):
+            _require_finite(share, layout, values)
+        if share.mesh.rank == 0:
+            json.dumps(describe().facts)
+            folders.require_room(folder, steps)
 
 
 def _check_keep(keep: int | None) -> None:
@@ -97,32 +127,46 @@ def _part_file(draft: Path, rank: int) -> Path:
     return draft / f"rank-{rank}.json"
 
 
-def _write(share: Share, draft: Path, *, weights_only: bool) -> Contents:
+def _write(share: Share, draft: Path, frozen: Collection[str], *, weights_only: bool) -> Contents:
+    """All but the `frozen` parameters."""
     contents, manifest, mesh = Contents(), share.manifest, share.mesh
-    layouts = {layout.name: layout for layout in manifest.parameters}
-    mine = list(_own_spans(share, layouts))
+    layouts = {layout.name: layout for layout in manifest.parameters if layout.name not in frozen}
     writer = Writer(draft, f"weights-{mesh.rank}", contents.files)
-    for bank, span in mine:
-        layout = layouts[span.name]
-        for box, values in _owned(share, layout, share.views(layout, span, bank.tensor)):
-            # A frozen parameter may be a mask of infinities.
-            if _is_spoilt(values, infinities=bank.group is None):
-                raise RunError(f"{layout.name} is not finite")
-            join(contents.values, layout.name, writer.add(layout.name, layout.shape, box, values))
     for layout in saved_buffers(manifest):
         if mesh.replicas(layout).rank == 0:
             for box, values in _owned(share, layout, [(share.buffer_box(layout), share.buffers[layout.name])]):
                 if layout.name in manifest.training[0].updated and _is_spoilt(values, infinities=True):
                     raise RunError(f"{layout.name} is not finite")
                 join(contents.values, layout.name, writer.add(layout.name, layout.shape, box, values))
-    writer.flush()
+    _write_parameters(share, layouts, writer, contents)
     if not weights_only:
         writer = Writer(draft, f"optimizer-{mesh.rank}", contents.files)
-        for bank, span in mine:
+        for bank, span in _own_spans(share, layouts):
             _write_optimizer(share, layouts[span.name], bank, span, writer, contents)
         writer.flush()
         contents.settings.append(settings_of(share))
     return contents
+
+
+def _write_parameters(share: Share, layouts: Mapping[str, Layout], writer: Writer, contents: Contents) -> None:
+    for layout, box, values in _pieces(share, layouts):
+        _require_finite(share, layout, values)
+        join(contents.values, layout.name, writer.add(layout.name, layout.shape, box, values))
+    writer.flush()
+
+
+def _pieces(share: Share, layouts: Mapping[str, Layout]) -> Iterator[tuple[Layout, Box, Tensor]]:
+    """What this rank answers for of these parameters."""
+    for bank, span in _own_spans(share, layouts):
+        layout = layouts[span.name]
+        for box, values in _owned(share, layout, share.views(layout, span, bank.tensor)):
+            yield layout, box, values
+
+
+def _require_finite(share: Share, layout: Layout, values: Tensor) -> None:
+    """A frozen parameter may be a mask of infinities."""
+    if _is_spoilt(values, infinities=False) and (values.isnan().any() or any(layout.name in x for x in share.groups)):
+        raise RunError(f"{layout.name} is not finite")
 
 
 def _write_optimizer(share: Share, layout: Layout, bank: Bank, span: Span, writer: Writer, contents: Contents) -> None:
@@ -148,7 +192,7 @@ def _own_spans(share: Share, layouts: Mapping[str, Layout]) -> Iterator[tuple[Ba
     """Replicas that hold the same take turns, so that all of them write."""
     turns = {name: number for number, name in enumerate(layouts)}
     for bank in share.banks:
-        for span in bank.spans:
+        for span in (span for span in bank.spans if span.name in layouts):
             replicas = share.mesh.replicas(layouts[span.name])
             if span.count and (not bank.replicated or turns[span.name] % replicas.size == replicas.rank):
                 yield bank, span

@@ -19,12 +19,13 @@ Source = tuple[int, int]
 
 
 def settings_of(share: Share) -> dict[str, Any]:
+    kinds = _kinds(share)
     groups = [
         {"parameters": list(names), "values": encoded(_hyperparameters(group), "the optimizer's group")}
         for names, group in zip(share.groups, share.optimizer.param_groups, strict=False)
     ]
     schedule = share.scheduler and encoded(share.scheduler.state_dict(), "the scheduler's state")
-    return _kinds(share) | {"groups": groups, "schedule": schedule}
+    return kinds | {"groups": groups, "schedule": schedule}
 
 
 def plan_restoring(share: Share, settings: Sequence[Any], checkpoint: Path) -> Callable[[], None]:

@@ -1,5 +1,6 @@
 """The safetensors files of a checkpoint."""
 
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +16,8 @@ from torch import Tensor
 from dscc.runtime.checkpoint.boxes import Box, box_of, positions, sizes
 from dscc.runtime.checkpoint.checksums import joined, measure, stretches_of
 from dscc.runtime.checkpoint.folder import sync
-from dscc.runtime.checkpoint.index import File, Index, Piece, Stored, damaged
+from dscc.runtime.checkpoint.index import FROZEN, File, Index, Piece, Stored, damaged
+from dscc.runtime.errors import DsccError
 from dscc.runtime.parts import put
 from dscc.runtime.program import dtype_name
 from dscc.runtime.tensor_file import FileTensor, tensors_in
@@ -82,7 +84,7 @@ class Reader:
         for stretch in stretches_of({name: self.index.contents.files[name] for name in files}, rank, world):
             with self._reading(stretch.name):
                 self._require_size(stretch.name)
-                found.append((stretch.name, measure(self.folder / stretch.name, stretch.start, stretch.stop)))
+                found.append((stretch.name, measure(self._path(stretch.name), stretch.start, stretch.stop)))
         return found
 
     def check(self, files: Iterable[str], measures: Iterable[tuple[str, File]]) -> None:
@@ -105,8 +107,20 @@ class Reader:
                     if self._tensor(piece).shape != sizes(piece.box):
                         raise damaged(self.folder, f"{piece.key} in {name} has another shape than the index says")
 
+    def _path(self, name: str) -> Path:
+        if not name.startswith(f"{FROZEN}/"):
+            return self.folder / name
+        # A checkpoint that is a link may lead out of its run's folder, or into it.
+        runs = Path(os.path.abspath(self.folder)).parent, self.folder.resolve().parent
+        if found := next((run / name for run in runs if (run / name).exists()), None):
+            return found
+        raise DsccError(
+            f"the checkpoint {self.folder} has its frozen weights in {runs[0] / name}, and there is no such file",
+            f"copy the folder {FROZEN} of its run beside it",
+        )
+
     def _require_size(self, name: str) -> None:
-        file, want = self.folder / name, self.index.contents.files[name]
+        file, want = self._path(name), self.index.contents.files[name]
         if (size := file.stat().st_size) != want.size:
             raise damaged(self.folder, f"{name} has {size} bytes, and was written with {want.size}")
         if not file.is_file():
@@ -131,7 +145,7 @@ class Reader:
 
     def _tensor(self, piece: Piece) -> FileTensor:
         if piece.file not in self._headers:
-            self._headers[piece.file] = tensors_in(self.folder / piece.file)
+            self._headers[piece.file] = tensors_in(self._path(piece.file))
         if piece.key not in self._headers[piece.file]:
             raise damaged(self.folder, f"cannot read {piece.file}: it does not contain the tensor {piece.key}")
         return self._headers[piece.file][piece.key]
