@@ -12,8 +12,9 @@ from dscc.runtime.config_entries import AUTO, checked, flatten, nest, show
 from dscc.runtime.config_file import read_config
 from dscc.runtime.config_keys import OPEN_SECTIONS
 from dscc.runtime.config_precision import is_fp32, with_dtype, with_sums
+from dscc.runtime.config_scheduler import refuse_unknown_scheduler, require_working_scheduler
 from dscc.runtime.config_zero import STAGE, with_zero
-from dscc.runtime.errors import DsccError, nearest
+from dscc.runtime.errors import DsccError
 from dscc.runtime.manifest import Manifest
 from dscc.runtime.plan import Plan
 
@@ -23,7 +24,6 @@ UNTIL_OPTIMIZER = MappingProxyType({"scheduler.params.warmup_max_lr": AUTO})
 """For `auto` beside an optimizer of the user's: what stays open until `with_optimizer`."""
 _TOTAL, _MICRO, _STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _CLIPPING, _LR = "gradient_clipping", "optimizer.params.lr"
-_SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest")
 # "auto" comes from transformers' Trainer, so these are that class's defaults.
 _AUTO_DEFAULTS = {
     _LR: 5e-5,
@@ -64,7 +64,7 @@ def resolve_config(
     automatic = [key for key, value in entries.items() if value == AUTO]
     entries = _fill(entries, auto)
     _refuse_untyped(entries)
-    _refuse_unknown_scheduler(entries.get("scheduler.type"))
+    refuse_unknown_scheduler(entries.get("scheduler.type"))
     entries, dtype = with_dtype(entries, dtype)
     entries = with_zero(entries, plan, notes)
     degrees = _agreeing_degrees(entries, plan)
@@ -77,6 +77,8 @@ def resolve_config(
     notes += [f"{key} agrees with the plan, which does the splitting" for key in degrees]
     unused = () if dtype == "float16" else ("fp16.",)
     values = nest({key: value for key, value in entries.items() if key not in degrees and not key.startswith(unused)})
+    if "scheduler" in values:
+        require_working_scheduler(values, own_optimizer=UNTIL_OPTIMIZER.items() <= auto.items())
     return Resolved(values, dtype, entries[STAGE], entries[_STEPS], tuple(notes))
 
 
@@ -132,18 +134,6 @@ def _refuse_untyped(entries: Mapping[str, Any]) -> None:
     for section in ("optimizer", "scheduler"):
         if f"{section}.type" not in entries and any(key.startswith(f"{section}.") for key in entries):
             raise DsccError(f"the DeepSpeed config's {section} has no type, so DeepSpeed would ignore it", "add a type")
-
-
-def _refuse_unknown_scheduler(name: str | None) -> None:
-    if name is None or name in _SCHEDULERS:
-        return
-    from torch.optim import lr_scheduler  # Only now, as most configs are checked without importing torch.
-
-    if name not in lr_scheduler.__all__:
-        raise DsccError(
-            f"the DeepSpeed config's scheduler {show(name)} is neither DeepSpeed's nor torch's",
-            nearest(name, [*_SCHEDULERS, *lr_scheduler.__all__]),
-        )
 
 
 def _agreeing_degrees(entries: Mapping[str, Any], plan: Plan) -> list[str]:

@@ -8,6 +8,8 @@ from dscc.runtime.errors import DsccError
 
 _FLAGS = {"bfloat16": "bf16.enabled", "float16": "fp16.enabled"}
 _ACCUMULATION, _COMMUNICATION = "data_types.grad_accum_dtype", "communication_data_type"
+OTHER_DTYPE = "train in bf16 or fp32: give --dtype bf16 or --dtype fp32, or in Python give compile that dtype="
+OTHER_FLAGS = "train in bf16 or fp32: in the config, set fp16.enabled to false, and for bf16 set bf16.enabled to true"
 _SPELLINGS = {
     "float32": ("fp32", "float32", "float", "torch.float32"),
     "bfloat16": ("bf16", "bfloat16", "torch.bfloat16"),
@@ -25,13 +27,14 @@ def with_dtype(entries: Mapping[str, Any], program: str) -> tuple[dict[str, Any]
     if dtype not in _SPELLINGS:
         raise DsccError(
             f"the model is in {dtype}, and DeepSpeed does not train in it",
-            "train in fp32 or bf16, or train program.module() in a plain PyTorch loop",
+            f"{OTHER_DTYPE}; or train program.module() in a plain PyTorch loop",
         )
     if dtype == "float16" and not has_fp16():
-        source = "the DeepSpeed config enables fp16" if enabled else "the model is in fp16"
+        overriding = " in place of the model's bf16" * (program == "bfloat16")
+        source = f"the DeepSpeed config enables fp16{overriding}" if enabled else "the model is in fp16"
         raise DsccError(
             f"{source}, which needs a GPU or a CPU with fp16 arithmetic, and this machine has neither",
-            "train in bf16 or fp32",
+            OTHER_FLAGS if enabled else OTHER_DTYPE,
         )
     _refuse_other_dtypes(entries, dtype)
     return {**entries, **{flag: dtype == name for name, flag in _FLAGS.items()}}, dtype
