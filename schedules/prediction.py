@@ -56,6 +56,8 @@ class Traffic:
 class Stage:
     memory: dict[str, float]
     """By kind, at the moment when their sum is largest."""
+    most: dict[str, float]
+    """By kind, at that kind's own peak."""
     in_flight: int
     forward: float
     backward: float
@@ -142,10 +144,13 @@ class _Rank:
             # ZeRO-3 prefetches and reduces on other streams.
             hidden = device.accelerator and self._zero == 3
             times[backward] = max(times[backward], seconds) if hidden else times[backward] + seconds
-        memory = max(self._moments(), key=lambda kinds: sum(kinds.values()))
+        moments = list(self._moments())
+        memory = max(moments, key=lambda kinds: sum(kinds.values()))
+        most = {kind: max(moment[kind] for moment in moments) for kind in memory}
+        most["activations"] = float(self._live().max())
         flops = float(work.forward[FLOPS, column] + work.backward[FLOPS, column]) * self._count
         update = self._update()
-        return Stage(memory, self._in_flight, times[0], times[1], update, flops, tuple(self._traffic.values()))
+        return Stage(memory, most, self._in_flight, times[0], times[1], update, flops, tuple(self._traffic.values()))
 
     def _computing(self, totals: Array) -> float:
         device, mine = self._job.device, totals[:, self._column]
@@ -206,6 +211,14 @@ class _Rank:
         self._traffic[axis, kind] = Traffic(axis, kind, far, *totals)
         return seconds
 
+    def _live(self) -> Array:
+        """At each op of backward, the activations of all micro-batches in flight, and the gradients under way."""
+        work = self._work
+        waiting = (self._in_flight - 1) * work.kept[self._column] + (self._in_flight + 1) * self._sent + self._received
+        terms = work.terms + work.late[:, self._column] * (self._zero < 3)
+        live: Array = work.live[:, self._column] + waiting + terms * (self._count == 1 or not self._in_place)
+        return live
+
     def _moments(self) -> Iterator[dict[str, float]]:
         """The memory at the worst op of backward, while gradients are reduced, and while the optimizer steps."""
         work, zero, share, itemsize = self._work, self._zero, self._share, self._itemsize
@@ -224,9 +237,7 @@ class _Rank:
                 "buffers": float(buffers),
             }
 
-        waiting = (self._in_flight - 1) * work.kept[self._column] + (self._in_flight + 1) * self._sent + self._received
-        terms = work.terms + work.late[:, self._column] * (zero < 3)
-        live = work.live[:, self._column] + waiting + terms * (self._count == 1 or not self._in_place)
+        live = self._live()
         if zero < 2:
             gradients = work.unread if self._count == 1 else work.unread * 0 + trained * summed
             worst = (live + gradients).argmax()

@@ -104,7 +104,7 @@ def _lines(found: Entry) -> Iterator[str]:
     for title, rows in (
         ("modules", [["name", "shape", "stages", "layout"], *_tree(found["parameters"])]),
         ("collectives in the model, for each micro-batch", collectives),
-        ("memory of a rank, at its peak", stages),
+        ("memory of a rank, the most of each kind and of all at one time", stages),
         ("traffic of a rank, in a step", traffic),
     ):
         if len(rows) > 1:
