@@ -1,8 +1,9 @@
 """A module that cannot be traced stays one node. Its results' shapes are learned by running a copy of it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from typing import Any
@@ -17,10 +18,12 @@ from dscc.compiler.aliasing import Untraceable
 from dscc.compiler.autocast import only_autocast
 from dscc.compiler.disguise import CPU, Disguise
 from dscc.compiler.ir import symbols
+from dscc.compiler.outside import Outside
 from dscc.compiler.recorder import Recorder
 from dscc.compiler.snapshot import Snapshot
-from dscc.runtime.block import lent_tensors
 from dscc.runtime.device import local_device
+from dscc.runtime.errors import DsccError
+from dscc.runtime.original import lent_tensors
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, *fake.SYMBOLIC)
 Sizes = dict[sympy.Symbol, int]
@@ -79,7 +82,7 @@ def _learn(recorder: Recorder, pristine: nn.Module, inputs: Any, *, training: bo
     device = local_device() if on_gpu else CPU
 
     def sample(sizes: Sizes) -> _Sample:
-        trial = _copy_on(pristine, device)
+        trial = copy_on(pristine, device)
         if trial.training != training:
             trial.train(training)
         pairs = zip(forms, constants, strict=True)
@@ -90,8 +93,9 @@ def _learn(recorder: Recorder, pristine: nn.Module, inputs: Any, *, training: bo
             return _run(trial, sizes, device, *fake.unflatten(values, structure))
 
     # A new thread has none of the tracing modes, which are all thread-local.
-    with recorder.paused(), ThreadPoolExecutor(1) as thread:
+    with recorder.paused(), ThreadPoolExecutor(1) as thread, _guarding_outside(pristine) as require_settled:
         samples = [thread.submit(sample, example).result()]
+        require_settled(lambda: thread.submit(sample, example).result())
         for symbol, size in example.items():
             varied = thread.submit(sample, example | {symbol: size - 1 if size > 3 else size + 1})
             if varied.exception():
@@ -101,7 +105,32 @@ def _learn(recorder: Recorder, pristine: nn.Module, inputs: Any, *, training: bo
     return _results(recorder, samples, free), samples[0]
 
 
-def _copy_on(pristine: nn.Module, device: torch.device) -> nn.Module:
+@contextmanager
+def _guarding_outside(module: nn.Module) -> Iterator[Callable[[Callable[[], object]], None]]:
+    """Puts back what trial runs change outside `module`. Yields a check, which takes a way to run it once more."""
+    outside = Outside(module.modules())
+    start = Snapshot(None, outside.bindings)
+
+    def require_settled(run: Callable[[], object]) -> None:
+        """A cache or a flag settles. A counter there would be in no checkpoint, and recomputation would move it."""
+        if start.changed():
+            before = Snapshot(None, outside.bindings)
+            run()
+            for change in before.changes():
+                if isinstance(change.new, int | float) and change.new != change.old:
+                    raise DsccError(
+                        f"{type(module).__name__} runs its own code, which changes {change.name} outside the module",
+                        outside.line_of(change.name, ()),
+                        "keep that state in an attribute or a buffer of the module",
+                    )
+
+    try:
+        yield require_settled
+    finally:
+        start.restore()
+
+
+def copy_on(pristine: nn.Module, device: torch.device) -> nn.Module:
     """Its parameters stay without values, as each call is lent others."""
     holders = (holder for part in pristine.modules() for holder in (part._buffers, vars(part)))
     tensors = (x for holder in holders for x in holder.values() if isinstance(x, Tensor) and not x.is_meta)

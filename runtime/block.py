@@ -1,12 +1,10 @@
 """What emitted code builds on."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
@@ -16,22 +14,12 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.expert_parallel import OwnDispatch, Route
 from dscc.runtime.linears import SavingOnly
 from dscc.runtime.mesh import Mesh
+from dscc.runtime.original import Original
+from dscc.runtime.own_code import call_own_code, checkpoint_once, scale_between, through_door
 from dscc.runtime.routing import Tally
 from dscc.runtime.store import Store
 from dscc.runtime.tensor_parallel import AgreeGrad
-
-
-@dataclass(frozen=True)
-class Original:
-    """A module that runs its own code."""
-
-    module: nn.Module
-    modes: tuple[tuple[nn.Module, bool], ...]
-    """Whether each part trains when the whole does. The user may keep some in evaluation mode throughout."""
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "Original":
-        return cls(module, tuple((part, part.training or not module.training) for part in module.modules()))
+from dscc.runtime.true_gradients import hooks_so_far, runs_functions
 
 
 class Block(nn.Module):
@@ -68,6 +56,10 @@ class Block(nn.Module):
         """Report a term of the loss that is the routers' own."""
         self._tally.add_term(term)
 
+    def count_rows(self, number: int, rows: int) -> None:
+        """Report the rows of a write that the original leaves out if there are none."""
+        self._tally.add_rows(self._path, number, rows)
+
     def route(self, counts: Tensor) -> Route:
         """The way to the experts, for rows of which each expert gets its count."""
         return Route.agreed(counts, self._mesh.ep)
@@ -80,31 +72,45 @@ class Block(nn.Module):
         training: bool,
         random: bool = False,
         autocast: Autocast | None = None,
+        factor: Tensor | None = None,
     ) -> list[Tensor]:
-        """Run the model's own code for this module on this rank's tensors. `random` says that it draws numbers."""
+        """Run the model's own code for this module on this rank's tensors. `random` says that it draws numbers.
+
+        Its backward code sees the gradient that flows over `factor`, which by default is the number of dp ranks.
+        """
         (original,) = self._original
-        for part, mode in original.modes:
-            part.training = training and mode
+        original.train(training)
         # Its code may route or branch by values that tensor-parallel ranks round differently, so the first one's
         # results and gradients count.
         if self.tp.size > 1:
             args, kwargs = tree_map_only(Tensor, lambda x: AgreeGrad.apply(x, self.tp), (args, kwargs))
         # Which parameters the code uses may depend on the batch, and ZeRO needs the same gradients in the same order
-        # on every rank. So they enter and leave through one node each, which fills in zeros.
+        # on every rank. So they enter and leave through one node each, and the entry fills in zeros.
         leaves, structure = tree_flatten((lent, args, kwargs))
-        joined = _joined(leaves)
-        anchor = [x for x in joined if isinstance(x, Tensor) and x.requires_grad][:1]
+        places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+        entered, hooks = through_door(leaves, places if torch.is_grad_enabled() else []), hooks_so_far()
         with autocasting(autocast):
-            results = tree_leaves(functional_call(original.module, *tree_unflatten(joined, structure)))
+            results = tree_leaves(call_own_code(original, *tree_unflatten(entered, structure)))
         tensors = [x for x in results if x is not None]
-        exits = _joined([*tensors, *anchor], everything=bool(anchor))
-        if anchor:  # For the same reason, ZeRO-3 cannot wait to see which of them backward reads.
-            self._store.lend_in_backward(exits[-1], leaves)
-        return [self.tp.agree(x) if self.tp.size > 1 else x for x in exits[: len(tensors)]]
+        if places and torch.is_grad_enabled():
+            anchor = entered[places[0]]
+            has_own_backward = hooks_so_far() != hooks or runs_functions(tensors, anchor.grad_fn)
+            leaving = [*tensors, anchor]
+            *tensors, exit = through_door(leaving, [place for place, x in enumerate(leaving) if x.is_floating_point()])
+            self._tally.watch_inputs(self._path, places, anchor)
+            if has_own_backward:
+                scale_between(anchor, exit, self._mesh.dp.size if factor is None else factor)
+            # For the same reason, ZeRO-3 cannot wait to see which of them backward reads.
+            self._store.lend_in_backward(exit, leaves)
+        return [self.tp.agree(x) if self.tp.size > 1 else x for x in tensors]
 
     def recomputed(self, *args: Any) -> Any:
         """Call it, keeping only the arguments for backward. Dropout draws the same masks the second time."""
-        return checkpoint(self, *args, use_reentrant=False) if torch.is_grad_enabled() else self(*args)
+        if not torch.is_grad_enabled():
+            return self(*args)
+        if any(block._original for block in self.modules()):
+            return checkpoint_once(self, *args)
+        return checkpoint(self, *args, use_reentrant=False)
 
     def selective(self, *args: Any) -> Any:
         """`recomputed`, for cheap ops and the products that they feed. The second run leaves the products out."""
@@ -132,34 +138,6 @@ class Block(nn.Module):
     def __getitem__(self, name: int | str) -> Any:
         """A child or a tensor whose name cannot follow a dot."""
         return self.__getattr__(str(name))
-
-
-class _Identity(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tensors
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return grads
-
-
-def _joined(values: list[Any], *, everything: bool = False) -> list[Any]:
-    """`values`, with those that have a gradient (or with every floating one) passed through one autograd node."""
-    floats = (place for place, x in enumerate(values) if isinstance(x, Tensor) and x.is_floating_point())
-    places = [place for place in floats if everything or values[place].requires_grad]
-    passed = dict(zip(places, _Identity.apply(*(values[i] for i in places)), strict=True)) if places else {}
-    return [passed.get(place, value) for place, value in enumerate(values)]
-
-
-def lent_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """What a module that runs its own code is given for each call. It keeps its non-persistent buffers itself."""
-    private = {
-        f"{path}.{name}".lstrip(".")
-        for path, part in module.named_modules()
-        for name in part._non_persistent_buffers_set
-    }
-    return dict(module.named_parameters()) | {name: x for name, x in module.named_buffers() if name not in private}
 
 
 def require_indices(indices: Tensor, count: int, where: str, ignored: int | None = None) -> None:

@@ -9,11 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dscc.runtime.assemble import assemble
+from dscc.runtime.counts import on_device
 from dscc.runtime.errors import RunError
 from dscc.runtime.layout import Layout, selected_shape
 from dscc.runtime.mesh import Mesh
 from dscc.runtime.parts import select
 from dscc.runtime.program import dtype_of
+from dscc.runtime.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Gradients:
         """Whether to keep a copy of each step's gradients for `full`."""
         self._kept: dict[nn.Parameter, Piece] = {}
         self._when, self._loss = "", torch.zeros((), device=mesh.device)
+        self._usage, self._names = Usage(), list[str]()
+
+    def watch(self, usage: Usage, layouts: Iterable[Layout]) -> None:
+        """From now on, `measure` also settles which of all ranks' `layouts` are idle, and tells `usage`."""
+        self._usage, self._names = usage, [layout.name for layout in layouts if layout.trainable]
 
     def expect(self, step: int, loss: Tensor) -> None:
         """The number of the coming step, and the tensor that will by then hold this rank's part of its loss."""
@@ -55,7 +62,9 @@ class Gradients:
             if (owned := self._layouts[piece.parameter].owned_locally(self._mesh.place)) is not None:
                 counted.append((select(self._padded(piece), owned) if owned else piece.values).flatten())
         squares = _squared_norm(counted).to(self._mesh.device, non_blocking=True)
-        total, loss = self._mesh.sum(torch.stack([squares, self._loss.double()])).tolist()
+        terms = torch.cat([torch.stack([squares, self._loss.double()]), self._unused(mine)])
+        total, loss, *votes = self._mesh.sum(terms).tolist()
+        self._usage.idle = {name for name, x in zip(self._names, votes, strict=True) if x == self._mesh.plan.world}
         norm = torch.tensor(math.sqrt(total) / scale, dtype=self._dtype)
         self.norm = norm.item()
         if not math.isfinite(loss):
@@ -68,9 +77,25 @@ class Gradients:
             self._kept = {piece.parameter: replace(piece, values=piece.values.float() / scale) for piece in mine}
         return norm
 
+    def idle(self) -> list[nn.Parameter]:
+        """Those of this rank that no rank has reached in the step just measured."""
+        return [self._held[name] for name in self._usage.idle if name in self._held]
+
     def full(self, layouts: Iterable[Layout]) -> dict[str, Tensor]:
-        """The last step's gradients, before clipping, on rank 0."""
-        return assemble(layouts, self._summed, self._mesh)
+        """The last step's gradients, before clipping, on rank 0. An idle parameter has none."""
+        return assemble((x for x in layouts if x.name not in self._usage.idle), self._summed, self._mesh)
+
+    def _unused(self, pieces: list[Piece]) -> Tensor:
+        """For each parameter, 1 if this rank has not reached it. A user's loss may, by a way around the model."""
+        missed = self._usage.take_missed().intersection(self._names)
+        if not missed:
+            return torch.zeros(len(self._names), dtype=torch.float64, device=self._mesh.device)
+        votes = on_device([name in missed for name in self._names], self._mesh.device, torch.float64)
+        places = {name: place for place, name in enumerate(self._names)}
+        for piece in pieces:
+            if (name := self._layouts[piece.parameter].name) in missed:
+                votes[places[name]].mul_(~piece.values.any())
+        return votes
 
     def _summed(self, layout: Layout) -> Tensor:
         parameter = self._held[layout.name]

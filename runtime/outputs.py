@@ -31,6 +31,10 @@ def receiving() -> Iterator[Outputs]:
         _outputs.reset(token)
 
 
+def is_receiving() -> bool:
+    return _outputs.get(None) is not None
+
+
 def hand_out(x: Tensor, key: int | str) -> None:
     _outputs.get().tensors[key] = x
 

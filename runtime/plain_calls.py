@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from dscc.runtime.mesh import Mesh
 from dscc.runtime.outputs import BALANCING, LOSS, receiving
 from dscc.runtime.program import Program, tensors_of
 from dscc.runtime.rank_module import Batch, RankModule, Variant
+from dscc.runtime.usage import Passage, result_gate
 
 _IMPLIED = {"use_cache": False, "return_dict": True}
 """Options that scripts pass, and that say what a trace does anyway."""
@@ -33,6 +34,8 @@ class Calls:
         self.keep_logits = False
         self.balancing_loss: Tensor | None = None
         """Of new experts in the last call, if the model returned no loss to carry it."""
+        self.on_backward: Callable[[], None] = lambda: None
+        """Called when backward reaches a result, before it goes on into the model."""
 
     def run(self, forward: Callable[[], Tensor], args: Sequence[Any], kwargs: Mapping[str, Any], training: bool) -> Any:
         """`forward()` calls the rank's module. As in the model itself, a mean is over this one batch."""
@@ -42,6 +45,8 @@ class Calls:
         self._module.require_current()
         variant = self._variant(batch, training)
         self.last_code = variant.code
+        if torch.is_grad_enabled():
+            self._module.require_divisible(variant.code)
         self.require_one_order([variant.code], self._in_step)
         with torch.no_grad():
             counts = variant.prelude(batch)
@@ -55,7 +60,23 @@ class Calls:
         with receiving() as outputs, torch.autocast(self._mesh.device.type, enabled=False):
             loss = forward()
         self.balancing_loss = outputs.tensors.get(BALANCING)
-        return outputs.rebuild(outputs.tensors | {LOSS: loss})
+        results = outputs.tensors | {LOSS: loss}
+        self._watch(results, self._module.tally.passage)
+        return outputs.rebuild(results)
+
+    def _watch(self, results: Mapping[int | str, Tensor], passage: Passage) -> None:
+        """Note the results that backward starts from."""
+
+        def reached(gate: str, _: Tensor) -> None:
+            self.on_backward()
+            passage.report(gate, True)
+            self._module.usage.add(passage)
+
+        for key, x in results.items():
+            if x.grad_fn is not None:
+                x.register_hook(partial(reached, result_gate(key)))
+            else:
+                passage.report(result_gate(key), x.requires_grad)
 
     def require_one_order(self, codes: Sequence[Code], group: Group) -> None:
         if group.size > 1 and not self._all_have(order_of(codes, codes[0]), group):

@@ -16,6 +16,7 @@ from dscc.runtime.group import Group
 from dscc.runtime.hosts import hosts, rank_and_world
 from dscc.runtime.init import Init
 from dscc.runtime.mesh import Mesh
+from dscc.runtime.parameter_hooks import Averaging, require_no_late_hooks
 from dscc.runtime.plain_calls import Calls
 from dscc.runtime.plain_guards import ASKED_BY_DDP, refusal_of_ddp, require_no_ddp, require_untouched, watch_optimizers
 from dscc.runtime.program import Program, Weights
@@ -82,6 +83,8 @@ class PlainModule(nn.Module):
         require_untouched(self, rank.module.held, rank.module.layouts)
         if rank.is_split:
             require_no_ddp(rank.mesh.plan)
+        if rank.mesh.plan.world > 1:
+            require_no_late_hooks(rank.module.held, [rank.reduce_afterwards])
         rank.turn += 1
         with seeded(self.device, rank.seed, rank.turn, self.dp_rank, 0):
             return rank.calls.run(rank.module, args, kwargs, self.training)
@@ -113,19 +116,38 @@ class _Rank:
         self.program, self.module, self.mesh, self.seed, self.turn = program, module, mesh, seed, 0
         self.calls, self.gradients = Calls(program, module, mesh, mesh.ep), Gradients(module.held, module.layouts, mesh)
         self.is_split, self._last_backward = mesh.plan.tp * mesh.plan.ep > 1, -1
+        self._last_start, self._fresh = -1, set[str]()
+        """The parameters that had no gradient when that backward pass started."""
+        self.calls.on_backward = self._note_start
         for name, parameter in module.held.items():
-            if parameter.requires_grad and mesh.plan.world > 1:
-                parameter.register_post_accumulate_grad_hook(self._reduce_afterwards)
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self.reduce_afterwards)
                 if module.layouts[name].spread:  # Its gradient is a sum over the rows of all of ep's ranks.
-                    parameter.register_hook(lambda grad: grad / mesh.ep.size)
+                    parameter.register_hook(Averaging(mesh.ep.size))
 
-    def _reduce_afterwards(self, _: Tensor) -> None:
+    def reduce_afterwards(self, _: Tensor) -> None:
         if (backward := torch._C._current_graph_task_id()) != self._last_backward:
             self._last_backward = backward
             torch.autograd.Variable._execution_engine.queue_callback(self._reduce)
 
+    def _note_start(self) -> None:
+        if (backward := torch._C._current_graph_task_id()) != self._last_start:
+            self._last_start, self._fresh = backward, {name for name, x in self.module.held.items() if x.grad is None}
+
+    def _settle_unused(self) -> None:
+        """As in PyTorch, a parameter has no gradient until backward reaches it on some rank. Then it has on all."""
+        held, missed = self.module.held, self.module.usage.take_missed()
+        used = {name for name in missed & held.keys() if (grad := held[name].grad) is not None and grad.any()}
+        idle = set.intersection(*self.mesh.share(missed - used))
+        for name in (name for name in missed & held.keys() if held[name].requires_grad):
+            if name in idle and name in self._fresh:
+                held[name].grad = None
+            elif name not in idle and held[name].grad is None:
+                held[name].grad = torch.zeros_like(held[name])
+
     def _reduce(self) -> None:
         """What earlier backward passes left is equal on all replicas, so averaging it again changes nothing."""
+        self._settle_unused()
         layouts, alike = self.module.layouts, defaultdict[Group, list[Tensor]](list)
         grads = [(layouts[name], x.grad) for name, x in self.module.held.items() if x.grad is not None]
         for layout, grad in grads:

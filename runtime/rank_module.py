@@ -10,17 +10,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dscc.runtime.block import Block, Original
+from dscc.runtime.block import Block
 from dscc.runtime.changes import require_no_effect
-from dscc.runtime.expert_parallel import OwnDispatch
 from dscc.runtime.inductor import require_compiler
 from dscc.runtime.layout import Layout
 from dscc.runtime.manifest import Code
 from dscc.runtime.mesh import Mesh
+from dscc.runtime.originals import Originals
+from dscc.runtime.outputs import LOSS, is_receiving
+from dscc.runtime.parameter_hooks import adopt_hooks
 from dscc.runtime.program import Program, dtype_of
 from dscc.runtime.replicas import equalize
 from dscc.runtime.routing import Tally
 from dscc.runtime.store import Store
+from dscc.runtime.true_gradients import Scaling, as_totals, refusal_of_parts
+from dscc.runtime.usage import Passage, Usage, result_gate
 from dscc.runtime.weights import part_of, partition_of, parts_of, require_same_commits
 
 Batch = Mapping[str, Tensor]
@@ -61,8 +65,12 @@ class RankModule(nn.Module):
         self.buffer_values = {layout.name: weights[layout.name] for layout in manifest.buffers}
         self._placed: set[str] = set()
         self._variants: dict[tuple[str, str], Variant] = {}
-        self._originals: dict[str, Original] = {}
-        """The modules that run their own code. All variants share each, with the state that it keeps."""
+        self.originals = Originals(manifest, mesh)
+        self.usage = Usage()
+        self.parts = mesh.dp.size
+        """In how many a step's gradient is computed: one for each micro-batch of each dp rank."""
+        self.scaling = Scaling(mesh.dp.size, 1.0, 1 / mesh.dp.size)
+        """Of the coming calls. Both are a plain loop's, until an engine sets them."""
         self.tally = Tally(manifest.training[0].experts, mesh.device)
         self.model: nn.Module = self.bind(program, manifest.training[0]).stage
         self.spares = nn.ParameterList()
@@ -77,7 +85,13 @@ class RankModule(nn.Module):
         if (code := self._program.find(batch, training=training)) is None:
             self._program = self._program.covering(batch, training=training)
             code = (self._program.manifest.training if training else self._program.manifest.evaluation)[-1]
+        if training:
+            self.require_divisible(code)
         return self.bind(self._program, code)
+
+    def require_divisible(self, code: Code) -> None:
+        if code.needs_whole_step and self.parts > 1:
+            raise refusal_of_parts(code.needs_whole_step, self.parts)
 
     def require_current(self) -> None:
         """Refuses to go on with code that is no longer the user's model."""
@@ -102,13 +116,19 @@ class RankModule(nn.Module):
 
         The last `fillers` of them only keep this rank's collectives in step with the others, and count for nothing.
         """
-        self._queue, self._totals, self._scale, self._fillers = deque(work), totals.unbind(), scale, fillers
+        self._queue, self._scale, self._fillers = deque(work), scale, fillers
+        self._totals = (*totals.unbind(), *as_totals(self.scaling, totals.device, totals.dtype))
+        adopt_hooks(self.held, self.scaling.factor, lambda name: self.parts > 1 or bool(self.layouts[name].deal))
         self.tally.values.zero_()
         self.loss.zero_()
 
     def forward(self, received: Tensor | tuple[Tensor, ...] | None = None) -> Any:
         """The loss, or what goes to the next stage."""
         variant, batch = self._queue.popleft()
+        self.tally.passage = passage = Passage(variant.code.gates)
+        if torch.is_grad_enabled() and not is_receiving():  # Else it is up to the caller what backward starts from.
+            passage.report(result_gate(LOSS), True)
+            self.usage.add(passage)
         with self.store.running():
             result = variant.stage(batch, self._totals, received)
         if self._mesh.is_last_stage:
@@ -121,12 +141,14 @@ class RankModule(nn.Module):
         manifest, mesh = self._program.manifest, self._mesh
         names = self._placed.intersection(manifest.training[0].updated)
         updated = [(layout, self.buffer_values[layout.name]) for layout in manifest.buffers if layout.name in names]
+        updated += self.originals.updated_buffers({name: self.buffer_values[name] for name in self._placed - names})
         for layout, buffer in updated:
             replicas = mesh.replicas(layout)
             if buffer.is_floating_point() and replicas.size > 1:
                 dist.all_reduce(buffer, group=replicas.processes)
                 buffer.div_(replicas.size)
         equalize(updated, mesh)
+        self.originals.settle(updated)
 
     def spare(self) -> nn.Parameter:
         """A new parameter that nothing uses."""
@@ -159,10 +181,7 @@ class RankModule(nn.Module):
             *parents, name = path.split(".")
             _block_at(stage, parents).child(name, names[kind])
         for path in code.originals[mesh.stage]:
-            known = self._originals.get(path)
-            if known is None or isinstance(known.module, OwnDispatch):  # That kind joins its group only once.
-                self._originals[path] = Original.of(_on_device(program.model.module(path), mesh.device))
-            _block_at(stage, path.split(".")).stand_for(self._originals[path])
+            _block_at(stage, path.split(".")).stand_for(self.originals.of(path, program.model))
         for name, parameter in self.held.items():
             for alias in self.layouts[name].names_in_code:
                 _attach(stage, alias, parameter)
@@ -175,6 +194,7 @@ class RankModule(nn.Module):
                 for root in (stage, prelude):
                     for alias in layout.names_in_code:
                         _attach(root, alias, self.buffer_values[layout.name])
+        self.originals.track({name: self.buffer_values[name] for name in self._placed})
         return Variant(code, prelude, stage)
 
 
@@ -194,11 +214,3 @@ def _block_at(root: Block, names: Sequence[str]) -> Block:
 def _attach(root: Block, path: str, value: Any) -> None:
     *parents, name = path.split(".")
     _block_at(root, parents).attach(name, value)
-
-
-def _on_device(module: nn.Module, device: torch.device) -> nn.Module:
-    """Its parameters have no values to move: each call lends it the rank's."""
-    for part in module.modules():
-        for holder in (part._buffers, vars(part)):
-            holder.update({name: x.to(device) for name, x in holder.items() if isinstance(x, Tensor) and not x.is_meta})
-    return module

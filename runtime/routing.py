@@ -1,10 +1,14 @@
-"""What the routers did in a step."""
+"""What the routers and other branches did in a step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from dscc.runtime.usage import Passage, input_gate, rows_gate
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,26 @@ class Tally:
         self.values = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
         self._balancing, *layers = self.values.split(sizes)
         self._layers = dict(zip(experts, layers, strict=True))
+        self.passage = Passage()
+        """Of the micro-batch whose forward pass is running."""
+
+    @_disable_dynamo
+    def add_rows(self, path: str, number: int, rows: int) -> None:
+        if not _recomputing():
+            self.passage.report(rows_gate(path, number), rows > 0)
+
+    @_disable_dynamo
+    def watch_inputs(self, path: str, places: Sequence[int], entered: Tensor) -> None:
+        """Has the door that made `entered` report which of a module's tensors get a gradient from its own code."""
+        passage = Passage() if _recomputing() else self.passage
+
+        def report(reached: Sequence[bool]) -> None:
+            for place, is_open in zip(places, reached, strict=True):
+                passage.report(input_gate(path, place), is_open)
+
+        report([False] * len(places))
+        door: Any = entered.grad_fn
+        door.report = report
 
     @torch.no_grad()
     def add_load(self, path: str, counts: Tensor, routes: int | None) -> None:

@@ -18,6 +18,7 @@ from dscc.runtime.rank_module import RankModule
 from dscc.runtime.rewrites import Rewrite
 from dscc.runtime.routing import Routing
 from dscc.runtime.step_input import draw
+from dscc.runtime.true_gradients import Scaling
 
 if TYPE_CHECKING:
     from dscc.runtime.adapter.engine import Adapter
@@ -33,6 +34,9 @@ class Steps:
         self._mesh, self._micro_batches = adapter.mesh, int(adapter.engine.gradient_accumulation_steps())
         in_place = program.manifest.recipe.tuning.enabled(Rewrite.ACCUMULATION)
         self._accumulated = list(module.held.values()) if in_place else []
+        module.parts = self._micro_batches * self._mesh.dp.size
+        module.require_divisible(program.manifest.training[0])
+        gradients.watch(module.usage, program.manifest.parameters)
         self.seed = seed
         """With the step's number, it names the stream that dropout draws from."""
         self.routing: Routing | None = None
@@ -85,6 +89,7 @@ class Steps:
         if learning:
             self._require_sound()
         engine.train(self.training)
+        self._scale_for(1 / self._module.parts)
 
         def forward() -> Any:
             with self._chance(self.taken, self._calls_made):
@@ -138,9 +143,13 @@ class Steps:
         manifest = self._program.manifest
         code = (manifest.evaluation if count is None else manifest.training)[0]
         step = draw(batches, count, self._module, code, self._mesh, self._in_backward if count else self._in_forward)
+        self._scale_for(1.0)
         # DeepSpeed averages over micro-batches and dp ranks, where the program's losses are terms of a sum.
-        self._module.load(step.work, step.totals, self._micro_batches * self._mesh.dp.size, step.fillers)
+        self._module.load(step.work, step.totals, self._module.parts, step.fillers)
         return len(step.work)
+
+    def _scale_for(self, weight: float) -> None:
+        self._module.scaling = Scaling(self._mesh.dp.size, self._adapter.loss_scale, weight)
 
     def _finish(self, loss: Tensor, tallied: Tensor) -> Tensor:
         """Close a step, and return the sum of the ranks' `loss`."""

@@ -24,6 +24,8 @@ from dscc.passes.kernels import fuse_norms, fuse_rotations
 from dscc.passes.loss import weigh_loss
 from dscc.passes.marks import mark_modules
 from dscc.passes.overlap import bucket_sums, fuse_entries
+from dscc.passes.own_backward import require_whole_gradients, show_true_gradients
+from dscc.passes.own_state import note_own_state
 from dscc.passes.pipeline import split_stages
 from dscc.passes.prelude import extract_prelude
 from dscc.passes.probes import Probe, add_probes
@@ -109,7 +111,10 @@ def prepare(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -
         share_repeated_values(trace)
         observe("sharing", trace.graph)
 
-    weigh_loss(trace, schedule.traced.source.module)
+    model = schedule.traced.source.module
+    weigh_loss(trace, model)
+    note_own_state(trace, model)
+    show_true_gradients(trace, model)
     prelude = extract_prelude(trace)
     observe("prelude", prelude)
     if schedule.enabled(Rewrite.HEAD):
@@ -138,6 +143,7 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
 
     deals = shard(trace, plan.tp, wishes, given.deals if given else None) if plan.tp > 1 else {}
     if plan.tp > 1:
+        require_whole_gradients(trace)
         agree_on_decisions(trace)
     observe("sharding", trace.graph)
 

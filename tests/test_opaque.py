@@ -63,7 +63,7 @@ def test_an_untraceable_module_is_one_reported_node(part):
     program = assert_computes_alike(partial(LM, mlp=part))
     assert ".call_original(" in program.source
     assert len(program.manifest.training) == 1
-    (note,) = program.manifest.notes
+    (note,) = (note for note in program.manifest.notes if "mixes the rows" not in note)
     assert ("Inner" if part is HasAnOpaquePart else part.__name__) in note
 
 

@@ -27,6 +27,7 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
 from dscc.runtime.manifest import Manifest
 from dscc.runtime.mesh import Mesh
+from dscc.runtime.parameter_hooks import require_no_late_hooks
 from dscc.runtime.plan import Plan
 from dscc.runtime.rank_module import RankModule
 from dscc.runtime.rewrites import Tuning
@@ -83,6 +84,8 @@ class Adapter:
             if config.zero < 3:
                 scheduler = fp32_apart(optimizer, scheduler, module)
             scheduler = experts.regroup(optimizer, scheduler, module)
+        if self.mesh.plan.world > 1:
+            require_no_late_hooks(module.held)
         tied = tied_groups(module, manifest, self.mesh)
         if self._pipeline:
             self._pipeline.adopt(module, tied)
@@ -119,6 +122,10 @@ class Adapter:
             self.engine._allocate_or_extend_buffers = lambda _, shape, dtype: torch.empty(
                 shape, dtype=dtype, device=device
             )
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self.engine.optimizer.loss_scale) if self.engine.fp16_enabled() else 1.0
 
     def train(self, micro_batches: int) -> None:
         """One optimizer step on the micro-batches that the module has queued."""

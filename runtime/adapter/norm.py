@@ -22,6 +22,8 @@ def measure_whole(engine: Any, gradients: Gradients) -> None:
 
     def before_step(optimizer: Any, *_: Any) -> None:
         norm = engine._global_grad_norm = float(gradients.measure(gradients.unpartitioned()))
+        for parameter in gradients.idle():
+            parameter.grad = None
         excess = (norm + 1e-6) / limit if 0 < limit < norm + 1e-6 else None
         if type(optimizer) in _UNSCALING and all(group["fused"] for group in optimizer.param_groups):
             optimizer.grad_scale = excess and torch.full((), excess, dtype=torch.float32, device=engine.device)

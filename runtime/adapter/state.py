@@ -10,9 +10,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn, optim
 
+from dscc.runtime.adapter.stepped import Stepped
 from dscc.runtime.checkpoint.share import Bank, Span
+from dscc.runtime.rank_module import RankModule
 
 _COUNTS = ("global_samples", "skipped_steps")
+_MODULES = "modules"
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -20,6 +23,9 @@ class State:
     def __init__(self, engine: Any, held: Mapping[str, nn.Parameter]) -> None:
         self._engine, self._zero, self._stage = engine, engine.optimizer, engine.zero_optimization_stage()
         self._names = {parameter: name for name, parameter in held.items()}
+        self._module: RankModule = getattr(engine.module, "stage", engine.module)
+        stepped = self._subgroups() if self._stage == 3 else self._partitions() if self._stage else self._whole()
+        self._stepped = Stepped(self.optimizer, list(stepped), self._module.usage)
 
     @property
     def optimizer(self) -> optim.Optimizer:
@@ -36,14 +42,20 @@ class State:
         return int(self._engine.global_steps)
 
     def banks(self) -> list[Bank]:
-        stepped = list(self._subgroups() if self._stage == 3 else self._partitions() if self._stage else self._whole())
+        stepped = self._stepped.banks()
         trained = {span.name for bank in stepped for span in bank.spans}
         return stepped + [self._frozen(parameter) for parameter, name in self._names.items() if name not in trained]
 
+    def set_apart(self) -> None:
+        """Before the `banks` that a checkpoint is read into, whose parameters may have taken unequally many steps."""
+        self._stepped.set_apart()
+
     def progress(self) -> dict[str, Any]:
+        """All ranks ask together."""
         scaler = self._dynamic_scaler()
         scale = scaler and {key: getattr(scaler, key) for key in _LOSS_SCALE}
-        return {key: getattr(self._engine, key) for key in _COUNTS} | {"loss_scale": scale}
+        own_state = {_MODULES: saved} if (saved := self._module.originals.saved()) else {}
+        return {key: getattr(self._engine, key) for key in _COUNTS} | {"loss_scale": scale} | own_state
 
     def set_progress(self, step: int, progress: Mapping[str, Any]) -> None:
         self._engine.global_steps = step
@@ -51,6 +63,7 @@ class State:
             setattr(self._engine, key, progress.get(key, 0))
         if (scaler := self._dynamic_scaler()) and (scale := progress.get("loss_scale")):
             vars(scaler).update({key: scale[key] for key in _LOSS_SCALE})
+        self._module.originals.load(progress.get(_MODULES, {}))
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -59,6 +72,7 @@ class State:
         if self._stage == 3:
             zero.checkpoint_event_prologue()  # It drops the gathered copies.
         yield
+        self._stepped.join()
         if self._stage == 3:
             for number in range(len(zero.fp16_groups)):
                 zero._reassign_or_swap_out_partitioned_parameters(number)
