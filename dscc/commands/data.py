@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any
@@ -47,32 +48,42 @@ def run(
     rows: int | None,
     as_json: bool,
 ) -> None:
+    out = sys.stdout
+    with redirect_stdout(sys.stderr if as_json else out):  # The model's file and its libraries may print.
+        program = (request if is_program(request.model) else replace(request, plan=Plan.parse("tp1"))).program()
+        program = with_tokenizer(program, tokenizer) if tokenizer else program
+        data, format = _opened(program, spelling, chat_template, length)
+        for note in data.notes:
+            say(f"note: {note}")
+        source, is_packed = data.batches.rows, length is not None
+        is_endless = isinstance(source, Synthetic)
+        usual = None if as_json and not is_endless else _ROWS
+        shown = islice(_in_order(source, format, is_packed=is_packed), usual if rows is None else rows)
+        if as_json:
+            for row in shown:
+                say(json.dumps({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}), file=out)
+            return
+    decoder = _Decoder.of(program, format)
+    for number, row in enumerate(shown, 1):
+        _show(number, row, decoder, format, source)
+    if not is_endless:
+        say(*_summary(data, format, is_packed=is_packed))
+
+
+def _opened(
+    program: Program, spelling: Spelling | None, chat_template: str | None, length: int | None
+) -> tuple[Data, TokenFormat]:
     templating = Templating(None if chat_template is None else template_source(chat_template))
-    program = (request if is_program(request.model) else replace(request, plan=Plan.parse("tp1"))).program()
-    program = with_tokenizer(program, tokenizer) if tokenizer else program
     # Without a length, documents are shown one by one, so they need not fill a row.
     options: dict[str, Any] = {"usual_length": LENGTH, "templating": templating, "must_fill": length is not None}
     data = open_data(program, spelling, length, 0, **options) if spelling else own_data(program, length, 0, **options)
     if data is None:
         raise DsccError("there is no data to show", "add --data PATH, or define dataset() in the model's file")
-    source = data.batches.rows
-    format = source.format if isinstance(source, Padded | Packed | Synthetic) else program.manifest.recipe.tokens
+    rows = data.batches.rows
+    format = rows.format if isinstance(rows, Padded | Packed | Synthetic) else program.manifest.recipe.tokens
     if format is None:
         raise DsccError(f"dscc data shows rows of tokens, and {program.manifest.model} takes other tensors")
-    if isinstance(source, Synthetic) and rows is None:
-        rows = _ROWS
-    for note in data.notes:
-        say(f"note: {note}", file=sys.stderr if as_json else None)
-    shown = _in_order(source, format, is_packed=length is not None)
-    if as_json:
-        for row in islice(shown, rows):
-            say(json.dumps({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}))
-        return
-    decoder = _Decoder.of(program, format)
-    for number, row in enumerate(islice(shown, _ROWS if rows is None else rows), 1):
-        _show(number, row, decoder, format, source)
-    if not isinstance(source, Synthetic):
-        say(*_summary(data, format, is_packed=length is not None))
+    return data, format
 
 
 def _in_order(rows: Rows, format: TokenFormat, *, is_packed: bool) -> Iterator[Shown]:
