@@ -120,8 +120,8 @@ def test_text_with_a_label_trains_a_classifier(dscc):
     [
         (["num_labels=1"], 0.25, 0.25),
         (["problem_type=multi_label_classification"], [0, 1], [0.0, 1.0]),
-        (['label2id={"yes": 0, "other": 1}'], "other", 1),
-        ([], "yes", "--arg 'label2id="),
+        (['id2label={"0": "yes", "1": "no", "2": "other"}'], "other", 2),
+        ([], "yes", "--arg 'id2label="),
         ([], 2, "classes 0 to 1"),
     ],
 )

@@ -36,8 +36,8 @@ def classifier_of(program: Program) -> Classifier | None:
         return None
     config = getattr(module, "config", None)
     text_config = config.get_text_config() if config and hasattr(config, "get_text_config") else None
-    names = {name: int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
-    names |= getattr(config, "label2id", None) or {}
+    names = dict(getattr(config, "label2id", None) or {})
+    names |= {name: int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
     scores = tuple(labels.shape[1:]) if labels.is_floating_point() else None
     padding = getattr(text_config, "pad_token_id", None) or 0
     classes = Classes(getattr(config, "num_labels", heads[-1]), names, scores, padding)

@@ -47,11 +47,11 @@ class Classes:
         if isinstance(label, str):
             folded = {name.casefold(): index for name, index in self.names.items()}
             if (index := self.names.get(label, folded.get(label.strip().casefold()))) is None:
-                example = json.dumps({label: 0, "other": 1}, ensure_ascii=False)
+                example = json.dumps({0: label, 1: "other"}, ensure_ascii=False)
                 known = ", ".join(self.names) or "numbers"
                 raise DsccError(
                     f"the label in {where} is {label!r:.60}, and the model's classes are {known}",
-                    f"number the labels from 0, or name the classes, as in --arg 'label2id={example}'",
+                    f"number the labels from 0, or name the classes, as in --arg 'id2label={example}'",
                 )
             label = index
         if not isinstance(label, int | float) or label not in range(self.count):
