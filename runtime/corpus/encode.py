@@ -90,7 +90,7 @@ class Encoder:
 
     def stamp(self) -> object:
         """JSON data that changes when the tokens would."""
-        model = [self.vocab, self.causal, self.classes and asdict(self.classes), self.limit]
+        model: list[object] = [self.vocab, self.causal, self.classes and asdict(self.classes), self.limit]
         model += [self.templating.template, self.leaves_out]
         try:
             tokenizer = self.tokenizer
