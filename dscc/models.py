@@ -217,14 +217,12 @@ class LiveModel(_TakesWeights):
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
         recipe, layouts = manifest.recipe, (*manifest.parameters, *manifest.buffers)
         placement = Placement(recipe.cuts, {x.name: (x.dim, x.deal) for x in layouts if x.deal})
-        schedule = replace(self._schedule_like(manifest, example, dtype, manifest.device_type), tuning=recipe.tuning)
+        schedule = self._schedule_like(manifest, example, dtype, manifest.device_type)
         return self.compile(schedule, manifest.plan, derive=recipe.derive, placement=placement)
 
     def compile_for_device(self, manifest: Manifest, device: str) -> Program:
         schedule = self._schedule_like(manifest, example_like(manifest.training[0]), manifest.dtype, device)
-        return self.compile(
-            replace(schedule, tuning=manifest.recipe.tuning), manifest.plan, derive=manifest.recipe.derive
-        )
+        return self.compile(schedule, manifest.plan, derive=manifest.recipe.derive)
 
     def compile_for_calls(self, manifest: Manifest, example: Mapping[str, Tensor], keep_logits: bool) -> Program:
         return replace(self, loss=Returning(self.loss, keep_logits)).compile_again(manifest, example, manifest.dtype)
@@ -233,7 +231,9 @@ class LiveModel(_TakesWeights):
         """In the program's own dtype, each parameter has the dtype that it has there."""
         keeps_fp32 = dtype != manifest.dtype or any(layout.dtype == "float32" for layout in manifest.parameters)
         source = replace(self.original_source, keeps_fp32=keeps_fp32)
-        return _scheduled(source, example, self.loss, dtype_of(dtype), device, self.steps)
+        schedule = _scheduled(source, example, self.loss, dtype_of(dtype), device, self.steps)
+        is_of_format_1 = manifest.recipe.rewrites_graph is None
+        return replace(schedule, tuning=manifest.recipe.tuning, by_cost=not is_of_format_1)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def splits(schedule: Schedule, *, derive: bool) -> Wishes:
             earlier = wished.setdefault(stored.names[0], split)
             if (earlier is Split.ROWS) != (split is Split.ROWS):
                 raise DsccError(f"{stored.names[0]} is given both {earlier.value} and {split.value}", line, "keep one")
-    return Wishes(wished, derive)
+    return Wishes(wished, derive, schedule.by_cost)
 
 
 def attention_kernels(schedule: Schedule, *, derive: bool) -> Callable[[Node], Kernel | None]:

@@ -43,6 +43,8 @@ class Schedule:
     under: str = ""
     tuning: Tuning = field(default_factory=Tuning)
     """The options of `dscc.compile` that it is being compiled with."""
+    by_cost: bool = True
+    """As in `Wishes`."""
 
     def enabled(self, rewrite: Rewrite) -> bool:
         return self.tuning.enabled(rewrite)

@@ -41,6 +41,11 @@ class Wishes:
 
     splits: dict[str, Split] = field(default_factory=dict)
     derive: bool = True
+    by_cost: bool = True
+    """False for a program of format 1, whose edits are found by compiling it again to the same code.
+
+    Its regions are the first found from the loss backwards, and each side path has collectives of its own.
+    """
 
     def of(self, node: Node) -> Split | None:
         return next((self.splits[name] for name in weight_names(node) if name in self.splits), None)
@@ -76,7 +81,8 @@ def find_regions(trace: Trace, ranks: int, wishes: Wishes) -> list[Region]:
 
 class _Search:
     def __init__(self, trace: Trace, ranks: int, wishes: Wishes) -> None:
-        self._model, self._ranks, self._derive = Model(trace, analyse(trace)), ranks, wishes.derive
+        self._ranks, self._derive, self._by_cost = ranks, wishes.derive, wishes.by_cost
+        self._model = Model(trace, analyse(trace), factors=wishes.by_cost)
         flow = self._model.flow
         self._weighted = [node for node in trace.graph.nodes if (w := weight_of(node)) and flow.is_weight(w)]
         self._wish = {node: wishes.of(node) for node in self._weighted}
@@ -93,7 +99,7 @@ class _Search:
         projections = [node for node in reversed(self._weighted) if self._model.is_projection(node)]
         self._split_pairs(projections)
         largest = max((_size(node) for node in projections), default=0)
-        for node in sorted(projections, key=self._precedence):
+        for node in sorted(projections, key=self._precedence) if self._by_cost else projections:
             if node not in self._model.claimed:
                 self._split_alone(node, worthwhile=self._derive and _size(node) * MINOR >= largest)
         return self._regions
@@ -111,8 +117,9 @@ class _Search:
     def _walk(self, end: Node, local: Local, probes: int = 0) -> Region:
         walk = Walk(self._model, probes or self._ranks, self._splits_output, self._splits_input, probing=probes > 0)
         region = walk.run(end, local)
-        share_entries(self._model, region)
-        merge_exits(self._model, region)
+        if self._by_cost:
+            share_entries(self._model, region)
+            merge_exits(self._model, region)
         return region
 
     def _claim(self, end: Node, local: Local) -> None:
@@ -176,7 +183,7 @@ class _Search:
         rows = [node for node, local in (probe.terms | probe.exits).items() if any(map(varying_dims, local.takes))]
         flops = sum(map(self._cost.flops, (*columns, *rows)))
         carried = sum(map(self._cost.elements, (*entries(self._model, probe), *probe.exits)))
-        return _Candidate(carried / max(flops, 1), -self._model.position[end], end, probe)
+        return _Candidate(carried / max(flops, 1) if self._by_cost else 0, -self._model.position[end], end, probe)
 
     def _probe(self, end: Node) -> Region | None:
         """The region behind `end` for imaginary ranks. None if it has too few inputs for the real ones."""
@@ -205,7 +212,7 @@ class _Search:
         elif (self._wish[node] or worthwhile) and self._fits(node, outputs, "output features") and labels(node):
             dim, deal = _channel(node), Deal.even(outputs, self._ranks)
             sums = (end for end in reversed(self._sums_with(node)) if self._joins_siblings(end, node, dim, deal))
-            end = next(sums, node)
+            end = next(sums, node) if self._by_cost else node
             self._claim(end, _gathered(end, dim, deal))
 
     def _sums_with(self, node: Node) -> list[Node]:

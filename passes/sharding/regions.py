@@ -41,8 +41,8 @@ class Region:
 class Model:
     """What the search for regions knows of a graph."""
 
-    def __init__(self, trace: Trace, flow: Dataflow) -> None:
-        self.trace, self.flow = trace, flow
+    def __init__(self, trace: Trace, flow: Dataflow, *, factors: bool) -> None:
+        self.trace, self.flow, self._factors = trace, flow, factors
         self.position = {node: index for index, node in enumerate(trace.graph.nodes)}
         self.claimed: set[Node] = set()
         self.named: set[Node] = set()
@@ -58,7 +58,7 @@ class Model:
 
     def first_factor(self, node: Node) -> Node | None:
         """The projection whose result only the projection `node` reads. The two are one matrix, in factors."""
-        if not self.is_projection(node):
+        if not (self._factors and self.is_projection(node)):
             return None
         x: Node = arguments(node)[0]
         return x if self.is_projection(x) and len(x.users) == 1 else None
