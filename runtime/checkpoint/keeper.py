@@ -55,6 +55,7 @@ class Keeper:
 
     def load(self, folder: Folder, changing: AbstractContextManager[None]) -> Position:
         """Nothing is changed until all is checked, and then only inside `changing`."""
+        self._state.set_apart()
         share = self._share()
         loader = Loader(share, folder)
         with changing, self._state.changing():
