@@ -172,7 +172,7 @@ def _run(
     module: nn.Module, sizes: Sizes, device: torch.device, args: Any, kwargs: Any, lent: dict[str, Tensor]
 ) -> _Sample:
     given, state = [x for x in fake.flatten((args, kwargs))[0] if isinstance(x, Tensor)], Snapshot(module)
-    swapped = dict(lent)
+    swapped, shapes = dict(lent), {name: x.shape for name, x in lent.items()}
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         before = _rng_state(gpus)
@@ -183,6 +183,11 @@ def _run(
                 f"it cannot be traced, and on made-up inputs it raises {type(error).__name__}: {error}"
             ) from error
         random = not torch.equal(before, _rng_state(gpus))
+    if resized := next((name for name, x in lent.items() if x.shape != shapes[name]), None):
+        raise DsccError(
+            f"{type(module).__name__} resizes {resized} when it first runs, and a checkpoint needs its size",
+            "run the model once before compiling it, as for a calibration; in a file, do so in build_model()",
+        )
     if any(x._version for x in given) or any(swapped[name] is not lent[name] for name in lent):
         raise Leaks("it cannot be traced, and changes its inputs or replaces its buffers")
     if any(isinstance(x, Tensor) and x.grad_fn for change in state.changes() for x in fake.flatten(change.new)[0]):

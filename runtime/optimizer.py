@@ -87,8 +87,12 @@ def build_optimizer(
     if not isinstance(optimizer, optim.Optimizer):
         raise DsccError(f"optimizer(named) must return a torch optimizer, not a {type(optimizer).__name__}")
     if refusal := refusal_of(optimizer, shards, stages):
-        plan = "tp1 and zero0" if shards else "pp1"
-        raise DsccError(refusal, f"use an element-wise optimizer such as AdamW, or a plan with {plan}")
+        degrees = ["tp1", "zero0"] * shards + ["pp1"] * bool(refusal_of(optimizer, False, stages))
+        way_out = f"a plan with {' and '.join(degrees)}"
+        if any(parameter.dtype in (torch.bfloat16, torch.float16) for _, parameter in named):
+            # In 16 bits the optimizer steps on one flat fp32 copy, under any plan.
+            way_out = f"--dtype fp32, with bf16 and fp16 off in the config, and {way_out}"
+        raise DsccError(refusal, f"use an element-wise optimizer such as AdamW, or {way_out}")
     given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     if named and not given <= {parameter for _, parameter in named}:
         raise DsccError("the optimizer holds tensors that are not this rank's", "build it from the `named` it is given")

@@ -1,14 +1,13 @@
 """Starts one of DeepSpeed's two engines, and takes steps with it."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor
 
@@ -17,11 +16,13 @@ from dscc.runtime.adapter.norm import measure_partitions, measure_whole
 from dscc.runtime.adapter.pipeline import Pipeline, tied_groups
 from dscc.runtime.adapter.precision import dtypes_left_alone, fp32_apart, require_fp32_on_device, sum_in_fp32
 from dscc.runtime.adapter.replicas import equalize_after_updates
+from dscc.runtime.adapter.schedulers import needs_a_metric, scheduler_from
 from dscc.runtime.adapter.streams import order_on_device
 from dscc.runtime.adapter.transfers import leave_in_place
 from dscc.runtime.adapter.world import join_world, mesh_of, quietly, require_one_plan
 from dscc.runtime.adapter.zero3 import Partitioned
 from dscc.runtime.config import Resolved
+from dscc.runtime.config_precision import OTHER_FLAGS
 from dscc.runtime.config_zero import default_bucket
 from dscc.runtime.errors import DsccError
 from dscc.runtime.gradients import Gradients
@@ -53,7 +54,7 @@ class Adapter:
     def store(self, manifest: Manifest, config: Resolved) -> Store:
         """Where the module that `start` will be given must keep its parameters."""
         if config.dtype == "float16" and not get_accelerator().is_fp16_supported():
-            raise DsccError(f"DeepSpeed cannot train in fp16 on this {self.mesh.device.type}", "train in bf16 or fp32")
+            raise DsccError(f"DeepSpeed cannot train in fp16 on this {self.mesh.device.type}", OTHER_FLAGS)
         if config.zero == 3:
             require_fp32_on_device(manifest, config)
             with quietly():
@@ -72,13 +73,9 @@ class Adapter:
     ) -> None:
         experts, settings = Experts(module, self.mesh), _engine_config(config, self.mesh)
         if scheduler is None and "scheduler" in config.values:
-            scheduler = _scheduler_from(config.values["scheduler"], optimizer)
+            scheduler = scheduler_from(config.values["scheduler"], optimizer)
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            # DeepSpeed would give it the batch size for a metric, and the rate would fall as if on a plateau.
-            raise DsccError(
-                "ReduceLROnPlateau needs a metric, and a scheduler is moved once a step without one",
-                "use a schedule that goes by the step",
-            )
+            raise needs_a_metric()
         if settings["zero_optimization"]["stage"]:
             optimizer.state.clear()  # Adagrad has made it for whole parameters, and ZeRO makes its own.
             if config.zero < 3:
@@ -163,16 +160,6 @@ class Adapter:
     def _nothing(self) -> Iterator[tuple[Tensor, Tensor]]:
         """DeepSpeed feeds only the first and last stages, but all need the batch, so it comes by the module's queue."""
         return repeat((torch.zeros(1, device=self.mesh.device),) * 2)
-
-
-def _scheduler_from(section: Mapping[str, Any], optimizer: Any) -> Any:
-    """DeepSpeed would build it too late, on the groups that ZeRO and the experts have made of the optimizer's."""
-    kind = getattr(lr_schedules, section["type"], None) or getattr(torch.optim.lr_scheduler, section["type"])
-    try:
-        with quietly():  # Its own schedulers warn that they are asked for the first rate.
-            return kind(optimizer, **section.get("params", {}))
-    except (TypeError, ValueError) as error:
-        raise DsccError(f"the config's scheduler.params do not suit {section['type']}: {error}") from error
 
 
 def _engine_config(config: Resolved, mesh: Mesh) -> dict[str, Any]:
