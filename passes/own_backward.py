@@ -33,6 +33,9 @@ def show_true_gradients(trace: Trace, model: nn.Module) -> None:
         return
     flow = analyse(trace)
     found = _behaviours(trace, model, flow, nodes)
+    for node, behaviour in found.items():
+        for hooked in behaviour.hooked if behaviour else ():
+            _require_only_reader(node, hooked)
     terms = {node: x.injected for node, x in found.items() if x and _injects_terms(trace, node, x)}
     values = list(dict.fromkeys(value for injected in terms.values() for value in injected))
     additive = dict(zip(values, additive_terms(trace, [*map(_in_any_layout, values)]), strict=True)) if values else {}
@@ -94,6 +97,17 @@ def _behaviours(trace: Trace, model: nn.Module, flow: Dataflow, nodes: Sequence[
 
 def _in_any_layout(node: Node) -> Node:
     return arguments(node)[0] if node.target is aten.contiguous.default else node
+
+
+def _require_only_reader(node: Node, hooked: Node) -> None:
+    """Own code is given a tensor of its own for each call, so its hook sees the gradient of that call alone."""
+    source = _in_any_layout(hooked)
+    if source.op == "get_attr" or len(source.users) > 1 or len(hooked.users) > 1:
+        what = f"the parameter {source.target}" if source.op == "get_attr" else "an input that other code reads too"
+        raise DsccError(
+            f"{_name(node)} puts a hook on {what}, and would show it only a part of the gradient",
+            "put the hook on a value that the module makes, such as x.view_as(x), or where the input is made",
+        )
 
 
 def _injects_terms(trace: Trace, node: Node, behaviour: Behaviour) -> bool:

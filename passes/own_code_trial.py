@@ -72,6 +72,8 @@ class Behaviour:
     """Whether the side loss's gradient is the same for other operands."""
     routes: bool = False
     """Whether its forward chooses among scores, so that a side loss is taken for a router's."""
+    hooked: tuple[Node, ...] = ()
+    """The operands on which it leaves a hook."""
 
 
 def behaviour_of(trace: Trace, model: nn.Module, node: Node, learning: Sequence[Node]) -> Behaviour | None:
@@ -124,6 +126,7 @@ class _Trial:
         on_gpu = trace.device.type == local_device().type == "cuda"
         self._device = local_device() if on_gpu else torch.device("cpu")
         self._generator = torch.Generator().manual_seed(0)
+        self._hooked: tuple[Node, ...] = ()
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[Snapshot]:
@@ -147,8 +150,7 @@ class _Trial:
         def at(grads: Mapping[int, Tensor], magnitude: float) -> Gradients:
             return self._backward(values, sizes, _times(grads, magnitude))
 
-        used = self._used_results()
-        grads = {place: self._random(x.shape).to(x) * (place in used) for place, x in results.items()}
+        grads = {place: self._random(x.shape).to(x) for place, x in results.items()}
         side = at(grads, 0)
         slope = _times(_plus(at(grads, _REFERENCE), side, -1), 1 / _REFERENCE)
         is_watching = state.changed()
@@ -164,14 +166,14 @@ class _Trial:
         is_linear &= is_separable
         injected = tuple(x for x in self._learning if side[x].any())
         if not injected:
-            return Behaviour(is_linear, is_separable, is_watching)
+            return Behaviour(is_linear, is_separable, is_watching, hooked=self._hooked)
         only_injected = all(torch.equal(found[1.0][x], side[x]) for x in injected)
         growth, pools = self._growth(values, sizes, _only(side, injected))
         is_constant = _close(self._backward(self._made_up(sizes), sizes, None), side, 1e-4)
         with _Choices() as choices:
             self._forward(values, sizes)
         of_side_loss = growth, injected, only_injected, pools, is_constant, choices.found
-        return Behaviour(is_linear, is_separable, is_watching, *of_side_loss)
+        return Behaviour(is_linear, is_separable, is_watching, *of_side_loss, self._hooked)
 
     def remembers(self, sizes: Sizes) -> bool:
         call = self._call(self._made_up(sizes), sizes)
@@ -211,7 +213,7 @@ class _Trial:
         """One part of `grads`: that of half of the rows; or a random one, of what all rows share."""
         used, parts = self._used_results(), {}
         for place, grad in grads.items():
-            if place in used and (dim := row_dim(self._trace, used[place])) is not None:
+            if (dim := row_dim(self._trace, used[place])) is not None:
                 parts[place] = grad.clone()
                 parts[place].narrow(dim, 0, grad.size(dim) // 2).zero_()
             else:
@@ -232,11 +234,13 @@ class _Trial:
         return grad.double().nan_to_num(0.0, math.inf, -math.inf)
 
     def _forward(self, values: Values, sizes: Sizes) -> tuple[list[Tensor], dict[int, Tensor]]:
-        """The leaves for `learning`, and the results that have a gradient, by their places."""
+        """The leaves for `learning`, and the results that are used and have a gradient, by their places."""
         leaves = {x: values[x].detach().requires_grad_() for x in self._learning}
         given = {x: leaves[x].view_as(value) if x in leaves else value.clone() for x, value in values.items()}
         results = enumerate(self._call(given, sizes)())
-        return [*leaves.values()], {place: x for place, x in results if x.requires_grad}
+        self._hooked = tuple(x for x in self._learning if given[x]._backward_hooks)
+        used = self._used_results()
+        return [*leaves.values()], {place: x for place, x in results if x.requires_grad and place in used}
 
     def _call(self, given: Values, sizes: Sizes) -> Callable[[], list[Tensor]]:
         """What runs the code on `given`, with the same random numbers each time. A module is a new copy."""

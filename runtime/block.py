@@ -85,7 +85,7 @@ class Block(nn.Module):
         if self.tp.size > 1:
             args, kwargs = tree_map_only(Tensor, lambda x: AgreeGrad.apply(x, self.tp), (args, kwargs))
         # Which parameters the code uses may depend on the batch, and ZeRO needs the same gradients in the same order
-        # on every rank. So they enter and leave through one node each, and the entry fills in zeros.
+        # on every rank. So they enter through one node, which fills in zeros, and to which every result leads.
         leaves, structure = tree_flatten((lent, args, kwargs))
         places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
         entered, hooks = through_door(leaves, places if torch.is_grad_enabled() else []), hooks_so_far()
@@ -95,13 +95,14 @@ class Block(nn.Module):
         if places and torch.is_grad_enabled():
             anchor = entered[places[0]]
             has_own_backward = hooks_so_far() != hooks or runs_functions(tensors, anchor.grad_fn)
-            leaving = [*tensors, anchor]
-            *tensors, exit = through_door(leaving, [place for place, x in enumerate(leaving) if x.is_floating_point()])
             self._tally.watch_inputs(self._path, places, anchor)
-            if has_own_backward:
-                scale_between(anchor, exit, self._mesh.dp.size if factor is None else factor)
-            # For the same reason, ZeRO-3 cannot wait to see which of them backward reads.
-            self._store.lend_in_backward(exit, leaves)
+            # A door for each, so that backward stays out of the code behind a result that nothing uses.
+            tensors = [through_door([x, anchor], [0, 1])[0] if x.is_floating_point() else x for x in tensors]
+            for x in (x for x in tensors if x.is_floating_point()):
+                if has_own_backward:
+                    scale_between(anchor, x, self._mesh.dp.size if factor is None else factor)
+                # For the same reason as above, ZeRO-3 cannot wait to see which parameters backward reads.
+                self._store.lend_in_backward(x, leaves)
         return [self.tp.agree(x) if self.tp.size > 1 else x for x in tensors]
 
     def recomputed(self, *args: Any) -> Any:

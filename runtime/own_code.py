@@ -1,4 +1,4 @@
-"""Calls a module's own code inside a program: one autograd node leads into it, and one out of it."""
+"""Calls a module's own code inside a program: one autograd node leads into it, and one out for each result."""
 
 import threading
 from collections.abc import Callable, Iterator

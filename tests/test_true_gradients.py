@@ -87,6 +87,16 @@ def node_hooked(x):
     return x
 
 
+class Clip(nn.Module):
+    def forward(self, x):
+        return hooked(x, clamped)
+
+
+class Pair(nn.Module):
+    def forward(self, x):
+        return 2 * x, Attach.apply(hooked(3 * x, clamped), x.square().mean())
+
+
 def weights_side_loss(self, h):
     return Attach.apply(h, 0.05 * self.up.weight.square().sum())
 
@@ -105,6 +115,8 @@ EXACT = {
     "ruled function": lambda self, h: RuledClamp.apply(h),
     "custom op": lambda self, h: clamp_op(h),
     "tensor hook": lambda self, h: hooked(h, clamped),
+    "hook on an input": lambda self, h: self.clip(h),
+    "unused result": lambda self, h: self.pair(h)[0],
     "node hook": own_code(lambda self, h: node_hooked(h)),
     "module hook": lambda self, h: self.hooked(h),
     "function in own code": own_code(lambda self, h: Clamp.apply(h)),
@@ -128,6 +140,7 @@ INDIVISIBLE = {
     "mean and clamp": own_code(lambda self, h: ClampAndAttach.apply(h, h.square().mean())),
 }
 CASES = EXACT | INDIVISIBLE | {"linear": lambda self, h: Reverse.apply(h), "watch": lambda self, h: Watch.apply(h)}
+CASES["hook on a shared input"] = lambda self, h: h + self.clip(h)
 
 
 def part(name):
@@ -135,6 +148,7 @@ def part(name):
 
     def build(self):
         MLP.__init__(self)
+        self.clip, self.pair = Clip(), Pair()
         if name == "module hook":
             self.hooked = nn.Tanh()
             self.hooked.register_full_backward_hook(lambda module, into, out: (clamped(into[0]),))
@@ -282,6 +296,11 @@ def test_it_holds_in_every_loop_and_for_hooks_on_parameters():
     for loop in ("zero2", "zero3", "module"):
         assert_same_tensors(first[loop], want, loop)
     torch.testing.assert_close(first["hook"] + second["hook"], want["head.weight"])
+
+
+def test_a_hook_on_an_input_that_other_code_reads_is_refused():
+    with pytest.raises(dscc.DsccError, match=r"layers\.0\.mlp\.clip puts a hook on an input"):
+        compiled(partial(model, "hook on a shared input"), "tp1")
 
 
 def hooked_before_it_is_registered():
