@@ -43,7 +43,7 @@ def share_entries(model: Model, region: Region) -> None:
 
 def _is_cheap(model: Model, node: Node) -> bool:
     is_factor = model.is_factor(node) and node not in model.named
-    return (is_pointwise(node) or is_factor) and model.can_be_local(node)
+    return (is_pointwise(node) or node.target is aten.reshape.default or is_factor) and model.can_be_local(node)
 
 
 def merge_exits(model: Model, region: Region) -> None:
