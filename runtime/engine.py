@@ -1,7 +1,7 @@
 """Trains a program on this rank."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -178,6 +178,11 @@ class Engine:
         """Publish `folder/step-N` with rank 0's `state`, and leave the last `keep` checkpoints."""
         self._steps.require_settled("save a checkpoint")
         return self._keeper.save(folder, self._steps.seed, state, keep)
+
+    @naming_timeouts()
+    def rehearse_checkpoint(self, folder: Folder, state: Any = None, *, steps: Container[int] = ()) -> None:
+        """Raise now what `save_checkpoint` is bound to raise, at any step or at one of `steps`. Nothing is written."""
+        self._keeper.rehearse(folder, state, steps)
 
     @naming_timeouts()
     def load_checkpoint(self, folder: Folder) -> Any:

@@ -15,8 +15,8 @@ Entries = dict[str, Any]
 Sources = dict[str, str]
 Step = Callable[[Entries, Sources], tuple[Entries, Sources]]
 
-_UNLIKE_FORMAT_1 = re.compile(r"\b(self\.tp\.agree|count_in_bins|count_true|split_rows)\(")
-_RESPELLED = {"agree", "count_in_bins", "count_true", "row_counts", "nonzero", "where", "default", "to"}
+_UNLIKE_FORMAT_1 = re.compile(r"\b(self\.tp\.agree|count_in_bins|count_true|count_rows|split_rows)\(")
+_RESPELLED = {"agree", "count_in_bins", "count_true", "row_counts", "count_rows", "nonzero", "where", "default", "to"}
 _RENAMED_SINCE_FORMAT_1 = {
     "torch.ops.aten.histc.default": "dscc.runtime.moe_ops.count_in_bins",
     "F.scaled_dot_product_attention": "dscc.runtime.sdpa.scaled_dot_product_attention",

@@ -105,7 +105,6 @@ def settled_for_training(
         raise DsccError(f"{key} in the DeepSpeed config must be 1 or more, not {given[key]}")
     batch, micro_batch = settings.batch or given.get(TOTAL), settings.micro_batch or given.get(MICRO)
     target = replace(target, length=settings.length, batch=batch, micro_batch=micro_batch)
-    target = replace(target, data=settings.data, tokenizer=settings.tokenizer)
     request, target = settled(request, replace(target, zero=given.get(STAGE, stage_for_offload(given))), given)
     return request, replace(settings, batch=target.batch, micro_batch=target.micro_batch)
 
