@@ -19,6 +19,7 @@ from dscc.passes.experts.layers import find_layers, named_counts
 from dscc.passes.experts.reports import add_reports
 from dscc.passes.experts.spread import Spreads, spread_experts
 from dscc.passes.experts.waits import count_rows_first
+from dscc.passes.gates import Gating, add_gates
 from dscc.passes.head import fuse_head
 from dscc.passes.kernels import fuse_norms, fuse_rotations
 from dscc.passes.loss import weigh_loss
@@ -76,6 +77,7 @@ class Lowered:
     """How many each routed layer has."""
     emitted: Emitted
     probes: list[Probe]
+    gating: Gating
 
 
 @dataclass(frozen=True)
@@ -133,10 +135,12 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
     wishes = constraints.splits(schedule, derive=derive)
     if plan.ep > 1:
         sort_batched_experts(trace)
-    layers = find_layers(trace, sealed_layers(schedule.traced.source.module))
+    sealed = sealed_layers(schedule.traced.source.module)
+    layers = find_layers(trace, sealed)
     flops = training_flops(trace)
     calls = cuts_for(schedule, trace, plan, derive) if given is None else [Call(*cut, "", None) for cut in given.cuts]
     counts = add_reports(trace, layers)
+    gating = add_gates(trace, sealed)
     spreads = spread_experts(trace, layers, counts, plan.ep) if plan.ep > 1 else {}
     if layers:
         observe("experts", trace.graph)
@@ -173,7 +177,7 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
     title = f"{trace.name}, compiled by dscc for {plan}. Every rank runs this file."
     emitted = emit(trace, prelude, stages, flops, title)
     placement = Placement(tuple((call.path, call.turn) for call in calls), deals)
-    return Lowered(trace, prelude, stages, placement, spreads, named_counts(layers), emitted, probes)
+    return Lowered(trace, prelude, stages, placement, spreads, named_counts(layers), emitted, probes, gating)
 
 
 def fuse_kernels(trace: Trace, tuning: Tuning, observe: Observer = lambda name, graph: None) -> None:

@@ -152,7 +152,7 @@ def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
         _order(lowered),
         tuple(sorted(lowered.trace.scales)),
         lowered.trace.mixing and printable(lowered.trace.mixing),
-        {},
+        lowered.gating.named(),
         lowered.trace.needs_whole_step and printable(lowered.trace.needs_whole_step),
     )
 
