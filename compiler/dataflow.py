@@ -17,7 +17,7 @@ VIEWS = (
 )
 """The ops whose result may be their operand's memory."""
 _CHANCE_ARGUMENT = {aten.scaled_dot_product_attention.default: 4, attention.attend: 4, Block.call_original: 5}
-_REPORTS = (Block.count_load, Block.count_term, hand_out, hand_out_as)
+_REPORTS = (Block.count_load, Block.count_rows, Block.count_term, hand_out, hand_out_as)
 _RUNNING_STATISTICS = (aten.batch_norm.default, aten.instance_norm.default)
 
 
