@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -15,6 +15,9 @@ import numpy as np
 import torch
 
 _LEAVES = (str, int, float, type(None), torch.Tensor, type, ModuleType, FunctionType, MethodType, Enum, Logger)
+_PLAIN = frozenset((str, bool, int, float, type(None)))
+"""The most common leaves, which are quicker to tell by their exact type."""
+_CONTAINERS = frozenset((dict, OrderedDict, set))
 _LARGE_ARRAY = 2**24
 """The bytes from which an array is taken for a table, and is not copied."""
 MISSING: Any = object()
@@ -56,7 +59,7 @@ class Snapshot:
             self._bind(binding, None)
         while self._pending:
             item, name, owner = self._pending.pop()
-            if not isinstance(item, _LEAVES) and id(item) not in self._seen:
+            if id(item) not in self._seen and (type(item) in _CONTAINERS or not isinstance(item, _LEAVES)):
                 self._seen.add(id(item))
                 self._enter(item, name, owner)
 
@@ -102,15 +105,16 @@ class Snapshot:
         if isinstance(item, dict | list | deque | set):
             self._saved.append((item, dict(item) if isinstance(item, dict) else list(item), name, owner))
         if isinstance(item, dict | list | deque | set | tuple | frozenset):
-            inside = (*item, *item.values()) if isinstance(item, dict) else item
-            self._pending += ((x, name, owner) for x in inside)
+            if item:  # Most are a module's empty tables of hooks.
+                inside = (*item, *item.values()) if isinstance(item, dict) else item
+                self._pending += [(x, name, owner) for x in inside if type(x) not in _PLAIN]
         elif binding := _state_of(item, name):
             self._bind(binding, owner)
         else:
             self.has_unreadable |= isinstance(item, Iterator | random.SystemRandom)
             if isinstance(attributes := getattr(item, "__dict__", None), dict):
                 self._saved.append((attributes, dict(attributes), None, item))
-                self._pending += ((x, key, item) for key, x in attributes.items())
+                self._pending += [(x, key, item) for key, x in attributes.items() if type(x) not in _PLAIN]
             for slot in _slots_of(type(item)):
                 self._bind(attribute_binding(item, slot), item)
 

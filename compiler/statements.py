@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 import libcst as cst
-import libcst.matchers as m
 
 from dscc.compiler.syntax import Expression, call, comment, dotted
 
 WIDTH = 105
 """What a line of 120 columns has left after its indent and its punctuation."""
-_INDEX = m.Index(m.Integer())
 
 
 @dataclass(frozen=True)
@@ -66,10 +64,18 @@ def rolled(statements: list[Statement]) -> Iterator[cst.BaseStatement]:
             yield first.written()
 
 
+def _indices(node: cst.CSTNode, number: str) -> Iterator[cst.Index]:
+    """Each `[number]` in `node`. libcst's matchers would find them too, and take a quarter of a second to import."""
+    if isinstance(node, cst.Index) and isinstance(node.value, cst.Integer) and node.value.value == number:
+        yield node
+    for child in node.children:
+        yield from _indices(child, number)
+
+
 def _at_any_index(statement: Statement) -> Statement | None:
     """The call with `index` in place of the callee's last number."""
     assert isinstance(statement.value, cst.Call)
-    own = [x for x in m.findall(statement.value.func, _INDEX) if m.matches(x, m.Index(m.Integer(str(statement.item))))]
+    own = [*_indices(statement.value.func, str(statement.item))]
     if len(own) != 1:
         return None
     value = statement.value.deep_replace(own[0], cst.Index(cst.Name("index")))

@@ -1,5 +1,7 @@
 """The command line. Nothing here imports torch."""
 
+import atexit
+import gc
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -44,6 +46,7 @@ from dscc.cli.parsing import Command
 from dscc.cli.train import train
 from dscc.commands.request import Request
 from dscc.commands.target import Target
+from dscc.compiler.collector import uncollected
 from dscc.runtime import limits
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -93,10 +96,11 @@ def compile(
             model, plan, arg, dtype, derive, joined(moe), joined(lora), recompute, torch_compile, disable
         )
         target = Target(devices, device, memory, seq_len, batch).only_for(request)
-        from dscc.commands import compile
-        from dscc.commands.plan import settled
+        with uncollected(lasting=True):
+            from dscc.commands import compile
+            from dscc.commands.plan import settled
 
-        compile.run(settled(request, target)[0], output)
+            compile.run(settled(request, target)[0], output)
 
 
 @_command()
@@ -248,4 +252,5 @@ def export(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # The last collections would walk all of torch's objects, for a second or more.
     app(prog_name="dscc")
