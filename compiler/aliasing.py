@@ -9,15 +9,30 @@ import torch
 from torch.fx import Node
 
 from dscc.compiler.canonical import Site
+from dscc.compiler.frames import Place
 from dscc.compiler.ir import annotate, arguments, aten, info, shape
 
 
 class Untraceable(Exception):
     """The model does something that a graph cannot repeat. The message says what."""
 
+    def __init__(self, message: str, advice: str | None = None) -> None:
+        """`advice` is how to write it so that it can be traced."""
+        super().__init__(message)
+        self.advice = advice
+
 
 class LoopOverSize(Untraceable):
     """A graph could repeat it, but only for one size, and with a copy of the loop's body for each turn."""
+
+    def __init__(self, place: Place | None) -> None:
+        """`place` is where the size became a plain number."""
+        super().__init__("forward loops over a size of the batch")
+        self.place = place
+
+
+class NumberEscapes(Exception):
+    """The model needs the value of a number that it has taken from a tensor, and for which it got a symbol."""
 
 
 class Owner(Enum):

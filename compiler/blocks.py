@@ -282,12 +282,12 @@ class _Run:
         return _Result(self._recorder.node(leaf), leaf.shape, leaf.stride(), leaf.requires_grad, self._position(leaf))
 
 
-def _refuse_loops(fixed_sizes: list[int], nodes: Iterator[Node]) -> None:
+def _refuse_loops(fixed_sizes: list[fake.Fixed], nodes: Iterator[Node]) -> None:
     """A line that ran as often as a size that was just fixed is in a loop over that size, which would be unrolled."""
-    if longest := max(fixed_sizes, default=0):
+    if longest := max(fixed_sizes, key=lambda size: size.value, default=None):
         runs = Counter((info(node).line, node.target) for node in nodes)
-        if max(runs.values(), default=0) >= longest - 1 > 1:
-            raise LoopOverSize("forward loops over a size of the batch")
+        if max(runs.values(), default=0) >= longest.value - 1 > 1:
+            raise LoopOverSize(longest.place)
 
 
 def _form(value: Any) -> tuple[Any, ...] | None:

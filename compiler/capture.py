@@ -4,12 +4,13 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from types import CodeType
 
 import torch
 from torch import nn
 
 from dscc.compiler import fake
-from dscc.compiler.aliasing import LoopOverSize, Untraceable
+from dscc.compiler.aliasing import LoopOverSize, NumberEscapes, Untraceable
 from dscc.compiler.calling import Batch, LossFunction, Returning
 from dscc.compiler.collector import uncollected
 from dscc.compiler.counts import count_integers
@@ -20,6 +21,7 @@ from dscc.compiler.emptiness import ALTERNATING, EMPTY, FULL, SkipsMore, TestsEm
 from dscc.compiler.enclosing import lift_modes
 from dscc.compiler.frames import user_line
 from dscc.compiler.ir import Trace, info
+from dscc.compiler.loops import LoopingFunction, Unsealable, pick_results
 from dscc.compiler.opaque import Leaks
 from dscc.compiler.portable import Run, device_use
 from dscc.compiler.sizes import named_trace
@@ -32,8 +34,8 @@ from dscc.runtime.errors import DsccError
 from dscc.runtime.expert_parallel import OwnDispatch
 
 _UNTRACEABLE = (Untraceable, *fake.DATA_DEPENDENT)
-_WAY_OUT = "use torch.where or clamp(min=1), keep state in buffers, and move checks or logging into a submodule"
-_IF_IT_RAISES = "check that it runs on the example in plain PyTorch; TorchScript and autograd.grad cannot be traced"
+_SUBMODULE = "move that line into a submodule, which then runs its own code, unsplit"
+_SUBMODULE_APART = "move that line into a submodule that only takes and returns tensors, which then runs its own code"
 
 
 @uncollected()
@@ -60,11 +62,16 @@ def capture(
     try:
         return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=target == "cuda"))
     except DsccError as refusal:
-        raised = refusal.__cause__ is not None and not isinstance(refusal.__cause__, _UNTRACEABLE)
-        if raised and device is None and target == "cpu":
+        cause = refusal.__cause__
+        if cause is None or isinstance(cause, _UNTRACEABLE) or target == "cuda":
+            raise
+        if device is None:
             with suppress(DsccError):
                 return _capture_conceding(model, example, loss, dtype, _Attempt("cuda", fp32))
-        raise
+        if not getattr(cause, "scope", ()):
+            raise
+    # The tracing may be the cause, and not the model.
+    return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=True))
 
 
 def _capture_conceding(
@@ -78,7 +85,7 @@ def _capture_conceding(
             raise
         except Exception as error:
             if not attempt.concede(model, error):
-                raise _explain(attempt.cause, model) from attempt.cause
+                raise _explain(attempt.cause, attempt.leak, model) from attempt.cause
 
 
 def sealed_layers(model: nn.Module) -> dict[str, OwnDispatch]:
@@ -100,21 +107,36 @@ class _Attempt(Terms):
     """What capture has given up so far."""
 
     any_error: bool = False
-    """Whether a module that raises may run its own code. A CUDA kernel refuses fake tensors in its own way."""
+    """Whether a module that raises may run its own code. A kernel may refuse fake tensors in its own way."""
     selections: _Selections = _Selections.UNTESTED
+    tried: set[CodeType] = field(default_factory=set)
+    """The functions in which a loop over a size has been found."""
     cause: Exception = field(default_factory=Exception)
     """The model's own failure, rather than that of a way round it."""
+    leak: Leaks | None = None
+    """Why the module in which that arose cannot run its own code."""
 
     def concede(self, model: nn.Module, error: Exception) -> bool:
         """Give up the least that may get past `error`. False if nothing is left to give."""
+        if isinstance(error, NumberEscapes) and self.lend_numbers:
+            self.lend_numbers = False
+            return True
+        if isinstance(error, Unsealable):
+            return bool(self.looping.pop(error.code))
+        if isinstance(error, LoopOverSize) and self._seal_function(error):
+            return True
         if isinstance(error, TestsEmptiness) and self.selections is _Selections.UNTESTED:
             self.selections = _Selections.ANSWERED
             return True
         if self.selections is _Selections.ANSWERED and isinstance(error, SkipsMore):
             self.selections = _Selections.UNSOUND
             return True
-        if not isinstance(error, Leaks):
-            self.cause = error
+        if isinstance(error, Leaks):
+            self.leak = self.leak or error
+        else:
+            self.cause, self.leak = error, None
+        if self.device == "cpu" and _fails_alike(self.cause, self.leak):
+            return False
         if isinstance(error, Leaks) and isinstance(self.cause, LoopOverSize):
             self.opaque, self.unroll = {}, True
             return True
@@ -124,6 +146,15 @@ class _Attempt(Terms):
             self.fix_sizes = True
             return True
         return self.any_error and self._make_opaque(model, error)
+
+    def _seal_function(self, loop: LoopOverSize) -> bool:
+        """Less than the whole module: only the function that has the loop. Each is tried once."""
+        if loop.place is None or loop.place.code in self.tried:
+            return False
+        self.tried.add(loop.place.code)
+        with suppress(Unsealable):
+            self.looping[loop.place.code] = LoopingFunction(loop.place)
+        return loop.place.code in self.looping
 
     def _make_opaque(self, model: nn.Module, error: Exception) -> bool:
         """Choose the innermost module that is not opaque yet, with all others of its class."""
@@ -159,12 +190,16 @@ def _capture_with(
             recorder.emptiness.require_harmless(recorder.graph, other.emptiness, other.graph)
         count_integers(recorder.graph)
         remove_dead(recorder.graph)
+        recorder.numbers.eliminate(recorder.graph)
+        pick_results(recorder.graph)
         lift_modes(recorder.graph)
         read_before_writing(recorder.graph)
         traced = named_trace(recorder, tracer.sizes, type(model).__name__, training=training)
         for node in filter(is_opaque, traced.graph.nodes):
             if node.target is Block.call_original:
                 traced.note(attempt.opaque[info(node).path])
+            elif node.target.body:
+                traced.note(f"{node.target.__name__} runs its own code, as it loops over a size ({info(node).line})")
             elif not issubclass(node.target.function, Kernel):
                 traced.note(f"{node.target.__name__} stays one op, as it has its own backward ({info(node).line})")
         return Run(traced, recorder)
@@ -189,9 +224,22 @@ def _cause(error: Exception) -> str:
     )
 
 
-def _explain(error: Exception, model: nn.Module) -> DsccError:
+def _fails_alike(error: Exception, leak: Leaks | None) -> bool:
+    """Whether the module's own code raises that too, on real tensors."""
+    return leak is not None and type(leak.__cause__) is type(error) and user_line(leak.__cause__) == user_line(error)
+
+
+def _explain(error: Exception, leak: Leaks | None, model: nn.Module) -> DsccError:
+    """Only code that has raised on real tensors is said to be at fault."""
     where = next((call.path for call in reversed(getattr(error, "scope", ()))), type(model).__name__)
+    line, raised = user_line(error), f"{type(error).__name__}: {str(error).strip()[:500]}"
+    if _fails_alike(error, leak):
+        evidence = "it does so in plain PyTorch too, on made-up tensors of the example's sizes"
+        return DsccError(f"{where} raised {raised}", line, evidence, "correct that line, or the example")
+    tried = f"its own code cannot run in its place: {leak}" if leak else None
+    way_round = _SUBMODULE_APART if leak else _SUBMODULE
     if isinstance(error, _UNTRACEABLE):
-        return DsccError(f"cannot trace {where}: {_cause(error)}", user_line(error), _WAY_OUT)
-    message = f"{where} raised {type(error).__name__} while it was traced: {str(error).strip()[:500]}"
-    return DsccError(message, user_line(error), _IF_IT_RAISES)
+        ways = filter(None, [getattr(error, "advice", None), way_round if line else None])
+        return DsccError(f"cannot trace {where}: {_cause(error)}", line, tried, "; or ".join(ways))
+    message = f"cannot trace {where}: on tensors that have sizes and no values, it raises {raised}"
+    return DsccError(message, line, tried, f"if it runs in PyTorch, the limit is dscc's: {way_round}")

@@ -23,7 +23,7 @@ def run_watched(recorder: Recorder, state: Snapshot, run: Callable[[], Tensor]) 
     chance = _python_chance()
     result = recorder.node(run())
     if _python_chance() != chance:
-        raise Untraceable("forward draws from Python's or NumPy's random numbers instead of torch's")
+        raise Untraceable("forward draws from Python's or NumPy's random numbers instead of torch's", "draw from torch")
     _update_replaced_buffers(recorder, state)
     return result
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache, partial
 from types import FrameType
 from typing import Any, Self
@@ -24,7 +25,9 @@ from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dscc.compiler.aliasing import NumberEscapes
 from dscc.compiler.custom_functions import intercept_functions
+from dscc.compiler.frames import Place, user_place
 from dscc.compiler.ir import ROWS, Size, aten, settle
 from dscc.compiler.shape_functions import SHAPE_FUNCTIONS
 from dscc.runtime import compat
@@ -34,26 +37,41 @@ DATA_DEPENDENT = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputEx
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
+_CPU = torch.device("cpu")
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
 # Their shape functions ask about strides, which says nothing of the sizes that the graph is valid for.
 _ASK_OF_STRIDES = {aten.view, aten.reshape, aten.contiguous, aten.clone, aten.to, aten.scaled_dot_product_attention}
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A free size that the model's own code has turned into a plain `int`."""
+
+    value: int
+    place: Place | None
 
 
 class _Sizes(ShapeEnv):
     def __init__(self) -> None:
         super().__init__(specialize_zero_one=False, duck_shape=False)
         self.inside_op = False
-        self.fixed: list[int] = []
+        self.fixed: list[Fixed] = []
         self.rows: sympy.Symbol | None = None
         self.rows_escaped = False
         self.secret_guards: list[sympy.Basic] = []
         self.has_rows: Callable[[sympy.Symbol], bool] | None = None
+        self.numbers: dict[sympy.Symbol, tuple[sympy.Expr, sympy.Expr] | None] = {}
+        """The symbols for values that the model has taken from tensors, each with its bounds if it has any."""
+        self.compared: set[sympy.Symbol] = set()
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.numbers and (numbers := orig_expr.free_symbols & self.numbers.keys()):
+            return self._decided_by_bounds(orig_expr, numbers)
         # An op that asks whether a size is 0 or 1 runs again on the real size, so the answer does not limit the graph.
         idle = self.inside_op and isinstance(orig_expr, sympy.Eq | sympy.Ne) and bool({0, 1} & set(orig_expr.args))
         if idle and not orig_expr.free_symbols <= self.backed_var_to_val.keys():
             return sympy.sympify(isinstance(orig_expr, sympy.Ne))
+        idle |= self.inside_op and isinstance(orig_expr, sympy.Lt) and orig_expr.rhs == 2
         has_fallback = kwargs.get("fallback_value", args[3] if len(args) > 3 else None) is not None
         if self.has_rows and not (self.inside_op or has_fallback) and (size := self._tested_for_zero(orig_expr)):
             return orig_expr.xreplace({size: sympy.Integer(self.has_rows(size))})
@@ -65,9 +83,24 @@ class _Sizes(ShapeEnv):
             is_number = isinstance(answer, sympy.Number)
             self.secret_guards.append(sympy.Eq(orig_expr, answer) if is_number else orig_expr if answer else ~orig_expr)
         if not self.inside_op and isinstance(answer, sympy.Number) and orig_expr.free_symbols:
-            self.fixed += [int(answer)] if answer.is_Integer else []
+            self.fixed += [Fixed(int(answer), user_place())] if answer.is_Integer else []
             self.rows_escaped |= self.rows in orig_expr.free_symbols
         return answer
+
+    def _decided_by_bounds(self, test: Any, numbers: set[sympy.Symbol]) -> Any:
+        """An inequality that is linear in one number holds for all its values if it does for the two extremes."""
+        number, *others = numbers
+        bounds, is_inequality = self.numbers[number], isinstance(test, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge)
+        if others or not bounds or not is_inequality or not (test.lhs - test.rhs).diff(number).is_Number:
+            raise NumberEscapes
+        low, high = (self.holds(test.xreplace({number: end})) for end in bounds)
+        if low != high:
+            raise NumberEscapes
+        self.compared.add(number)
+        return sympy.sympify(low)
+
+    def holds(self, test: Any) -> bool:
+        return bool(self.evaluate_expr(test) if getattr(test, "free_symbols", None) else test)
 
     def _tested_for_zero(self, test: Any) -> sympy.Symbol | None:
         """The size that depends on values, if `test` asks only whether that is zero."""
@@ -76,6 +109,9 @@ class _Sizes(ShapeEnv):
         (size,) = test.free_symbols
         none, one, many = (test.xreplace({size: sympy.Integer(rows)}) for rows in (0, 1, 2**40))
         return size if none != one == many else None
+
+    def _get_user_frame(self) -> None:
+        """Only torch's logs name that frame, and to find it torch would import all of export."""
 
     def _set_replacement(self, symbol: sympy.Symbol, value: sympy.Expr, reason: str) -> None:
         # The loss is weighed by following the rows, so they keep their symbol even when only one count is valid.
@@ -101,10 +137,32 @@ class FakeWorld:
         self._sizes.constrain_symbol_range(symbol, compiler_min=1, compiler_max=2**62)
         return size  # type: ignore[no-any-return]
 
+    def size_of(self, expression: sympy.Expr) -> Any:
+        """The symbolic number for an expression of the free sizes."""
+        hint = int(expression.xreplace(self._sizes.backed_var_to_val))
+        return self._sizes.create_symintnode(expression, hint=hint) if expression.free_symbols else hint
+
+    def unknown_number(self, bounds: tuple[sympy.Expr, sympy.Expr] | None) -> torch.SymInt:
+        """Any question about it that `bounds` do not decide raises `NumberEscapes`."""
+        with self._sizes.ignore_fresh_unbacked_symbols():
+            number: torch.SymInt = self._sizes.create_unbacked_symint()
+        self._sizes.numbers[expression(number)] = bounds
+        return number
+
+    def retire_numbers(self) -> set[sympy.Symbol]:
+        """After a run, as their bounds were of its batch. Returns those that have decided a comparison."""
+        self._sizes.numbers = dict.fromkeys(self._sizes.numbers)
+        return self._sizes.compared
+
+    def holds(self, test: Any) -> bool:
+        """Whether it is true of the example's sizes. The answer becomes a guard."""
+        return self._sizes.holds(test)
+
     def tensor(self, shape: Sequence[Any], dtype: torch.dtype, strides: Sequence[Any] | None = None) -> torch.Tensor:
         # The CPU, because the meta device makes models take other branches.
-        with _python_dispatch._disable_current_modes(), self._mode, self.unguarded():
-            return torch.empty_strided(shape, strides, dtype=dtype) if strides else torch.empty(shape, dtype=dtype)
+        with on_real_tensors(), no_python_dispatcher(), self.unguarded():
+            make = partial(torch.empty_strided, shape, strides) if strides else partial(torch.empty, shape)
+            return fake_tensor.FakeTensor(self._mode, make(dtype=dtype, device="meta"), _CPU)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -165,8 +223,8 @@ class FakeWorld:
         self._sizes.evaluate_expr(symbol, self._sizes.backed_var_to_val[symbol])
 
     @property
-    def fixed_sizes(self) -> list[int]:
-        """The value of each free size that the model's own code has turned into a plain `int`, in order."""
+    def fixed_sizes(self) -> list[Fixed]:
+        """In order."""
         return self._sizes.fixed
 
     @property
@@ -227,6 +285,12 @@ def answering_for_devices(answer: Callable[[torch.Tensor, FrameType], torch.devi
 
     with patch.object(fake_tensor.FakeTensor, "device", property(device)):
         yield
+
+
+def answering_tolist(answer: Callable[[torch.Tensor], list[Any] | None]) -> AbstractContextManager[Any]:
+    """`answer(tensor)` may give a fake tensor's `tolist()`, which would otherwise read each item in turn."""
+    real: Any = fake_tensor.FakeTensor.tolist
+    return patch.object(fake_tensor.FakeTensor, "tolist", lambda tensor: answer(tensor) or real(tensor))
 
 
 def whole_ops() -> AbstractContextManager[Any]:

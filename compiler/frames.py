@@ -1,12 +1,16 @@
 """Finds the user's own line in a traceback."""
 
 import linecache
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import torch
 
@@ -38,6 +42,24 @@ def is_installed(file: Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
 
 
+@dataclass(frozen=True)
+class Place:
+    """An instruction that has run."""
+
+    code: CodeType
+    offset: int
+    namespace: dict[str, Any]
+    """The globals that it ran with."""
+
+
+def user_place() -> Place | None:
+    """Where the innermost of the user's frames is now."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if is_user_file(frame.f_code.co_filename):
+            return Place(frame.f_code, frame.f_lasti, frame.f_globals)
+    return None
+
+
 def user_line(error: BaseException) -> str | None:
     """`file.py:12   the source text` of the deepest of the user's frames that `error` passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
@@ -64,7 +86,7 @@ def blamed(action: str, advice: str | None = None) -> Iterator[None]:
         raise DsccError(
             f"cannot {action}: it exits with {error.code!r}",
             user_line(error),
-            'move that code under `if __name__ == "__main__":`',
+            'build the model in build_model(), and move code that exits under `if __name__ == "__main__":`',
         ) from error
     except SyntaxError as error:
         where = cite(error.filename, error.lineno, error.text) if error.filename else None

@@ -6,15 +6,19 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
 from dscc.compiler import fake
 from dscc.compiler.aliasing import Untraceable
+from dscc.compiler.dataflow import ancestors
+from dscc.compiler.ir import info
 from dscc.runtime.errors import DsccError
 
 UNUSED_SEED = 0x5EED_D5CC_5EED
 """The seed of torch's generator during a trace, until the model sets another."""
+KEEP_A_TENSOR = "compute with the tensor itself"
 
 
 class TensorMethods(TorchFunctionMode):
@@ -28,7 +32,7 @@ class TensorMethods(TorchFunctionMode):
         if func is Tensor.register_hook:
             raise Untraceable("forward registers a hook on a tensor's gradient")
         if func in (Tensor.tolist, Tensor.numpy) and fake.is_fake(args[0]):
-            raise Untraceable("forward turns a tensor into Python numbers")
+            raise Untraceable("forward turns a tensor into Python numbers", KEEP_A_TENSOR)
         if getattr(func, "__name__", "") == "__set__" and func.__self__ is vars(torch._C.TensorBase)["data"]:
             raise Untraceable("forward assigns to a tensor's .data")
         with self._world.unguarded() if func in (Tensor.contiguous, Tensor.is_contiguous) else nullcontext():
@@ -49,6 +53,15 @@ def require_unseeded(line: str | None) -> None:
             line,
             "remove manual_seed; keep numbers that are to stay the same in a buffer",
         )
+
+
+def refusal_of_value(value: Node) -> Untraceable:
+    """For `bool(value)` or `value.item()`. What no input of the batch leads to is a counter or a flag."""
+    if info(value).dtype is not torch.bool:
+        return Untraceable("forward branches on a tensor's value, or turns one into a Python number", KEEP_A_TENSOR)
+    from_batch = any(node.op == "placeholder" for node in ancestors([value]))
+    advice = "choose with torch.where, or keep a divisor above zero with clamp(min=1)" if from_batch else None
+    return Untraceable("forward branches on a tensor's value", advice)
 
 
 def refusal_of_max_norm(line: str | None) -> DsccError:

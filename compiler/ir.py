@@ -140,19 +140,31 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class Unrolled:
+    """What a function that loops computes at one short length. Each dim of its arguments began as a free size."""
+
+    graph: Graph = field(compare=False, repr=False)
+    steps: str = field(repr=False)
+    """The graph as text, by which two traces compare it."""
+    free: frozenset[sympy.Symbol]
+    """The sizes on which it does not branch."""
+
+
+@dataclass(frozen=True)
 class Opaque:
     """The target of a node that calls the original code: a custom `autograd.Function`, or what applies alike."""
 
     function: Any
     name: str = ""
     """What the model calls it, if `function` is one of dscc's that stands for that."""
+    body: Unrolled | None = None
 
     @property
     def __name__(self) -> str:
         return self.name or str(self.function.__name__)
 
     def __call__(self, *args: Any) -> Any:
-        return self.function.apply(*args)
+        return self.function.apply(*(x.function if isinstance(x, Original) else x for x in args))
 
 
 @dataclass(frozen=True)

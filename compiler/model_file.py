@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 _HOOK_ARITIES = {"example_batch": 0, "loss": 2, "schedule": 1, "optimizer": 1, "scheduler": 1, "dataset": 0}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ADVICE = "correct that line, or the --arg values that reach it"
+_IF_IT_FAILS_AT_IMPORT = (
+    f"{_ADVICE}; if the model does not need it, build the model in {BUILDER}(), "
+    'and move the rest under `if __name__ == "__main__":`'
+)
 
 
 class ModelFile:
@@ -40,7 +44,7 @@ class ModelFile:
         self._given, self._loading, is_new = overrides, loading, recorded is None
         # A run of format 1 took only plain functions as hooks, and must go on as it began.
         self._takes_callables = recorded is None or recorded.derives
-        with blamed(f"load {path.name}", _ADVICE):
+        with blamed(f"load {path.name}", _IF_IT_FAILS_AT_IMPORT):
             self._file = UserFile(path)
             self.sources = self._file.sources
             if any(b"from_pretrained" in source.read_bytes() for source in self.sources):
@@ -55,7 +59,7 @@ class ModelFile:
         if is_new and name is None:
             self._check_main()
         self._action = f"build {self._name} of {path.name}"
-        with blamed(self._action, _ADVICE), loading.checked():
+        with blamed(self._action, _IF_IT_FAILS_AT_IMPORT if self._stale else _ADVICE), loading.checked():
             self.skeleton = without_weights(self._build_skeleton, large_on_meta=not self._stale)
 
     def hook(self, name: str) -> Any:

@@ -54,6 +54,7 @@ class Questions:
         self.answers: dict[str, Answer] = {}
         self.has_gradients = True
         """Whether the code will run with autograd on. A trace always does, to see where the model turns it off."""
+        self.asked_of_gradients = False
         self._truthful = True
 
     def note(self, frame: FrameType | None) -> None:
@@ -126,6 +127,7 @@ class Questions:
         return cast(type, kind(name, (), {"__module__": "torch.cuda"}))
 
     def _is_grad_enabled(self, real: Callable[[], bool], _: FrameType) -> bool:
+        self.asked_of_gradients = True
         return self.has_gradients and real()
 
     def _fixed(self, answer: Any, frame: FrameType) -> Any:

@@ -31,6 +31,7 @@ from dscc.compiler.guards import (
     TensorMethods,
     in_range,
     refusal_of_max_norm,
+    refusal_of_value,
     require_unseeded,
     squeezed,
     without_causal_hints,
@@ -50,12 +51,15 @@ from dscc.compiler.ir import (
     common_scope,
     info,
 )
+from dscc.compiler.numbers import Numbers
 from dscc.compiler.questions import Questions
 from dscc.compiler.references import References
+from dscc.compiler.rescaling import Rescaling
 from dscc.runtime.autocast import Autocast, UnderAutocast
 from dscc.runtime.block import Block
 from dscc.runtime.device import TRACED_TYPES
 from dscc.runtime.device_kernels import Kernel
+from dscc.runtime.moe_ops import traceable
 
 _NEED_ONE_DTYPE = {
     *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum),
@@ -67,7 +71,15 @@ _ASSERTIONS = {aten._assert_async, aten._assert_scalar, aten._assert_tensor_meta
 
 
 class Recorder(fake.DispatchMode):
-    def __init__(self, world: fake.FakeWorld, dtype: torch.dtype, device: str, answers: Sequence[bool] = ()) -> None:
+    def __init__(
+        self,
+        world: fake.FakeWorld,
+        dtype: torch.dtype,
+        device: str,
+        answers: Sequence[bool] = (),
+        *,
+        lends_numbers: bool = False,
+    ) -> None:
         """`answers` are given in turn whenever the model asks whether a selection holds any rows."""
         super().__init__()
         self.questions = Questions(device)
@@ -79,6 +91,7 @@ class Recorder(fake.DispatchMode):
         self.try_on_gpu: Callable[[Any, Any], Any] | None = None
         """Gives fake tensors like a Function's results, where there is a GPU to run it on."""
         self.emptiness = Emptiness(answers)
+        self.numbers, self.rescaling = Numbers(world, lends=lends_numbers), Rescaling()
         world.ask_of_emptiness(self._has_rows)
         self.world, self.graph, self.dtype = world, Graph(), dtype
         self.stored: dict[str, Stored] = {}
@@ -109,6 +122,7 @@ class Recorder(fake.DispatchMode):
             self.world.running(),
             fake.intercept_autograd(self._function, self._checkpointed),
             without_causal_hints(),
+            fake.answering_tolist(self._listed),
             TensorMethods(self.world),
             self._disguise,
             self,
@@ -122,6 +136,10 @@ class Recorder(fake.DispatchMode):
             yield
         finally:
             self._paused = False
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused
 
     @property
     def autocast(self) -> Autocast | None:
@@ -236,9 +254,26 @@ class Recorder(fake.DispatchMode):
             op, args = aten.slice.Tensor, in_range(x, dim, start, start + length)
         elif op.overloadpacket is aten.squeeze:
             op, args = aten.reshape.default, (args[0], squeezed(*args))
+        elif self.numbers.are_in_use and (segments := self._segments(op, *args)) is not None:
+            return segments
         if op._schema.is_mutable:
             return self._write(op, args, kwargs)
         return self._record(op, args, kwargs, self.world.run_op(op, args, kwargs))
+
+    def _segments(self, op: Any, *args: Any) -> Any:
+        """The result of a split of rows by the list of a tensor's values, or of joining as many rows again."""
+        if op is aten.split_with_sizes.default and args[2:] in ((), (0,)):
+            if (counts := self.numbers.counts_for(args[1])) is None:
+                return None
+            self.values_read += 1
+            parts = self.__torch_dispatch__(traceable.split_rows.default, (), (args[0], counts))
+            self.numbers.note_split(parts, args[0].size(0))
+            return parts
+        if op is aten.cat.default and args[1:] in ((), (0,)) and (rows := self.numbers.rows_for(args[0])) is not None:
+            joined = self.__torch_dispatch__(traceable.join_rows.default, (), (args[0], rows))
+            self.numbers.note_join(self.cell(joined).node)
+            return joined
+        return None
 
     def _record(self, op: Any, args: Any, kwargs: Any, result: Any, *, strided: bool = True) -> Any:
         """`strided` says whether an opaque `op` may depend on its arguments' strides."""
@@ -307,7 +342,10 @@ class Recorder(fake.DispatchMode):
         twin, out = functional_twin(op), kwargs.get("out")
         target: Tensor = args[0] if out is None else out
         cell = self.cell(target)
-        if cell.hides_gradient or (target.requires_grad and not torch.is_grad_enabled()):
+        unseen = cell.hides_gradient or (target.requires_grad and not torch.is_grad_enabled())
+        if (unseen or not target.requires_grad) and self.rescaling.takes(self.site(target), cell, op, args):
+            return target
+        if unseen:
             raise Untraceable("forward changes a tensor in place where autograd does not see it")
         result = self.__torch_dispatch__(twin, (), args, {key: kwargs[key] for key in kwargs if key != "out"})
         if torch.Tag.inplace_view in op.tags:
@@ -390,6 +428,13 @@ class Recorder(fake.DispatchMode):
                 self._checkpoints[outer] += 1
                 enclose(nodes, Mode.RECOMPUTED, f"checkpoint_{self._checkpoints[outer] - 1}")
 
+    def record_call(self, target: Opaque, args: Any, results: list[Tensor]) -> None:
+        """One node for a call of the model's own code, which gives tensors like `results`."""
+        self.read_frames()
+        with self.paused():
+            args = map_aggregate(args, lambda x: self._known(x) if isinstance(x, Tensor) else x)
+            self._record(target, args, {}, results)
+
     def record_original(self, inputs: Any, results: list[Tensor], *, training: bool, random: bool) -> None:
         """One node for a call of the present module's own code on `inputs`: its args, kwargs and tensors."""
         site = self.site(*results)
@@ -448,10 +493,16 @@ class Recorder(fake.DispatchMode):
                 return (kind or (float if tensor.is_floating_point() else int))(number)
             if node.target is aten.lt.Scalar and arguments(node)[0].target is aten.rand.default and node.args[1] == 0:
                 return False  # Layer drop with a chance of zero.
+            if (known := self.numbers.item(node)) is not None:
+                return bool(known != 0) if op.overloadpacket is aten.is_nonzero else known
             asks_truth = op.overloadpacket is aten.is_nonzero or tensor.dtype is torch.bool
             if asks_truth and (truth := self.emptiness.truth(node, self.last_node)) is not None:
                 return truth
-        raise Untraceable("forward branches on a tensor's value, or turns one into a Python number")
+        raise refusal_of_value(node)
+
+    def _listed(self, tensor: Tensor) -> list[Any] | None:
+        self.values_read += 1
+        return None if self._paused else self.numbers.listed(tensor)
 
     def _has_rows(self, size: Any) -> bool:
         self.values_read += 1

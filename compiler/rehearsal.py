@@ -34,6 +34,8 @@ def rehearse(
 
     def refuse(changes: Iterable[Change], what: str) -> NoReturn:
         names = [*dict.fromkeys(x.name for x in changes if x.name != "training" and _matters(x, names_read))][:3]
+        if not names and recorder.rescaling.has_happened:
+            raise DsccError(f"forward scales a parameter in place {what}", "scale the layer's result instead")
         if not names:
             raise DsccError("forward computes something else on each run", "draw from torch, or pass it in the batch")
         line = outside.line_of(names[0], recorder.asked_before)
@@ -41,6 +43,7 @@ def rehearse(
 
     expected = {False: runs.signature(False)}
     start.restore()
+    recorder.rescaling.forget()
     for number, training in enumerate(_MODES):
         before = Snapshot(model, outside.bindings)
         try:

@@ -1,9 +1,10 @@
 """Runs a model on fake tensors under a recorder, and leaves it as it was."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import sympy
@@ -12,12 +13,13 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from dscc.compiler import fake
-from dscc.compiler.aliasing import Owner, Untraceable
+from dscc.compiler.aliasing import NumberEscapes, Owner, Untraceable
 from dscc.compiler.autocast import autocast_on
 from dscc.compiler.blocks import Blocks
 from dscc.compiler.calling import Batch, LossFunction, Returning, loss_of
 from dscc.compiler.effects import refusing_seeds, run_watched
 from dscc.compiler.ir import ROWS, Info, Stored, annotate
+from dscc.compiler.loops import LoopingFunction, Unsealable
 from dscc.compiler.opaque import try_function
 from dscc.compiler.outputs import record_outputs
 from dscc.compiler.outside import Outside
@@ -40,6 +42,10 @@ class Terms:
     """The parameters that are not cast."""
     opaque: dict[str, str] = field(default_factory=dict)
     """The modules that run their own code, each with the note that says why."""
+    looping: dict[CodeType, LoopingFunction] = field(default_factory=dict)
+    """The functions that run their own code."""
+    lend_numbers: bool = True
+    """Whether a number that the model takes from a tensor may be a symbol."""
     unroll: bool = False
     fix_sizes: bool = False
 
@@ -66,6 +72,7 @@ class Tracer:
         self._read, self._written = set[str](), set[str]()
         """The names that runs have looked up on any module, and those that they have changed anywhere."""
         self._may_vary = self._outside.may_vary
+        self._untouched = Snapshot(model, self._outside.bindings)
 
     def record(self, device: str, training: bool, answers: Sequence[bool]) -> Recorder:
         """One run. `answers` are the recorder's."""
@@ -86,7 +93,7 @@ class Tracer:
     def _running(self, device: str, answers: Sequence[bool]) -> Iterator[tuple[Recorder, Callable[[bool], Node]]]:
         """A recorder, and what records a run in training or in evaluation."""
         model, terms = self._model, self._terms
-        recorder, before = Recorder(self._world, self._dtype, device, answers), Snapshot(model, self._outside.bindings)
+        recorder = Recorder(self._world, self._dtype, device, answers, lends_numbers=terms.lend_numbers)
         if device == local_device().type == "cuda":
             recorder.try_on_gpu = partial(try_function, recorder)
         batch = {key: recorder.add_input(key, self._shapes[key], x.dtype) for key, x in self._example.items()}
@@ -95,10 +102,24 @@ class Tracer:
             _lend_fakes(recorder, model, terms.fp32)
             # Where a kernel only makes the model faster, the other device's run has the slow form.
             recording = recorder.recording(self.references, kernels=device == terms.device, autocast=self._autocast)
-            with refusing_seeds(recorder), blocks.following(model), torch.enable_grad(), recording:
+            with (
+                refusing_seeds(recorder),
+                blocks.following(model),
+                torch.enable_grad(),
+                recording,
+                ExitStack() as seals,
+            ):
+                for function in terms.looping.values():
+                    seals.enter_context(function.sealed(recorder, self.references))
                 yield recorder, partial(self._run, recorder, batch)
+        except Exception as error:
+            if recorder.numbers.are_in_use and not isinstance(
+                error, Untraceable | Unsealable
+            ):  # A symbol may be the cause.
+                raise NumberEscapes from error
+            raise
         finally:
-            before.restore()
+            self._untouched.restore()
 
     def _run(self, recorder: Recorder, batch: Batch, training: bool) -> Node:
         model = self._model
@@ -107,10 +128,14 @@ class Tracer:
             for module, mode in self._modes if training else ():
                 module.training = mode
         recorder.questions.has_gradients = training if self._callers_grad is None else self._callers_grad
+        recorder.rescaling.may_begin = not (training or recorder.questions.has_gradients)
         state, flags = Snapshot(model, self._outside.bindings), [x.requires_grad for x in model.parameters()]
         result = run_watched(recorder, state, partial(self._forward, recorder, batch))
         self._written.update(change.name for change in state.changes())
-        self._may_vary |= state.has_unreadable
+        self._may_vary |= state.has_unreadable or recorder.rescaling.has_happened
+        recorder.numbers.end_run()
+        if training:
+            recorder.rescaling.require_undone()
         if flags != [x.requires_grad for x in model.parameters()]:
             raise DsccError("forward leaves a parameter frozen or unfrozen", "set requires_grad before compiling")
         return result
@@ -154,7 +179,7 @@ def _lend_fakes(recorder: Recorder, model: nn.Module, fp32: frozenset[str]) -> N
         if nn.parameter.is_lazy(real):
             raise DsccError(f"{names[0]} has no shape yet", "run the model once, so that its lazy modules are built")
         if real._backward_hooks or real._post_accumulate_grad_hooks:
-            raise Untraceable(f"{names[0]} has a hook on its gradient")
+            raise Untraceable(f"{names[0]} has a hook on its gradient", "change the gradient with an autograd.Function")
         if name in module._parameters:
             floating = torch.float32 if names[0] in fp32 else recorder.dtype
             dtype = floating if real.is_floating_point() else real.dtype

@@ -128,7 +128,8 @@ def train_original(model, batches, *, loss=None, clip=CLIP, optimizer=None, pool
         steps.append(Step(value.item(), norm.item(), gradients))
     with torch.no_grad():
         model.eval()
-        return Run(steps, model.state_dict(), batch_loss(batches[0]).item())
+        state = _copy(model.state_dict())  # Evaluation may change it, as an observer's does.
+        return Run(steps, state, batch_loss(batches[0]).item())
 
 
 def train_compiled(program, *, batches, config, trim=dict, **options):

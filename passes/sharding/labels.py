@@ -6,15 +6,17 @@ A label that an operand shares with the result can be dealt to ranks; `_` marks 
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from dscc.compiler import fake
 from dscc.compiler.canonical import is_pointwise
-from dscc.compiler.ir import Opaque, arguments, aten, info, operands, shape
+from dscc.compiler.ir import Opaque, Size, arguments, aten, info, operands, shape
 from dscc.passes.projections import CONVOLUTIONS
+from dscc.passes.sharding.unrolled import independent_sizes
 from dscc.runtime.autocast import UnderAutocast
 from dscc.runtime.device_kernels import Kernel
 from dscc.runtime.errors import DsccError
@@ -37,6 +39,8 @@ Labeller = Callable[[Node], Labels | None]
 
 
 def labels(node: Node) -> Labels | None:
+    if isinstance(node.target, Opaque) and (body := node.target.body):
+        return _looping(body.graph, body.free, arguments(node)[3]) if info(node).dtype else None
     target = node.target.function if isinstance(node.target, Opaque) else node.target
     if target is UnderAutocast:
         target = arguments(node)[1].function
@@ -135,6 +139,19 @@ def _kernel(node: Node, equation: str) -> Labels:
     return Labels(tuple(tuple(GROUPS if x == "g" else x for x in term) for term in terms), tuple(output))
 
 
+@lru_cache(maxsize=64)
+def _looping(graph: Graph, free: frozenset[Size], result: int) -> Labels:
+    def terms(node: Node) -> list[Term] | None:
+        if (known := labels(node)) is None:
+            return None
+        return [tuple(None if x == WHOLE else x for x in term) for term in (*known.inputs, known.output)]
+
+    apart = independent_sizes(graph, free, terms)
+    tensors = *graph.find_nodes(op="placeholder"), arguments(graph.output_node())[0][result]
+    *inputs, output = (tuple(size if size in apart else WHOLE for size in shape(x)) for x in tensors)
+    return Labels(tuple(inputs), output)
+
+
 def _convolution(node: Node) -> Labels | None:
     """Dense, or with one filter for each channel."""
     x, weight, *_, groups = arguments(node)
@@ -167,6 +184,21 @@ def _index(node: Node) -> Labels | None:
     return Labels(inputs, (*dims[: used[0]], *picked, *dims[used[-1] + 1 :]))
 
 
+def _gather(node: Node) -> Labels | None:
+    """The index may be smaller than its source in the other dims too, and then takes only their start."""
+    x, dim, *_ = arguments(node)
+    mixed = [other for other, size in enumerate(shape(node)) if size != shape(x)[other]]
+    return along(lambda *_: [dim, *mixed])(node) if shape(node) else None
+
+
+def _index_add(node: Node) -> Labels | None:
+    if not shape(node):
+        return None
+    _, dim, index, _ = arguments(node)
+    term = tuple(WHOLE if other == dim % len(shape(node)) else other for other in range(len(shape(node))))
+    return Labels((term, (WHOLE,) * len(shape(index)), term), term)
+
+
 def _select_scatter(node: Node) -> Labels:
     whole = tuple(WHOLE if dim == node.args[2] else dim for dim in range(len(shape(node))))
     return Labels((whole, tuple(label for label in whole if label != WHOLE)), whole)
@@ -183,6 +215,9 @@ LABELLERS: dict[Any, Labeller] = {
     grouped_linear: einsum("_i, _oi, _ -> _o"),
     aten.batch_norm.default: _batch_norm,
     aten.index.Tensor: _index,
+    aten.gather.default: _gather,
+    aten.index_add.default: _index_add,
+    aten.ctc_loss.Tensor: einsum("_b_, b_, b, b -> b"),
     aten.view_as_real.default: einsum("... -> ..._"),
     aten.view_as_complex.default: einsum("..._ -> ..."),
     aten.select_scatter.default: _select_scatter,

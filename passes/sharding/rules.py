@@ -104,6 +104,25 @@ def _pieces(deal: Deal, sizes: tuple[int, ...]) -> list[Deal | None] | None:
     return [dealt(mask) for mask in masks] if all(mask.any(axis=1).all() for mask in masks) else None
 
 
+def _repeat(node: Node, need: Need, ranks: int) -> Local:
+    """A rank repeats its own indices as often as the model does, so it computes them in every copy."""
+    x, counts = arguments(node)
+    new, gives, takes = len(counts) - len(shape(x)), list(everything(shape(node))), list(everything(shape(x)))
+    for dim, size in enumerate(shape(x)):
+        deal = need[new + dim]
+        if deal and counts[new + dim] == 1:
+            gives[new + dim] = takes[dim] = deal
+        elif deal and isinstance(size, int):
+            gives[new + dim], takes[dim] = _copies(deal, size)
+    return Local(tuple(gives), (tuple(takes),))
+
+
+@cache
+def _copies(deal: Deal, size: int) -> tuple[Deal | None, Deal | None]:
+    wanted = np.asarray(deal.mask.reshape(len(deal.runs), -1, size).any(axis=1))
+    return dealt(np.tile(wanted, deal.size // size)), dealt(wanted)
+
+
 def _attention(node: Node, need: Need, ranks: int) -> Local:
     """Rows and heads are independent. A query head needs the key and value head of its group."""
     query, key, value, *_ = arguments(node)
@@ -151,6 +170,7 @@ _RULES: dict[Any, Callable[[Node, Need, int], Local]] = {
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten.cat.default: _cat,
+    aten.repeat.default: _repeat,
     aten.scaled_dot_product_attention.default: _attention,
     attend: _attention,
 }
