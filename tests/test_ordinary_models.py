@@ -9,7 +9,8 @@ from torch import nn
 from torch.ao import quantization
 from torch.nn import functional as F
 
-from tests.harness import VOCAB, assert_computes_alike, assert_trains_alike, token_batches
+import dscc
+from tests.harness import VOCAB, assert_computes_alike, assert_trains_alike, compiled, token_batches
 from tests.models.tiny import LM, MLP, Logits
 
 
@@ -120,3 +121,15 @@ def test_a_loss_that_is_not_reduced_has_its_shape(loss):
 def test_the_mean_of_ctc_is_that_of_the_whole_step():
     program = assert_trains_alike(Logits, "tp2", loss=ctc)
     assert not program.manifest.notes
+
+
+def calibrated():
+    model = LM(mlp=QuantisedByChannel)
+    model(**token_batches(2)[0])
+    return model
+
+
+def test_an_observer_without_a_size_is_refused_until_it_has_run():
+    with pytest.raises(dscc.DsccError, match=r"(?s)resizes.*run the model once"):
+        compiled(LM(mlp=QuantisedByChannel), "tp1")
+    assert_computes_alike(calibrated)
