@@ -115,6 +115,9 @@ class Loop:
                 saving.folder.begin(engine.global_step, engine.config.values)
         if saving and saving.has_checkpoints:
             _require_shared(saving.folder)
+            every = saving.steps or self.steps
+            due = {self.steps, *range((engine.global_step // every + 1) * every, self.steps, every)}
+            engine.rehearse_checkpoint(saving.folder.path, dict(saving.state), steps=due)
         return int(position)
 
     def _reporters(self, engine: Engine, stack: ExitStack) -> list[Callable[[report.Metrics], None]]:
