@@ -25,8 +25,8 @@ from torch import Tensor, nn
 
 import dscc
 from dscc.models import model_of, open_source
-from dscc.runtime.launch import PRELOAD, launch
-from dscc.runtime.layout import Place
+from dscc.runtime.launch.local import PRELOAD, launch
+from dscc.runtime.spec.layout import Place
 
 ARCHITECTURES = json.loads(Path(__file__).with_suffix(".json").read_text())
 PLANS, ROUND_TRIP = ("tp2", "pp2"), "round trip"

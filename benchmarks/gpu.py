@@ -28,7 +28,7 @@ from gpu_workloads import WORKLOADS, Workload
 from ranks import IMPORTS, on_ranks, positive, turned
 
 from dscc import DsccError, RunError
-from tests.devices import DEVICES, ranks_on, why_unavailable
+from tests.support.devices import DEVICES, ranks_on, why_unavailable
 
 PRELOAD = (*IMPORTS, "peft", "transformers.models.mixtral.modeling_mixtral")
 

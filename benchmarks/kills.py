@@ -23,8 +23,8 @@ from pathlib import Path
 
 import psutil
 
-from dscc.runtime.checkpoint.folder import newest
-from dscc.runtime.plan import Plan
+from dscc.runtime.checkpoint.format.folder import newest
+from dscc.runtime.spec.plan import Plan
 
 MODEL = Path(__file__).resolve().parent.parent / "examples" / "zero3_gpt.py"
 OPTIONS = (
@@ -100,21 +100,21 @@ def wait_for_a_save(run: Path, process: subprocess.Popen[bytes], after: int) -> 
     assert process.poll() is None, run.with_suffix(".log").read_text()
 
 
-def kill_once(run: Path, options: tuple[str, ...], chance: random.Random, *, launcher: bool, saving: bool) -> Kill:
+def kill_once(run: Path, options: tuple[str, ...], rng: random.Random, *, launcher: bool, saving: bool) -> Kill:
     seen = saved_step(run)
     with training(run, *options, "--steps", "1000000", "--save-every", "2", "--keep", "2") as process:
         parent = psutil.Process(process.pid)
-        if saving or chance.random() < 0.7:
+        if saving or rng.random() < 0.7:
             wait_for_a_save(run, process, seen)
-            time.sleep(chance.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.3))
         else:  # While the ranks start, and load the checkpoint.
             wait_for(lambda: len(ranks_of(parent)) == Plan.parse(options[options.index("--plan") + 1]).world, "ranks")
-            time.sleep(chance.uniform(0, 1))
+            time.sleep(rng.uniform(0, 1))
         family, ranks = [parent, *parent.children(recursive=True)], ranks_of(parent)
-        victim = parent if launcher else chance.choice(ranks)
+        victim = parent if launcher else rng.choice(ranks)
         if saving:
             wait_for(lambda: any(run.glob(".draft*")), "a save")
-            time.sleep(chance.uniform(0, 0.01))
+            time.sleep(rng.uniform(0, 0.01))
         seen, started = saved_step(run), time.monotonic()
         victim.send_signal(signal.SIGKILL)
         status = process.wait(PATIENCE)
@@ -138,11 +138,11 @@ def main() -> None:
     parser.add_argument("--plan", default="tp2dp2zero1")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    chance, options, kills = random.Random(arguments.seed), (str(MODEL), "--plan", arguments.plan, *OPTIONS), []
+    rng, options, kills = random.Random(arguments.seed), (str(MODEL), "--plan", arguments.plan, *OPTIONS), []
     with tempfile.TemporaryDirectory(prefix="kills") as folder:
         run = Path(folder, "run")
         for number in range(arguments.kills):
-            kills.append(kill_once(run, options, chance, launcher=chance.random() < 0.4, saving=number % 2 == 1))
+            kills.append(kill_once(run, options, rng, launcher=rng.random() < 0.4, saving=number % 2 == 1))
             print(number + 1, kills[-1], flush=True)
         steps = saved_step(run) + 2
         assert finished(run, options, steps) == finished(Path(folder, "unbroken"), options, steps)

@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import dscc
 from dscc.models import model_of
-from dscc.runtime.tensor_meter import TensorMeter
+from dscc.runtime.measure.tensor_meter import TensorMeter
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import transformers
 from safetensors.torch import save_file
 
 import dscc
-from dscc.runtime import launch
+from dscc.runtime.launch import local
 
 CONFIG = {
     "vocab_size": 32000,
@@ -91,7 +91,7 @@ def main() -> None:
         program = dscc.compile(model, plan=options.plan, dtype=options.dtype)
         program.save(folder)
         job = partial(load, folder, options.init)
-        results = launch.launch(job, program.plan.world, preload=(*launch.PRELOAD, *IMPORTS))
+        results = local.launch(job, program.plan.world, preload=(*local.PRELOAD, *IMPORTS))
     for rank, (share, peak, read, seconds) in enumerate(results):
         print(
             f"rank {rank}: share {share / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB, {peak / share:.2f}x, "

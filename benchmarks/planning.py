@@ -22,19 +22,19 @@ import torch
 from ranks import IMPORTS, positive, slowest, turned
 from report import machine, peak_megabytes, spread, table
 
-from dscc.commands import trial
-from dscc.commands.plan import compiled
+from dscc.commands.plan import trial
+from dscc.commands.plan.run import compiled
+from dscc.commands.plan.target import measure_local
 from dscc.commands.ranks import on_ranks
 from dscc.commands.request import Request
-from dscc.commands.target import measure_local
-from dscc.runtime.launch import warm_up
-from dscc.runtime.plan import Plan
-from dscc.runtime.program import Program
-from dscc.runtime.rank_process import silence
-from dscc.runtime.rewrites import Recompute
-from dscc.schedules.devices import read_device
-from dscc.schedules.planner import Fixed, Planner
-from dscc.schedules.prediction import Job
+from dscc.runtime.engine.program import Program
+from dscc.runtime.launch.local import warm_up
+from dscc.runtime.launch.rank_process import silence
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Recompute
+from dscc.schedules.planner.devices import read_device
+from dscc.schedules.planner.prediction import Job
+from dscc.schedules.planner.search import Fixed, Planner
 
 ROOT = Path(__file__).resolve().parents[1]
 BIG = str(ROOT / "tests/models/llama_8b.py")

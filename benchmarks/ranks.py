@@ -19,8 +19,8 @@ from report import machine, peak_megabytes
 from results import Run
 from tqdm import tqdm
 
-from dscc.runtime import launch
-from dscc.runtime.rank_process import silence
+from dscc.runtime.launch import local
+from dscc.runtime.launch.rank_process import silence
 
 T = TypeVar("T")
 Step = Callable[[int], float]
@@ -29,7 +29,7 @@ Side = Callable[[Path], Step]
 """Sets a rank up, from the folder that its work has filled. It starts the process group."""
 
 IMPORTS = (
-    *launch.PRELOAD,
+    *local.PRELOAD,
     "dscc.api",
     "dscc.runtime.adapter.engine",
     "torch._inductor.compile_fx",
@@ -58,7 +58,7 @@ def start(options: argparse.Namespace) -> None:
         raise SystemExit(f'{options.ranks} ranks need as many GPUs; set CUDA_VISIBLE_DEVICES="" for the CPU')
     os.environ |= {"OMP_NUM_THREADS": str(options.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     transformers.logging.disable_progress_bar()
-    launch.warm_up(IMPORTS)
+    local.warm_up(IMPORTS)
 
 
 def setting(options: argparse.Namespace) -> str:
@@ -67,7 +67,7 @@ def setting(options: argparse.Namespace) -> str:
 
 
 def on_ranks(job: Callable[[], T], options: argparse.Namespace) -> list[T]:
-    return launch.launch(partial(_as_rank, job), options.ranks, timeout=options.timeout, preload=IMPORTS)
+    return local.launch(partial(_as_rank, job), options.ranks, timeout=options.timeout, preload=IMPORTS)
 
 
 def _as_rank(job: Callable[[], T]) -> T:

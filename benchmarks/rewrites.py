@@ -18,7 +18,7 @@ from report import spread, table
 from results import LOSS_TOLERANCE
 
 import dscc
-from dscc.runtime.rewrites import Rewrite
+from dscc.runtime.spec.tuning import Rewrite
 
 WORKS = {"deep": (DEEP, "tp"), "pipeline": (PIPELINED, "pp")}
 VARIANTS: dict[str, dict[str, Any]] = {

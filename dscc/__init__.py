@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.plan import Plan
+from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.spec.plan import Plan
 
 if TYPE_CHECKING:
     from dscc.api import compile, create_schedule, initialize, load, register_rule
-    from dscc.runtime.engine import Engine
-    from dscc.runtime.program import Program
+    from dscc.runtime.engine.engine import Engine
+    from dscc.runtime.engine.program import Program
     from dscc.schedules.schedule import Schedule
     from dscc.schedules.steps import Match
 

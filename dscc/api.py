@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dscc.compiler.calling import LossFunction
-from dscc.compiler.source import ModelLike
+from dscc.compiler.capture.calling import LossFunction
+from dscc.compiler.ir.ops.labels import register_rule
+from dscc.compiler.loading.source import ModelLike
 from dscc.models import LiveModel, SavedModel, open_source, schedule_of
-from dscc.passes.sharding.labels import register_rule
-from dscc.runtime.engine import Config, Engine, SchedulerFactory
-from dscc.runtime.errors import DsccError
-from dscc.runtime.init import Init
-from dscc.runtime.launchers import is_first
-from dscc.runtime.optimizer import OptimizerFactory
-from dscc.runtime.plan import Plan
-from dscc.runtime.program import Program
-from dscc.runtime.program_folder import read_folder
-from dscc.runtime.rewrites import Tuning
+from dscc.runtime.engine.engine import Config, Engine, SchedulerFactory
+from dscc.runtime.engine.program import Program
+from dscc.runtime.program.folder import read_folder
+from dscc.runtime.rank.optimizer import OptimizerFactory
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.init import Init
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Tuning
+from dscc.runtime.system.launchers import is_first
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.steps import Match
 

@@ -14,27 +14,29 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from dscc.compiler.calling import LossFunction, Returning
-from dscc.compiler.example import infer_example
-from dscc.compiler.frames import blamed
-from dscc.compiler.lora import with_lora
-from dscc.compiler.questions import overheard
-from dscc.compiler.skeleton import seeded, weightless_copy
-from dscc.compiler.source import ModelLike, ModelSource, open_model
-from dscc.compiler.stored import stored_tensors
-from dscc.compiler.watch import Watch
-from dscc.compiler.weights import read_weights, weights_of
-from dscc.runtime.device import TRACED_TYPES
-from dscc.runtime.device_use import Answer, DeviceUse
-from dscc.runtime.dtypes import FULL_NAMES, full_name
-from dscc.runtime.errors import DsccError
-from dscc.runtime.init import Init
-from dscc.runtime.manifest import Manifest
-from dscc.runtime.origin import Origin
-from dscc.runtime.plan import Plan
-from dscc.runtime.program import Program, Weights, dtype_of, example_like, tensors_of
-from dscc.runtime.program_folder import WEIGHTS, is_program, read_tensors
-from dscc.runtime.weights import require_place_for
+from dscc.compiler.capture.calling import LossFunction, Returning
+from dscc.compiler.capture.devices.questions import overheard
+from dscc.compiler.capture.example import infer_example
+from dscc.compiler.capture.state.watch import Watch
+from dscc.compiler.deferred.skeleton import seeded, weightless_copy
+from dscc.compiler.deferred.stored import stored_tensors
+from dscc.compiler.ir.frames import blamed
+from dscc.compiler.loading.lora import with_lora
+from dscc.compiler.loading.source import ModelLike, ModelSource, open_model
+from dscc.compiler.loading.weights import read_weights, weights_of
+from dscc.runtime.engine.program import Program
+from dscc.runtime.program.compiled import CompiledProgram, Weights, example_like, tensors_of
+from dscc.runtime.program.device import TRACED_TYPES
+from dscc.runtime.program.folder import WEIGHTS, is_program, read_tensors
+from dscc.runtime.rank.weights import require_place_for
+from dscc.runtime.spec.dtypes import FULL_NAMES, full_name
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.init import Init
+from dscc.runtime.spec.manifest.device_use import Answer, DeviceUse
+from dscc.runtime.spec.manifest.manifest import Manifest
+from dscc.runtime.spec.manifest.origin import Origin
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.tensors.dtypes import dtype_of
 from dscc.schedules.build import Placement
 from dscc.schedules.package import Package, package
 from dscc.schedules.schedule import History, Schedule
@@ -142,7 +144,7 @@ def _training_dtype(module: nn.Module, asked: torch.dtype | str | None) -> torch
 
 class _TakesWeights:
     @staticmethod
-    def given(program: Program, weights: Weights, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
+    def given(program: CompiledProgram, weights: Weights, seed: int, init: Init = Init.SERIAL) -> Mapping[str, Tensor]:
         """`weights` by the program's names. Those of a LoRA program's base model get new adapters."""
         if not isinstance(weights, Mapping | str | os.PathLike):
             raise DsccError(f"weights is a state dict, a folder or a hub name, not a {type(weights).__name__}")
@@ -182,7 +184,7 @@ class LiveModel(_TakesWeights):
         unchanged = None if source is history.original else history.original
         model = cls(source, schedule.traced.loss, built.originals, history.steps[history.from_file :], unchanged)
         if (origin := history.original.origin) is None or ".py:" in origin.model:
-            model = replace(model, watch=schedule.traced.training.watch)
+            model = replace(model, watch=schedule.traced.watch)
         use, answers = built.manifest.device, _BUILT_WITH.get(history.original.module, ())
         manifest = replace(built.manifest, device=use and use.joined(DeviceUse(answers=answers)))
         return Program(manifest, built.sources, built.buffers, model)
@@ -216,7 +218,7 @@ class LiveModel(_TakesWeights):
 
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
         recipe, layouts = manifest.recipe, (*manifest.parameters, *manifest.buffers)
-        placement = Placement(recipe.cuts, {x.name: (x.dim, x.deal) for x in layouts if x.deal})
+        placement = Placement(recipe.cuts, {x.name: (x.dim, x.assignment) for x in layouts if x.assignment})
         schedule = self._schedule_like(manifest, example, dtype, manifest.device_type)
         return self.compile(schedule, manifest.plan, derive=recipe.derive, placement=placement)
 
@@ -314,7 +316,7 @@ class SavedModel(_TakesWeights):
         return LiveModel(source, source.loss, steps=[Step.of(step) for step in steps])
 
 
-def model_of(program: Program) -> LiveModel | SavedModel:
+def model_of(program: CompiledProgram) -> LiveModel | SavedModel:
     assert isinstance(program.model, LiveModel | SavedModel)
     return program.model
 

@@ -5,41 +5,41 @@ from dataclasses import dataclass
 
 from torch.fx import Graph
 
-from dscc.compiler.capture import sealed_layers
-from dscc.compiler.emit import Emitted, emit
-from dscc.compiler.ir import Call, Mode, Stored, Trace
-from dscc.passes.accumulation import accumulate_in_place
-from dscc.passes.agreement import agree_on_decisions
-from dscc.passes.attention import replace_attention
-from dscc.passes.cost import training_flops
-from dscc.passes.cuts import balanced_cuts, layers_of
+from dscc.compiler.capture.model import sealed_layers
+from dscc.compiler.emit.source import Emitted, emit
+from dscc.compiler.ir.graph import Call, Mode, Stored, Trace
+from dscc.passes.analysis.cost import training_flops
+from dscc.passes.attention.rewrite import replace_attention
+from dscc.passes.cleanup.sharing import share_fixed_values, share_repeated_values
+from dscc.passes.cleanup.simplify import merge_slices, simplify
 from dscc.passes.experts.batched import sort_batched_experts
 from dscc.passes.experts.fusion import fuse_routes
 from dscc.passes.experts.layers import find_layers, named_counts
 from dscc.passes.experts.reports import add_reports
 from dscc.passes.experts.spread import Spreads, spread_experts
 from dscc.passes.experts.waits import count_rows_first
-from dscc.passes.gates import Gating, add_gates
-from dscc.passes.head import fuse_head
-from dscc.passes.kernels import fuse_norms, fuse_rotations
-from dscc.passes.loss import weigh_loss
-from dscc.passes.marks import mark_modules
-from dscc.passes.overlap import bucket_sums, fuse_entries
-from dscc.passes.own_backward import require_whole_gradients, show_true_gradients
-from dscc.passes.own_state import note_own_state
-from dscc.passes.pipeline import split_stages
-from dscc.passes.prelude import extract_prelude
-from dscc.passes.probes import Probe, add_probes
-from dscc.passes.selective import recompute_cheap_ops
-from dscc.passes.sequence.rewrite import slice_sequence
+from dscc.passes.fusion.accumulation import accumulate_in_place
+from dscc.passes.fusion.head import fuse_head
+from dscc.passes.fusion.kernels import fuse_norms, fuse_rotations
+from dscc.passes.fusion.overlap import bucket_sums, fuse_entries
+from dscc.passes.fusion.siblings import fuse_siblings
+from dscc.passes.loss.additive import weigh_loss
+from dscc.passes.loss.gates import Gating, add_gates
+from dscc.passes.loss.own_backward import require_whole_gradients, show_true_gradients
+from dscc.passes.loss.own_state import note_own_state
+from dscc.passes.loss.prelude import extract_prelude
+from dscc.passes.pipeline.cuts import balanced_cuts, layers_of
+from dscc.passes.pipeline.stages import split_stages
+from dscc.passes.recompute.marks import mark_modules
+from dscc.passes.recompute.selective import recompute_cheap_ops
+from dscc.passes.sharding.agreement import agree_on_decisions
 from dscc.passes.sharding.derive import Split
-from dscc.passes.sharding.rewrite import Deals, shard
-from dscc.passes.sharing import share_fixed_values, share_repeated_values
-from dscc.passes.siblings import fuse_siblings
-from dscc.passes.simplify import merge_slices, simplify
-from dscc.runtime.errors import DsccError
-from dscc.runtime.plan import Plan
-from dscc.runtime.rewrites import Recompute, Rewrite, Tuning
+from dscc.passes.sharding.rewrite import Assignments, shard
+from dscc.passes.sharding.sequence.rewrite import slice_sequence
+from dscc.passes.user.probes import Probe, add_probes
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Recompute, Rewrite, Tuning
 from dscc.schedules import constraints
 from dscc.schedules.schedule import Schedule
 
@@ -61,7 +61,7 @@ class Placement:
     """Where the parameters lie. A further graph of the same model must work with that."""
 
     cuts: tuple[Cut, ...]
-    deals: Deals
+    assignments: Assignments
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def prepare(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -
     """The passes that come before anything is split. Returns the graph and its prelude."""
     derive, observe = options.derive, options.observe
     trace = captured.copy()
-    wishes = constraints.splits(schedule, derive=derive)
+    splits = constraints.splits(schedule, derive=derive)
     _note_steps(schedule, trace, plan)
     observe("capture", trace.graph)
 
@@ -120,7 +120,7 @@ def prepare(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -
     prelude = extract_prelude(trace)
     observe("prelude", prelude)
     if schedule.enabled(Rewrite.HEAD):
-        fuse_head(trace, lambda head: plan.tp == 1 or wishes.of(head) is not Split.ROWS)
+        fuse_head(trace, lambda head: plan.tp == 1 or splits.of(head) is not Split.ROWS)
     observe("loss", trace.graph)
 
     if schedule.enabled(Rewrite.ROUTES):
@@ -132,7 +132,7 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
     derive, given, observe = options.derive, options.placement, options.observe
     trace, prelude = prepare(schedule, captured, plan, options)
     _mark_layers(trace, schedule.tuning)
-    wishes = constraints.splits(schedule, derive=derive)
+    splits = constraints.splits(schedule, derive=derive)
     if plan.ep > 1:
         sort_batched_experts(trace)
     sealed = sealed_layers(schedule.traced.source.module)
@@ -145,7 +145,7 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
     if layers:
         observe("experts", trace.graph)
 
-    deals = shard(trace, plan.tp, wishes, given.deals if given else None) if plan.tp > 1 else {}
+    assignments = shard(trace, plan.tp, splits, given.assignments if given else None) if plan.tp > 1 else {}
     if plan.tp > 1:
         require_whole_gradients(trace)
         agree_on_decisions(trace)
@@ -176,7 +176,7 @@ def lower(schedule: Schedule, captured: Trace, plan: Plan, options: Options) -> 
 
     title = f"{trace.name}, compiled by dscc for {plan}. Every rank runs this file."
     emitted = emit(trace, prelude, stages, flops, title)
-    placement = Placement(tuple((call.path, call.turn) for call in calls), deals)
+    placement = Placement(tuple((call.path, call.turn) for call in calls), assignments)
     return Lowered(trace, prelude, stages, placement, spreads, named_counts(layers), emitted, probes, gating)
 
 

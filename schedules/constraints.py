@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 
 from torch.fx import Node
 
-from dscc.compiler.ir import Call, Trace, aten, info
-from dscc.passes.attention import SDPA
-from dscc.passes.sharding.derive import Split, Wishes, weight_names
-from dscc.runtime.attention_kernels import Kernel, flex
-from dscc.runtime.errors import DsccError
+from dscc.compiler.ir.graph import Call, Trace, aten, info
+from dscc.passes.attention.rewrite import SDPA
+from dscc.passes.sharding.derive import Constraints, Split, weight_names
+from dscc.runtime.ops.attention.kernels import Kernel, flex
+from dscc.runtime.spec.errors import DsccError
 from dscc.schedules.paths import is_within
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.steps import Step
@@ -21,12 +21,12 @@ def steps_of(schedule: Schedule, *methods: str) -> Iterator[tuple[Step, str]]:
     )
 
 
-def splits(schedule: Schedule, *, derive: bool) -> Wishes:
+def splits(schedule: Schedule, *, derive: bool) -> Constraints:
     """A step holds for the weight itself, so every layer tied to it follows."""
     trace = schedule.traced.training
     users = {(name, node.target) for node in trace.graph.nodes for name in weight_names(node)}
     matrices = [(trace.stored[name], target) for name, target in users if trace.stored[name].parameter]
-    wished: dict[str, Split] = {}
+    required: dict[str, Split] = {}
     for step, path in steps_of(schedule, *(split.value for split in Split)):
         split, line = Split(step.method), step.line
         found = [(stored, target) for stored, target in matrices if any(is_within(name, path) for name in stored.names)]
@@ -35,19 +35,21 @@ def splits(schedule: Schedule, *, derive: bool) -> Wishes:
         if split is not Split.VOCABULARY and all(target is aten.embedding.default for _, target in found):
             raise DsccError(f"cannot {step.method} {path}: it is an embedding", line, "use shard_vocab")
         for stored, _ in found:
-            earlier = wished.setdefault(stored.names[0], split)
+            earlier = required.setdefault(stored.names[0], split)
             if (earlier is Split.ROWS) != (split is Split.ROWS):
                 raise DsccError(f"{stored.names[0]} is given both {earlier.value} and {split.value}", line, "keep one")
-    return Wishes(wished, derive, schedule.by_cost)
+    return Constraints(required, derive, schedule.by_cost)
 
 
 def attention_kernels(schedule: Schedule, *, derive: bool) -> Callable[[Node], Kernel | None]:
     """The kernel for an op: that of the last step that names a module around it."""
     named = {None: SDPA, "flex": flex}
-    wished = [(path, named.get(step.argument, step.argument)) for step, path in steps_of(schedule, "replace_attention")]
+    required = [
+        (path, named.get(step.argument, step.argument)) for step, path in steps_of(schedule, "replace_attention")
+    ]
 
     def kernel(node: Node) -> Kernel | None:
-        around = (kernel for path, kernel in reversed(wished) if not path or is_within(info(node).path, path))
+        around = (kernel for path, kernel in reversed(required) if not path or is_within(info(node).path, path))
         return next(around, SDPA if derive else None)
 
     return kernel

@@ -10,14 +10,14 @@ from typing import Any
 from torch import nn
 from torch.fx import Node
 
-from dscc.compiler.dataflow import analyse
-from dscc.compiler.ir import Call, Opaque, Trace, aten, info, shape, symbols
-from dscc.compiler.source import ModelSource
-from dscc.passes.rowwise import is_rowwise
-from dscc.runtime.errors import DsccError
-from dscc.runtime.expert_parallel import OwnDispatch
-from dscc.runtime.moe import MoE
-from dscc.runtime.moe_options import MoeOptions
+from dscc.compiler.ir.dataflow import analyse
+from dscc.compiler.ir.graph import Call, Opaque, Trace, aten, info, shape, symbols
+from dscc.compiler.loading.source import ModelSource
+from dscc.passes.analysis.rowwise import is_rowwise
+from dscc.runtime.ops.experts.layer import MoE
+from dscc.runtime.ops.experts.parallel import OwnDispatch
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.moe_options import MoeOptions
 from dscc.schedules.replacing import with_replacements
 
 

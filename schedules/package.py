@@ -8,27 +8,27 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph
 
-from dscc.compiler.collector import uncollected
-from dscc.compiler.dataflow import analyse, is_random, written
-from dscc.compiler.example import token_format
-from dscc.compiler.ir import Stored, Trace, info, same_graph
-from dscc.passes.places.limit import with_limit
-from dscc.passes.places.shift import with_shift
-from dscc.passes.prelude import divisors, ignored_label
-from dscc.passes.probes import Probe
-from dscc.passes.siblings import neighbours
-from dscc.runtime.block import Block
-from dscc.runtime.definitions import digest_of
-from dscc.runtime.errors import DsccError
-from dscc.runtime.layout import Layout
-from dscc.runtime.manifest import Code, Input, Manifest, Recipe
-from dscc.runtime.outputs import hand_out
-from dscc.runtime.patches import patches_in
-from dscc.runtime.plan import Plan
-from dscc.runtime.program import dtype_name
-from dscc.runtime.program_folder import EVALUATION, TRAINING
-from dscc.runtime.terminal import printable
-from dscc.runtime.token_format import TokenFormat
+from dscc.compiler.capture.collector import uncollected
+from dscc.compiler.capture.example import token_format
+from dscc.compiler.ir.dataflow import analyse, is_random, written
+from dscc.compiler.ir.graph import Stored, Trace, info, same_graph
+from dscc.passes.analysis.places.limit import with_limit
+from dscc.passes.analysis.places.shift import with_shift
+from dscc.passes.fusion.siblings import neighbours
+from dscc.passes.loss.prelude import divisors, ignored_label
+from dscc.passes.user.probes import Probe
+from dscc.runtime.checkpoint.model.patches import patches_in
+from dscc.runtime.ops.outputs import hand_out
+from dscc.runtime.program.folder import EVALUATION, TRAINING
+from dscc.runtime.rank.block import Block
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.layout import Layout
+from dscc.runtime.spec.manifest.definitions import digest_of
+from dscc.runtime.spec.manifest.manifest import Code, Input, Manifest, Recipe
+from dscc.runtime.spec.manifest.token_format import TokenFormat
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.terminal import printable
+from dscc.runtime.tensors.dtypes import dtype_name
 from dscc.schedules.build import Lowered, Observer, Options, Placement, lower
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.traced import Traced
@@ -173,9 +173,9 @@ def _layouts(stored: dict[str, Stored], training: Lowered, evaluation: Lowered) 
         spread = training.spreads.get(name)
         read_as = spread.slot if spread and spread.slot else name
         stages = tuple(index for index, read in enumerate(reads) if read_as in read) or (0,)
-        dim, deal = training.placement.deals.get(read_as, (0, None))
+        dim, assignment = training.placement.assignments.get(read_as, (0, None))
         dtype = dtype_name(tensor.dtype)
-        return Layout(tensor.names, tensor.shape, dtype, stages, read_as in learning, dim, deal, spread)
+        return Layout(tensor.names, tensor.shape, dtype, stages, read_as in learning, dim, assignment, spread)
 
     return {name: layout(name, tensor) for name, tensor in stored.items()}
 

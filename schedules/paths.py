@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from dscc.runtime.errors import nearest
+from dscc.runtime.spec.errors import nearest
 
 
 def matching(path: str, modules: Sequence[str], under: str = "") -> list[str]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from torch import nn
 
-from dscc.compiler.frames import blamed
-from dscc.compiler.skeleton import seeded, with_weights, without_weights
-from dscc.compiler.source import ModelSource
-from dscc.runtime.errors import DsccError
+from dscc.compiler.deferred.skeleton import seeded, with_weights, without_weights
+from dscc.compiler.ir.frames import blamed
+from dscc.compiler.loading.source import ModelSource
+from dscc.runtime.spec.errors import DsccError
 
 
 def with_replacements(

@@ -9,12 +9,12 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
-from dscc.compiler.frames import cite, is_user_file
-from dscc.compiler.ir import common_scope, info
-from dscc.compiler.source import ModelSource
-from dscc.runtime.errors import DsccError
-from dscc.runtime.moe_options import MoeOptions
-from dscc.runtime.rewrites import Rewrite, Tuning
+from dscc.compiler.ir.frames import cite, is_user_file
+from dscc.compiler.ir.graph import common_scope, info
+from dscc.compiler.loading.source import ModelSource
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.moe_options import MoeOptions
+from dscc.runtime.spec.tuning import Rewrite, Tuning
 from dscc.schedules.new_experts import Calls
 from dscc.schedules.paths import alternatives, is_within, matching
 from dscc.schedules.steps import Match, Step
@@ -44,7 +44,7 @@ class Schedule:
     tuning: Tuning = field(default_factory=Tuning)
     """The options of `dscc.compile` that it is being compiled with."""
     by_cost: bool = True
-    """As in `Wishes`."""
+    """As in `Constraints`."""
 
     def enabled(self, rewrite: Rewrite) -> bool:
         return self.tuning.enabled(rewrite)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dscc.runtime.manifest import PlainStep
-from dscc.runtime.moe_options import MoeOptions
+from dscc.runtime.spec.manifest.manifest import PlainStep
+from dscc.runtime.spec.moe_options import MoeOptions
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dscc.compiler.calling import LossFunction
-from dscc.compiler.capture import capture
-from dscc.compiler.ir import Mode, Trace, common_scope
-from dscc.compiler.source import ModelSource
-from dscc.passes.custom import run_pass
-from dscc.passes.marks import mark_modules, mark_subgraphs
-from dscc.passes.patterns import Subgraph, find_subgraphs, replace_subgraphs
-from dscc.passes.simplify import simplify
-from dscc.runtime.errors import DsccError
-from dscc.runtime.fp32 import kept_in_fp32
-from dscc.runtime.moe_options import MoeOptions
+from dscc.compiler.capture.calling import LossFunction
+from dscc.compiler.capture.model import capture
+from dscc.compiler.capture.state.watch import Watch
+from dscc.compiler.ir.graph import Mode, Trace, common_scope
+from dscc.compiler.loading.source import ModelSource
+from dscc.passes.cleanup.simplify import simplify
+from dscc.passes.recompute.marks import mark_modules, mark_subgraphs
+from dscc.passes.user.custom import run_pass
+from dscc.passes.user.patterns import Subgraph, find_subgraphs, replace_subgraphs
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.moe_options import MoeOptions
+from dscc.runtime.tensors.fp32 import kept_in_fp32
 from dscc.schedules.new_experts import with_deepspeed_layers, with_experts
 from dscc.schedules.paths import is_within, matching
 from dscc.schedules.replacing import with_replacements
@@ -36,6 +37,8 @@ class Traced:
     dtype: torch.dtype
     training: Trace
     evaluation: Trace
+    watch: Watch
+    """Of the model as the user has it, before any of its modules was replaced."""
     modules: list[str]
     edits: tuple[Step, ...] = ()
     """The steps that have changed the graphs."""
@@ -51,9 +54,9 @@ class Traced:
     ) -> Self:
         source = with_deepspeed_layers(source)
         fp32 = kept_in_fp32(source.module, dtype) if source.keeps_fp32 else frozenset()
-        training, evaluation = capture(source.module, example, loss=loss, dtype=dtype, device=device, fp32=fp32)
+        captured = capture(source.module, example, loss=loss, dtype=dtype, device=device, fp32=fp32)
         modules = [path for path, _ in source.module.named_modules(remove_duplicate=False) if path]
-        return cls(source, example, loss, dtype, training, evaluation, modules)
+        return cls(source, example, loss, dtype, *captured, modules)
 
     @property
     def device(self) -> str:
@@ -69,7 +72,7 @@ class Traced:
         """The result of a step. Those that depend on the plan change nothing yet."""
         if step.replaces_modules:
             traced = Traced.of(self._replaced(step), self.example, self.loss, self.dtype, self.device)
-            traced.training.watch = self.training.watch  # The user has the model as it was before.
+            traced = replace(traced, watch=self.watch)
             for edit in self.edits:
                 traced = traced.after(edit)
             return traced

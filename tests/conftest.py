@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.devices import DEVICES, ranks_on, why_unavailable
+from tests.support.devices import DEVICES, ranks_on, why_unavailable
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
@@ -38,7 +38,7 @@ def device_of(node):
 
 def _placing_ranks(request):
     """The body of a fixture under which ranks run on the device of its session, module or test."""
-    from tests.harness import PRELOAD
+    from tests.support.harness import PRELOAD
 
     chosen, marker = device_of(request.node), request.node.get_closest_marker("cuda")
     if reason := why_unavailable(chosen):
@@ -67,8 +67,8 @@ def device(request):
 @pytest.fixture(scope="session")
 def ranks(request):
     """Starts the CPU's fork server with the tests' imports, for a test whose launch is dscc's own."""
-    from dscc.runtime.launch import warm_up
-    from tests.harness import PRELOAD
+    from dscc.runtime.launch.local import warm_up
+    from tests.support.harness import PRELOAD
 
     if any(device_of(item) == "cpu" for item in request.session.items):
         warm_up(PRELOAD)

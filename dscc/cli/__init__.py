@@ -44,10 +44,10 @@ from dscc.cli.options import (
 )
 from dscc.cli.parsing import Command
 from dscc.cli.train import train
+from dscc.commands.plan.target import Target
 from dscc.commands.request import Request
-from dscc.commands.target import Target
-from dscc.compiler.collector import uncollected
-from dscc.runtime import limits
+from dscc.compiler.capture.collector import uncollected
+from dscc.runtime.spec import limits
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _command = partial(app.command, cls=Command)
@@ -98,7 +98,7 @@ def compile(
         target = Target(devices, device, memory, seq_len, batch).only_for(request)
         with uncollected(lasting=True):
             from dscc.commands import compile
-            from dscc.commands.plan import settled
+            from dscc.commands.plan.run import settled
 
             compile.run(settled(request, target)[0], output)
 
@@ -130,7 +130,7 @@ def plan(
             model, None, arg, dtype, derive, joined(moe), joined(lora), recompute, torch_compile, disable
         )
         target = Target(devices, device, memory, seq_len, batch, micro_batch, here=bool(measure))
-        from dscc.commands import plan
+        from dscc.commands.plan import run as plan
 
         plan.run(request, target, measure=measure, as_json=as_json)
 
@@ -163,7 +163,7 @@ def explain(
             model, plan, arg, dtype, derive, joined(moe), joined(lora), recompute, torch_compile, disable
         )
         target = Target(devices, device, memory, seq_len, batch, micro_batch)
-        from dscc.commands import explain
+        from dscc.commands.explain import run as explain
 
         explain.run(request, target, html=html, as_json=as_json)
 
@@ -194,8 +194,8 @@ def verify(
             model, plan, arg, dtype, derive, joined(moe), joined(lora), recompute, torch_compile, disable
         )
         target = Target(devices, device, memory, here=True).only_for(request)
-        from dscc.commands import verify
-        from dscc.commands.plan import settled
+        from dscc.commands.plan.run import settled
+        from dscc.commands.verify import run as verify
 
         request, _ = settled(request, replace(target, length=seq_len))
         if not verify.run(request, steps=steps, length=seq_len, seed=seed):
@@ -246,7 +246,7 @@ def export(
 ) -> None:
     """Write a run's newest checkpoint as safetensors, under the model's original names."""
     with reporting(traceback):
-        from dscc.commands import export
+        from dscc.commands.export import run as export
 
         export.run(run, output, dtype and dtype.value, merge)
 

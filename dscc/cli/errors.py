@@ -9,9 +9,9 @@ from traceback import format_exception
 import typer
 from rich.console import Console
 
-from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.launch import Stopped
-from dscc.runtime.terminal import say
+from dscc.runtime.launch.local import Stopped
+from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.spec.terminal import say
 
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from dscc.runtime import limits
-from dscc.runtime.corpus.records import SYNTHETIC
-from dscc.runtime.errors import DsccError
-from dscc.runtime.rewrites import Recompute, Rewrite
+from dscc.runtime.data.reading.records import SYNTHETIC
+from dscc.runtime.spec import limits
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.tuning import Recompute, Rewrite
 
 
 class Dtype(StrEnum):

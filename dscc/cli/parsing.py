@@ -14,9 +14,9 @@ from typer.core import TyperCommand
 
 from dscc.cli.errors import reporting
 from dscc.cli.run_file import read_run_file
-from dscc.runtime.errors import DsccError, nearest
-from dscc.runtime.launchers import is_first
-from dscc.runtime.terminal import say
+from dscc.runtime.spec.errors import DsccError, nearest
+from dscc.runtime.spec.terminal import say
+from dscc.runtime.system.launchers import is_first
 
 _KEYS = {"arg": re.compile(r"^\s*([^=]*?)\s*=")} | dict.fromkeys(("lora", "moe"), re.compile(r"(?:^|,)\s*(\w+)\s*="))
 """The flags that take `K=V`, and what finds their keys. These are merged key by key."""

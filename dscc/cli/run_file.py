@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from dscc.runtime.errors import DsccError
-from dscc.runtime.text_file import read_text
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.text_file import read_text
 
 MAX_BYTES = 2**20
 _NULL = "tag:yaml.org,2002:null"

@@ -31,13 +31,13 @@ from dscc.cli.options import (
     joined,
     spelled,
 )
+from dscc.commands.plan.target import Target
 from dscc.commands.request import Request
 from dscc.commands.settings import Settings
-from dscc.commands.target import Target
-from dscc.runtime import limits
-from dscc.runtime.errors import DsccError
-from dscc.runtime.init import Init
-from dscc.runtime.trackers import TRACKERS, tracker_names
+from dscc.runtime.spec import limits
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.init import Init
+from dscc.runtime.train.trackers import TRACKERS, tracker_names
 
 
 class Decay(StrEnum):
@@ -139,6 +139,6 @@ def train(
             timeout=timeout,
         )
         target = Target(devices, device, memory, here=True).only_for(request)
-        from dscc.commands import train
+        from dscc.commands.train import run
 
-        train.run(request, settings, target)
+        run.run(request, settings, target)

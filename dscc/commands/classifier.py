@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from dscc.compiler.example import token_format
+from dscc.compiler.capture.example import token_format
 from dscc.models import source_of
-from dscc.runtime.corpus.classes import Classes
-from dscc.runtime.program import Program, example_like
-from dscc.runtime.token_format import TokenFormat
+from dscc.runtime.data.encoding.classes import Classes
+from dscc.runtime.engine.program import Program
+from dscc.runtime.program.compiled import example_like
+from dscc.runtime.spec.manifest.token_format import TokenFormat
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dscc.commands.request import Request
-from dscc.runtime.layout import Layout, Place
-from dscc.runtime.manifest import Manifest
-from dscc.runtime.terminal import say
+from dscc.runtime.spec.layout import Layout, Place
+from dscc.runtime.spec.manifest.manifest import Manifest
+from dscc.runtime.spec.terminal import say
 
 
 def run(request: Request, output: Path | None) -> None:
@@ -25,8 +25,8 @@ def describe(manifest: Manifest) -> Iterator[str]:
     total = sum(math.prod(layout.shape) for layout in parameters)
     yield f"{manifest.model} for {plan}: {total:,} parameters in {manifest.dtype}"
     if plan.tp > 1:
-        yield from _section("split", ((x.name, _split(x)) for x in parameters if x.deal))
-        yield from _section("left whole", ((x.name, str(list(x.shape))) for x in parameters if not x.deal))
+        yield from _section("split", ((x.name, _split(x)) for x in parameters if x.assignment))
+        yield from _section("left whole", ((x.name, str(list(x.shape))) for x in parameters if not x.assignment))
     for_each = (f"{count} experts, {count // plan.ep} a rank" for count in manifest.training[0].experts.values())
     yield from _section("routed", zip(manifest.training[0].experts, for_each, strict=True))
     for stage in range(plan.pp):
@@ -58,6 +58,6 @@ def _section(title: str, entries: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 def _split(layout: Layout) -> str:
-    assert layout.deal is not None
-    shared = ", partly shared" if layout.deal.overlaps else ""
-    return f"{list(layout.shape)}  dim {layout.dim}: {layout.deal.shares} a rank{shared}"
+    assert layout.assignment is not None
+    shared = ", partly shared" if layout.assignment.overlaps else ""
+    return f"{list(layout.shape)}  dim {layout.dim}: {layout.assignment.shares} a rank{shared}"

@@ -15,18 +15,18 @@ from rich.text import Text
 from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
 from dscc.commands.request import Request
 from dscc.commands.settings import LENGTH
-from dscc.runtime.corpus.records import Spelling
-from dscc.runtime.corpus.store import Corpus
-from dscc.runtime.corpus.tokenizer import BYTES, Templating, is_byte_vocabulary, load_tokenizer, template_source
-from dscc.runtime.corpus.tokens import IGNORED, Ids
-from dscc.runtime.data_items import ids_and_labels
-from dscc.runtime.data_rows import Classified, Packed, Padded, Rows, Synthetic
-from dscc.runtime.errors import DsccError
-from dscc.runtime.plan import Plan
-from dscc.runtime.program import Program
-from dscc.runtime.program_folder import is_program
-from dscc.runtime.terminal import printable, say
-from dscc.runtime.token_format import TokenFormat
+from dscc.runtime.data.encoding.store import Corpus
+from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, is_byte_vocabulary, load_tokenizer, template_source
+from dscc.runtime.data.encoding.tokens import IGNORED, Ids
+from dscc.runtime.data.reading.records import Spelling
+from dscc.runtime.data.rows import Classified, Packed, Padded, Rows, Synthetic
+from dscc.runtime.data.torch_dataset import ids_and_labels
+from dscc.runtime.engine.program import Program
+from dscc.runtime.program.folder import is_program
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.manifest.token_format import TokenFormat
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.terminal import printable, say
 
 _ROWS, _TOKENS_SHOWN = 3, 4096
 _OPEN, _CLOSE = "«", "»"

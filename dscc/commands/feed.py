@@ -10,27 +10,29 @@ import numpy as np
 from torch import Tensor
 
 from dscc.commands.classifier import Classifier, classifier_of
-from dscc.compiler.example import is_causal
-from dscc.compiler.frames import blamed
-from dscc.compiler.skeleton import seeded
-from dscc.compiler.source import ModelSource, open_model
+from dscc.compiler.capture.example import is_causal
+from dscc.compiler.deferred.skeleton import seeded
+from dscc.compiler.ir.frames import blamed
+from dscc.compiler.loading.source import ModelSource, open_model
 from dscc.models import example_of, schedule_of, source_of
-from dscc.passes.places.shift import looks_only_back, with_shift
-from dscc.runtime.corpus.encode import Encoder
-from dscc.runtime.corpus.records import SYNTHETIC, Row, Source, Spelling, find, rows_of
-from dscc.runtime.corpus.store import Corpus
-from dscc.runtime.corpus.tables import without_filler
-from dscc.runtime.corpus.tokenizer import BYTES, Templating, load_tokenizer, pinned_tokenizer
-from dscc.runtime.corpus.tokens import LOSS_MASKS, PACKING
-from dscc.runtime.corpus.turns import Unobeyable
-from dscc.runtime.data import Batches
-from dscc.runtime.data_items import Items, aligned
-from dscc.runtime.data_rows import LOSS_MASK, Classified, Packed, Padded, Synthetic, row_width
-from dscc.runtime.errors import DsccError
-from dscc.runtime.manifest import Input
-from dscc.runtime.origin import Origin
-from dscc.runtime.program import Program, dtype_name, example_like
-from dscc.runtime.token_format import TokenFormat
+from dscc.passes.analysis.places.shift import looks_only_back, with_shift
+from dscc.runtime.data.batches import Batches
+from dscc.runtime.data.encoding.encode import Encoder
+from dscc.runtime.data.encoding.store import Corpus
+from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, load_tokenizer, pinned_tokenizer
+from dscc.runtime.data.encoding.tokens import LOSS_MASKS, PACKING
+from dscc.runtime.data.encoding.turns import Unobeyable
+from dscc.runtime.data.reading.records import SYNTHETIC, Row, Source, Spelling, find, rows_of
+from dscc.runtime.data.reading.tables import without_filler
+from dscc.runtime.data.rows import LOSS_MASK, Classified, Packed, Padded, Synthetic, row_width
+from dscc.runtime.data.torch_dataset import Items, aligned
+from dscc.runtime.engine.program import Program
+from dscc.runtime.program.compiled import example_like
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.manifest.manifest import Input
+from dscc.runtime.spec.manifest.origin import Origin
+from dscc.runtime.spec.manifest.token_format import TokenFormat
+from dscc.runtime.tensors.dtypes import dtype_name
 from dscc.schedules.package import tokens_of
 
 _HOOK = "the file's dataset()"

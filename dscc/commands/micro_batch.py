@@ -9,10 +9,10 @@ from typing import Any
 
 from dscc.commands.ranks import fitted_plan
 from dscc.commands.settings import ACCUMULATED, MICRO, ROWS, TOTAL, Saved, Settings
-from dscc.runtime.checkpoint.index import read_index
-from dscc.runtime.errors import DsccError
-from dscc.runtime.plan import Plan
-from dscc.runtime.program import Program, example_like
+from dscc.runtime.checkpoint.format.index import read_index
+from dscc.runtime.program.compiled import CompiledProgram, example_like
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Pooling:
     """What mixes its rows. None if only a router's balancing term or capacity does."""
 
     @classmethod
-    def of(cls, program: Program) -> "Pooling | None":
+    def of(cls, program: CompiledProgram) -> "Pooling | None":
         manifest = program.manifest
         if manifest.training[0].digest is None:  # Format 1 has a guess, which only the model can put right.
             with suppress(DsccError):
@@ -53,7 +53,7 @@ def resumed_micro_batch(saved: Saved, checkpoint: Path) -> int:
 
 
 def with_micro_batch(
-    settings: Settings, config: Mapping[str, Any], program: Program, resumed: int | None, notes: list[str]
+    settings: Settings, config: Mapping[str, Any], program: CompiledProgram, resumed: int | None, notes: list[str]
 ) -> Settings:
     """`settings`, with the micro-batch filled in where it is part of the result. `resumed` is the run's so far."""
     sizes = {key: config[key] for key in (TOTAL, MICRO, ACCUMULATED) if config.get(key, "auto") != "auto"}

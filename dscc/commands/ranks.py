@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from dscc import api
 from dscc.models import SavedModel
-from dscc.runtime.launch import launch, naming_lost_peers
-from dscc.runtime.launchers import current_task, launched
-from dscc.runtime.plan import Plan
-from dscc.runtime.program import Program
+from dscc.runtime.engine.program import Program
+from dscc.runtime.launch.local import launch
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.system.launchers import current_task, launched
+from dscc.runtime.system.peers import naming_lost_peers
 
 T = TypeVar("T")
 

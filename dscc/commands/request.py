@@ -6,16 +6,16 @@ import re
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from dscc.runtime.credentials import without_credentials
-from dscc.runtime.dtypes import FULL_NAMES, full_name
-from dscc.runtime.errors import DsccError
-from dscc.runtime.moe_options import MoeOptions
-from dscc.runtime.origin import Origin
-from dscc.runtime.plan import Plan
-from dscc.runtime.rewrites import Recompute, Tuning
+from dscc.runtime.spec.credentials import without_credentials
+from dscc.runtime.spec.dtypes import FULL_NAMES, full_name
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.manifest.origin import Origin
+from dscc.runtime.spec.moe_options import MoeOptions
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Recompute, Tuning
 
 if TYPE_CHECKING:
-    from dscc.runtime.program import Program
+    from dscc.runtime.engine.program import Program
     from dscc.schedules.schedule import Schedule
 
 
@@ -80,9 +80,9 @@ class Request:
 
     def schedule(self) -> "Schedule":
         """The model traced, before anything that depends on the plan."""
-        from dscc.compiler.source import parse_args
+        from dscc.compiler.loading.source import parse_args
         from dscc.models import open_source, schedule_of
-        from dscc.runtime.program_folder import is_program
+        from dscc.runtime.program.folder import is_program
 
         if is_program(self.model):
             raise DsccError(f"{self.model} is compiled already", "to choose a plan, give the model that it came from")
@@ -104,8 +104,8 @@ class Request:
         """The model compiled, or the compiled folder loaded."""
         from dscc import api
         from dscc.commands.ranks import with_credentials
-        from dscc.compiler.source import parse_args
-        from dscc.runtime.program_folder import is_program
+        from dscc.compiler.loading.source import parse_args
+        from dscc.runtime.program.folder import is_program
 
         if not is_program(self.model):
             if self.plan is None:
@@ -132,7 +132,7 @@ class Request:
 
 
 def _public(arg: str) -> str:
-    from dscc.compiler.source import parse_args
+    from dscc.compiler.loading.source import parse_args
 
     parsed = parse_args([arg])
     return arg if without_credentials(parsed) == parsed else f"{next(iter(parsed))}=..."
@@ -140,7 +140,7 @@ def _public(arg: str) -> str:
 
 def _settings(flag: str, text: str, example: str) -> dict[str, Any]:
     """`K=V` pairs joined by commas. A value may be a list, with commas of its own."""
-    from dscc.compiler.source import parse_args
+    from dscc.compiler.loading.source import parse_args
 
     pairs = re.split(r",(?=\s*\w+\s*=)", text.strip().removesuffix(","))
     if not all(re.match(r"\s*\w+\s*=", pair) for pair in pairs):

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dscc.runtime.checkpoint.folder import read_state
-from dscc.runtime.corpus.records import anchored
-from dscc.runtime.corpus.tokenizer import Templating, today
-from dscc.runtime.credentials import is_credential, without_credentials
-from dscc.runtime.errors import DsccError
-from dscc.runtime.init import Init
-from dscc.runtime.plan import Plan
+from dscc.runtime.checkpoint.format.folder import read_state
+from dscc.runtime.data.encoding.tokenizer import Templating, today
+from dscc.runtime.data.reading.records import anchored
+from dscc.runtime.spec.credentials import is_credential, without_credentials
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.init import Init
+from dscc.runtime.spec.plan import Plan
 
 STEPS, LENGTH, ROWS, RATE, KEEP, EVAL_ROWS = 20, 128, 8, 1e-4, 3, 256
 SAVE_SECONDS = 30 * 60

@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 from torch.fx import Node
 
-from dscc.compiler.canonical import is_pointwise
-from dscc.compiler.dataflow import analyse
-from dscc.compiler.ir import (
+from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.dataflow import analyse
+from dscc.compiler.ir.graph import (
     Ambient,
     Trace,
     annotate,
@@ -22,7 +22,7 @@ from dscc.compiler.ir import (
     wrap,
 )
 from dscc.passes.experts.layers import Body, body_of
-from dscc.runtime.ops import grouped_linear
+from dscc.runtime.ops.portable import grouped_linear
 
 
 def sort_batched_experts(trace: Trace) -> None:

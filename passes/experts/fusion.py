@@ -2,9 +2,9 @@
 
 from torch.fx import Node
 
-from dscc.compiler.dataflow import remove_dead
-from dscc.compiler.ir import Trace, arguments, aten, cast, info, insert, number, rebuild, shape, substitute
-from dscc.runtime.moe_ops import combine, dispatch
+from dscc.compiler.ir.dataflow import remove_dead
+from dscc.compiler.ir.graph import Trace, arguments, aten, cast, info, insert, number, rebuild, shape, substitute
+from dscc.runtime.ops.experts.dispatch import combine, dispatch
 
 _SORTS = (aten.sort.default, aten.sort.stable)
 _ARGSORTS = (aten.argsort.default, aten.argsort.stable)

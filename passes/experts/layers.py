@@ -8,12 +8,23 @@ from typing import Any
 
 from torch.fx import Node
 
-from dscc.compiler.dataflow import Dataflow, analyse, ancestors
-from dscc.compiler.ir import Call, Size, Trace, arguments, aten, common_scope, info, is_data_dependent, shape, symbols
-from dscc.runtime.block import Block
-from dscc.runtime.expert_parallel import OwnDispatch
-from dscc.runtime.moe_ops import count_in_bins, split_rows
-from dscc.runtime.ops import grouped_linear
+from dscc.compiler.ir.dataflow import Dataflow, analyse, ancestors
+from dscc.compiler.ir.graph import (
+    Call,
+    Size,
+    Trace,
+    arguments,
+    aten,
+    common_scope,
+    info,
+    is_data_dependent,
+    shape,
+    symbols,
+)
+from dscc.runtime.ops.experts.dispatch import count_in_bins, split_rows
+from dscc.runtime.ops.experts.parallel import OwnDispatch
+from dscc.runtime.ops.portable import grouped_linear
+from dscc.runtime.rank.block import Block
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dscc.compiler.dataflow import analyse, hoist
-from dscc.compiler.ir import Ambient, Trace, annotate, arguments, aten, info, insert, shape
+from dscc.compiler.ir.dataflow import analyse, hoist
+from dscc.compiler.ir.graph import Ambient, Trace, annotate, arguments, aten, info, insert, shape
 from dscc.passes.experts.layers import Layer, Looped, Sealed, Stacked
-from dscc.runtime.block import Block
-from dscc.runtime.head import linear_cross_entropy
-from dscc.runtime.moe_ops import group_sizes, row_counts
+from dscc.runtime.ops.experts.dispatch import group_sizes, row_counts
+from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.rank.block import Block
 
 _PREDICTIONS = (linear_cross_entropy, aten.cross_entropy_loss.default, aten.nll_loss_nd.default, aten.mse_loss.default)
 

@@ -12,16 +12,16 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from dscc.compiler.dataflow import hoist, remove_dead
-from dscc.compiler.ir import Ambient, Size, Trace, annotate, arguments, aten, form, info, insert, shape, symbols
+from dscc.compiler.ir.dataflow import hoist, remove_dead
+from dscc.compiler.ir.graph import Ambient, Size, Trace, annotate, arguments, aten, form, info, insert, shape, symbols
+from dscc.passes.analysis.rowwise import is_rowwise
 from dscc.passes.experts.layers import Body, Layer, Looped, Sealed, Stacked, path_of, picked_matrix
-from dscc.passes.rowwise import is_rowwise
-from dscc.runtime.block import Block
-from dscc.runtime.errors import DsccError
-from dscc.runtime.expert_parallel import Route
-from dscc.runtime.layout import Spread
-from dscc.runtime.ops import grouped_linear
-from dscc.runtime.plan import degrees_dividing
+from dscc.runtime.ops.experts.parallel import Route
+from dscc.runtime.ops.portable import grouped_linear
+from dscc.runtime.rank.block import Block
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.layout import Spread
+from dscc.runtime.spec.plan import degrees_dividing
 
 Spreads = dict[str, Spread]
 _ANY_ROWS = sympy.Symbol("any_rows")
@@ -91,9 +91,9 @@ class _Spreader:
         body, local = layer.body, layer.count // self._ranks
         for node in body.nodes:
             if node.target is grouped_linear:
-                self._deal_stack(arguments(node)[1], local)
+                self._assign_stack(arguments(node)[1], local)
             elif node.target is aten.index.Tensor and layer.ids in node.all_input_nodes:
-                self._deal_stack(arguments(node)[0], local)
+                self._assign_stack(arguments(node)[0], local)
         here = self._new_size(f"arrived{len(self._spreads)}", body.rows)
         first, arrived = body.nodes[0], {}
         for x in body.inputs:
@@ -113,7 +113,7 @@ class _Spreader:
                 user.replace_input_with(y, back)
         self._move(body, arrived, here)
 
-    def _deal_stack(self, weight: Node, local: int) -> None:
+    def _assign_stack(self, weight: Node, local: int) -> None:
         """Keep this rank's part of dim 0, in a stack and in what it is made from."""
         while weight.op != "get_attr":
             if weight.target not in (aten.transpose.int, aten.to.dtype) or 0 in weight.args[1:]:
@@ -130,7 +130,7 @@ class _Spreader:
                 self._refuse(f"experts 0 and {number} differ in their ops or sizes")
             self._weight_ops.update(description.weight_ops)
         for column in zip(*(description.sources for description in descriptions), strict=True):
-            self._deal_column(column, local)
+            self._shard_column(column, local)
         everything = [node for body in bodies for node in body.nodes]
         sizes = [self._new_size(f"{body.rows}_arrived", self._ranks * body.rows) for body in bodies[:local]]
         first, arrived = route.next, dict[Node, Node]()
@@ -153,19 +153,19 @@ class _Spreader:
         for body, size in zip(bodies, sizes, strict=False):
             self._move(body, arrived, size)
 
-    def _deal_column(self, column: Sequence[Node], local: int) -> None:
+    def _shard_column(self, column: Sequence[Node], local: int) -> None:
         """The tensors that the experts read at the same point: one that all share, a stack, or one each."""
         picks = [*map(picked_matrix, column)]
         stack = picks[0][0] if picks[0] else None
         rows = self._trace.stored[str(stack.target)].shape[0] if stack else 0
         if stack and picks == [(stack, number) for number in range(rows)]:
-            self._deal_stack(stack, local)
+            self._assign_stack(stack, local)
         elif not any(picks) and len(set(column)) == len(column):
-            self._deal_each(column, local)
+            self._assign_each(column, local)
         elif len({pick or node for pick, node in zip(picks, column, strict=True)}) > 1:
             self._refuse("some of its experts share a weight, or they read a stack out of order")
 
-    def _deal_each(self, column: Sequence[Node], local: int) -> None:
+    def _assign_each(self, column: Sequence[Node], local: int) -> None:
         stored = [self._trace.stored[str(node.target)] for node in column]
         if len({(x.shape, x.dtype, x.parameter, x.trainable) for x in stored}) > 1:
             self._refuse(f"{stored[0].names[0]} differs from its like in another expert, in shape or in being frozen")
@@ -177,7 +177,7 @@ class _Spreader:
     def _sealed(self, layer: Sealed) -> None:
         lent, prefix, local = arguments(layer.node)[3], f"{layer.experts_path}.", layer.count // self._ranks
         for name in (name.removeprefix(f"{prefix}0.") for name in lent if name.startswith(f"{prefix}0.")):
-            self._deal_each([lent[f"{prefix}{number}.{name}"] for number in range(layer.count)], local)
+            self._assign_each([lent[f"{prefix}{number}.{name}"] for number in range(layer.count)], local)
         others = tuple(f"{prefix}{number}." for number in range(local, layer.count))
         layer.node.update_arg(3, {name: x for name, x in lent.items() if not name.startswith(others)})
         self._moved.add(layer.node)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Graph, Node
 
-from dscc.compiler.dataflow import hoist
-from dscc.compiler.ir import (
+from dscc.compiler.ir.dataflow import hoist
+from dscc.compiler.ir.graph import (
     Size,
     annotate,
     arguments,
@@ -24,9 +24,9 @@ from dscc.compiler.ir import (
     substitute,
     symbols,
 )
-from dscc.runtime.block import Block
-from dscc.runtime.counts import count_true, nonzero
-from dscc.runtime.moe_ops import row_counts, split_rows
+from dscc.runtime.ops.experts.dispatch import row_counts, split_rows
+from dscc.runtime.rank.block import Block
+from dscc.runtime.tensors.counts import count_true, nonzero
 
 _AS_TUPLE = (aten.where.default, aten.nonzero_numpy.default)
 _INDEXING = (aten.index.Tensor, aten.index_put.default)

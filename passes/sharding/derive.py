@@ -11,19 +11,19 @@ from itertools import pairwise
 from sympy import divisors
 from torch.fx import Node
 
-from dscc.compiler.canonical import is_pointwise
-from dscc.compiler.dataflow import analyse, ancestors
-from dscc.compiler.ir import Trace, arguments, aten, info, operands, shape
-from dscc.passes.cost import Cost
-from dscc.passes.projections import projection
+from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.dataflow import analyse, ancestors
+from dscc.compiler.ir.graph import Trace, arguments, aten, info, operands, shape
+from dscc.compiler.ir.ops.labels import labels
+from dscc.compiler.ir.ops.projections import projection
+from dscc.passes.analysis.cost import Cost
 from dscc.passes.sharding.edges import entries, merge_exits, share_entries
-from dscc.passes.sharding.labels import labels
 from dscc.passes.sharding.needs import everything, varying_dims, with_dim
 from dscc.passes.sharding.regions import Model, Region, Walk, contraction
 from dscc.passes.sharding.rules import Local, by_labels, on_whole_tensors
-from dscc.runtime.errors import DsccError
-from dscc.runtime.head import linear_cross_entropy
-from dscc.runtime.layout import Deal
+from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.layout import Assignment
 
 MINOR = 8
 """A projection outside every region is worth a collective of its own if the largest is at most this much larger."""
@@ -36,7 +36,7 @@ class Split(Enum):
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Constraints:
     """The schedule's steps, by the name of the parameter."""
 
     splits: dict[str, Split] = field(default_factory=dict)
@@ -75,24 +75,26 @@ def weight_names(node: Node) -> list[str]:
     return sorted(str(x.target) for x in ancestors([weight]) if x.op == "get_attr") if weight else []
 
 
-def find_regions(trace: Trace, ranks: int, wishes: Wishes) -> list[Region]:
-    return _Search(trace, ranks, wishes).run()
+def find_regions(trace: Trace, ranks: int, constraints: Constraints) -> list[Region]:
+    return _Search(trace, ranks, constraints).run()
 
 
 class _Search:
-    def __init__(self, trace: Trace, ranks: int, wishes: Wishes) -> None:
-        self._ranks, self._derive, self._by_cost = ranks, wishes.derive, wishes.by_cost
-        self._model = Model(trace, analyse(trace), factors=wishes.by_cost)
+    def __init__(self, trace: Trace, ranks: int, constraints: Constraints) -> None:
+        self._ranks, self._derive, self._by_cost = ranks, constraints.derive, constraints.by_cost
+        self._model = Model(trace, analyse(trace), factors=constraints.by_cost)
         flow = self._model.flow
         self._weighted = [node for node in trace.graph.nodes if (w := weight_of(node)) and flow.is_weight(w)]
-        self._wish = {node: wishes.of(node) for node in self._weighted}
+        self._constraint = {node: constraints.of(node) for node in self._weighted}
         self._regions: list[Region] = []
         self._cost = Cost(trace)
         for node in self._weighted:
             first = self._model.first_factor(node)
-            if first and self._wish[first] is self._wish[node]:  # A step splits one side of a matrix in factors.
-                self._wish[node if self._wish[node] is Split.ROWS else first] = None
-        self._model.named = {node for node, wish in self._wish.items() if wish}
+            if (
+                first and self._constraint[first] is self._constraint[node]
+            ):  # A step splits one side of a matrix in factors.
+                self._constraint[node if self._constraint[node] is Split.ROWS else first] = None
+        self._model.named = {node for node, constraint in self._constraint.items() if constraint}
 
     def run(self) -> list[Region]:
         self._split_vocabularies()
@@ -109,10 +111,10 @@ class _Search:
         return self._model.is_factor(node), -_size(node)
 
     def _splits_input(self, node: Node) -> bool:
-        return self._wish[node] is Split.ROWS or (self._derive and self._wish[node] is None)
+        return self._constraint[node] is Split.ROWS or (self._derive and self._constraint[node] is None)
 
     def _splits_output(self, node: Node) -> bool:
-        return self._wish[node] is not Split.ROWS and (self._derive or self._wish[node] is not None)
+        return self._constraint[node] is not Split.ROWS and (self._derive or self._constraint[node] is not None)
 
     def _walk(self, end: Node, local: Local, probes: int = 0) -> Region:
         walk = Walk(self._model, probes or self._ranks, self._splits_output, self._splits_input, probing=probes > 0)
@@ -132,9 +134,9 @@ class _Search:
             self._model.trace.note(f"{name} at {info(node).line} runs on whole tensors on every rank")
 
     def _fits(self, node: Node, count: int, what: str) -> bool:
-        if count < self._ranks and (wish := self._wish[node]):
+        if count < self._ranks and (constraint := self._constraint[node]):
             raise DsccError(
-                f"cannot {wish.value} {weight_names(node)[0]}: it has {count} {what} for {self._ranks} ranks",
+                f"cannot {constraint.value} {weight_names(node)[0]}: it has {count} {what} for {self._ranks} ranks",
                 f"use tp{count} or less, or leave it out of the schedule",
             )
         return count >= self._ranks
@@ -151,13 +153,14 @@ class _Search:
             else:
                 usual = node in by_token and rows == vocabulary
             counts_tokens = node in lookups and node.args[3]  # scale_grad_by_freq
-            if projection(node) or self._wish[node] is Split.ROWS or counts_tokens:
+            if projection(node) or self._constraint[node] is Split.ROWS or counts_tokens:
                 continue
-            if (self._wish[node] or (usual and self._derive)) and self._fits(node, rows, "rows"):
-                whole, deal = on_whole_tensors(node), Deal.even(rows, self._ranks)
+            if (self._constraint[node] or (usual and self._derive)) and self._fits(node, rows, "rows"):
+                whole, assignment = on_whole_tensors(node), Assignment.even(rows, self._ranks)
                 split = (weight_of(node), *(node.args[2:3] if node.target is linear_cross_entropy else ()))
                 takes = (
-                    with_dim(t, 0, deal) if x in split else t for x, t in zip(operands(node), whole.takes, strict=True)
+                    with_dim(t, 0, assignment) if x in split else t
+                    for x, t in zip(operands(node), whole.takes, strict=True)
                 )
                 self._claim(node, Local(whole.gives, tuple(takes)))
 
@@ -198,22 +201,22 @@ class _Search:
 
     def _split_rows(self, node: Node, probe: Region) -> None:
         size = _matrix(node)[1]
-        deal = deal_units(size, _grains(probe, _prefixes(size)), self._ranks)
-        self._claim(node, _contracted(node, _channel(node), deal))
+        assignment = assign_units(size, _grains(probe, _prefixes(size)), self._ranks)
+        self._claim(node, _contracted(node, _channel(node), assignment))
 
     def _split_alone(self, node: Node, *, worthwhile: bool) -> None:
         """A projection in no region: gather its output, or sum it, whichever moves less."""
         outputs, inputs = _matrix(node)
         first = self._model.first_factor(node)
         splits_both = first is not None and first not in self._model.claimed
-        if not self._wish[node] and worthwhile and (outputs < inputs or splits_both):
+        if not self._constraint[node] and worthwhile and (outputs < inputs or splits_both):
             if probe := self._probe(node):
                 self._split_rows(node, probe)
-        elif (self._wish[node] or worthwhile) and self._fits(node, outputs, "output features") and labels(node):
-            dim, deal = _channel(node), Deal.even(outputs, self._ranks)
-            sums = (end for end in reversed(self._sums_with(node)) if self._joins_siblings(end, node, dim, deal))
+        elif (self._constraint[node] or worthwhile) and self._fits(node, outputs, "output features") and labels(node):
+            dim, assignment = _channel(node), Assignment.even(outputs, self._ranks)
+            sums = (end for end in reversed(self._sums_with(node)) if self._joins_siblings(end, node, dim, assignment))
             end = next(sums, node) if self._by_cost else node
-            self._claim(end, _gathered(end, dim, deal))
+            self._claim(end, _gathered(end, dim, assignment))
 
     def _sums_with(self, node: Node) -> list[Node]:
         """The additions that its result reaches through pointwise ops."""
@@ -230,9 +233,9 @@ class _Search:
                 pending += user.users
         return sorted(x for x in reached if x.target is aten.add.Tensor)
 
-    def _joins_siblings(self, end: Node, node: Node, dim: int, deal: Deal) -> bool:
+    def _joins_siblings(self, end: Node, node: Node, dim: int, assignment: Assignment) -> bool:
         """Whether a gather at `end` serves `node` and other projections of the same input."""
-        region = self._walk(end, _gathered(end, dim, deal))
+        region = self._walk(end, _gathered(end, dim, assignment))
         columns = self._columns(region)
         return node in columns and len(columns) > 1 and len(entries(self._model, region)) == 1
 
@@ -255,25 +258,25 @@ def _size(node: Node) -> int:
     return math.prod(shape(arguments(node)[1]))
 
 
-def _contracted(node: Node, dim: int, deal: Deal) -> Local:
-    local = contraction(node, dim, deal)
+def _contracted(node: Node, dim: int, assignment: Assignment) -> Local:
+    local = contraction(node, dim, assignment)
     assert local is not None and local.gives == everything(shape(node))
     return local
 
 
-def _gathered(node: Node, dim: int, deal: Deal) -> Local:
+def _gathered(node: Node, dim: int, assignment: Assignment) -> Local:
     known = labels(node)
     assert known is not None
-    return by_labels(node, known, {known.output[dim]: deal})
+    return by_labels(node, known, {known.output[dim]: assignment})
 
 
 @cache
-def _prefixes(size: int) -> Deal:
+def _prefixes(size: int) -> Assignment:
     """A deal to imaginary ranks, of which each needs the first `d` indices, for each divisor `d` of `size`."""
-    return Deal(size, tuple(((0, int(divisor)),) for divisor in divisors(size)))
+    return Assignment(size, tuple(((0, int(divisor)),) for divisor in divisors(size)))
 
 
-def _grains(probe: Region, prefixes: Deal) -> frozenset[int]:
+def _grains(probe: Region, prefixes: Assignment) -> frozenset[int]:
     """The sizes of the units that belong together, such as a head and a group of heads.
 
     Where the first index and the first `d` indices need the same of some value, `d` indices are such a unit.
@@ -284,7 +287,7 @@ def _grains(probe: Region, prefixes: Deal) -> frozenset[int]:
 
 
 @cache
-def deal_units(size: int, grains: frozenset[int], ranks: int) -> Deal:
+def assign_units(size: int, grains: frozenset[int], ranks: int) -> Assignment:
     """Deal `size` indices in the largest units that go round. A rank takes whole units, or part of one.
 
     Nine heads in three groups go 6/3 to two ranks. Four ranks are dealt to the groups 2/1/1, and so get 2/1/3/3.
@@ -296,8 +299,8 @@ def deal_units(size: int, grains: frozenset[int], ranks: int) -> Deal:
         grain = max(fitting, default=1)
         units = span // grain
         if units >= takers:
-            return [start + grain * end for ((_, end),) in Deal.even(units, takers).runs]
-        shares = enumerate(Deal.even(takers, units).counts)
+            return [start + grain * end for ((_, end),) in Assignment.even(units, takers).runs]
+        shares = enumerate(Assignment.even(takers, units).counts)
         return [end for unit, share in shares for end in ends(start + unit * grain, start + (unit + 1) * grain, share)]
 
-    return Deal(size, tuple((run,) for run in pairwise([0, *ends(0, size, ranks)])))
+    return Assignment(size, tuple((run,) for run in pairwise([0, *ends(0, size, ranks)])))

@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from dscc.compiler.canonical import is_pointwise
-from dscc.compiler.ir import arguments, aten, info
-from dscc.passes.projections import projection
+from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.graph import arguments, aten, info
+from dscc.compiler.ir.ops.projections import projection
 from dscc.passes.sharding.needs import varying_dims
 from dscc.passes.sharding.regions import Model, Region
 from dscc.passes.sharding.rules import on_whole_tensors

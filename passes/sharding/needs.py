@@ -10,10 +10,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from dscc.compiler.ir import Shape, Size, per_rank, settle
-from dscc.runtime.layout import Deal, Mask
+from dscc.compiler.ir.graph import Shape, Size, per_rank, settle
+from dscc.runtime.spec.layout import Assignment, Mask
 
-Need = tuple[Deal | None, ...]
+Need = tuple[Assignment | None, ...]
 """None stands for all of a dim."""
 
 
@@ -21,27 +21,27 @@ def everything(sizes: Shape) -> Need:
     return (None,) * len(sizes)
 
 
-def with_dim(need: Need, dim: int, deal: Deal | None) -> Need:
-    return (*need[:dim], deal, *need[dim + 1 :])
+def with_dim(need: Need, dim: int, assignment: Assignment | None) -> Need:
+    return (*need[:dim], assignment, *need[dim + 1 :])
 
 
 def varying_dims(need: Need) -> list[int]:
     """The dims on which ranks differ."""
-    return [dim for dim, deal in enumerate(need) if deal and deal.varies]
+    return [dim for dim, assignment in enumerate(need) if assignment and assignment.varies]
 
 
 def union(needs: Iterable[Need]) -> Need:
     """The least need that includes all of `needs`."""
-    return tuple(reduce(_union, deals) for deals in zip(*needs, strict=True))
+    return tuple(reduce(_union, assignments) for assignments in zip(*needs, strict=True))
 
 
-def dealt(mask: Mask) -> Deal | None:
-    return None if mask.all() else Deal.of(mask)
+def assigned(mask: Mask) -> Assignment | None:
+    return None if mask.all() else Assignment.of(mask)
 
 
 @cache
-def _union(left: Deal | None, right: Deal | None) -> Deal | None:
-    return dealt(left.mask | right.mask) if left and right else None
+def _union(left: Assignment | None, right: Assignment | None) -> Assignment | None:
+    return assigned(left.mask | right.mask) if left and right else None
 
 
 @cache
@@ -55,10 +55,12 @@ def period(size: Size) -> int:
 
 @cache
 def local_shape(sizes: Shape, need: Need) -> Shape:
-    def local(size: Size, deal: Deal) -> Size:
-        return per_rank(count if isinstance(size, int) else settle(size / deal.size * count) for count in deal.counts)
+    def local(size: Size, assignment: Assignment) -> Size:
+        return per_rank(
+            count if isinstance(size, int) else settle(size / assignment.size * count) for count in assignment.counts
+        )
 
-    return tuple(local(size, deal) if deal else size for size, deal in zip(sizes, need, strict=True))
+    return tuple(local(size, assignment) if assignment else size for size, assignment in zip(sizes, need, strict=True))
 
 
 @cache
@@ -70,7 +72,8 @@ def through_reshape(before: Shape, after: Shape, need: Need, ranks: int) -> tupl
         if math.prod(old) != math.prod(new) or not any(need[dim] for dim in outputs):
             continue
         wanted = [
-            deal.mask if (deal := need[dim]) else np.ones((ranks, n), bool) for dim, n in zip(outputs, new, strict=True)
+            assignment.mask if (assignment := need[dim]) else np.ones((ranks, n), bool)
+            for dim, n in zip(outputs, new, strict=True)
         ]
         # Indices that form a box on one side need not on the other; widen both until they do.
         while True:
@@ -81,7 +84,7 @@ def through_reshape(before: Shape, after: Shape, need: Need, ranks: int) -> tupl
             wanted = given
         for result, dims, masks in ((gives, outputs, given), (takes, inputs, taken)):
             for dim, mask in zip(dims, masks, strict=True):
-                result[dim] = dealt(mask)
+                result[dim] = assigned(mask)
     return tuple(gives), tuple(takes)
 
 

@@ -4,14 +4,14 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from dscc.compiler.dataflow import is_opaque
-from dscc.compiler.ir import Trace, aten, info, shape
-from dscc.passes.attention_trial import OnAllHeads
-from dscc.passes.projections import projection
+from dscc.compiler.ir.dataflow import is_opaque
+from dscc.compiler.ir.graph import Trace, aten, info, shape
+from dscc.compiler.ir.ops.projections import projection
+from dscc.passes.analysis.attention_trial import OnAllHeads
 from dscc.passes.sharding.derive import weight_names, weight_of
 from dscc.passes.sharding.needs import varying_dims
 from dscc.passes.sharding.regions import Region
-from dscc.runtime.attention import attend
+from dscc.runtime.ops.attention.masked import attend
 
 
 def note_whole_attention(trace: Trace, region: Region) -> None:

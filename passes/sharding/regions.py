@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from dscc.compiler.canonical import is_pointwise
-from dscc.compiler.dataflow import Dataflow, is_opaque, is_random
-from dscc.compiler.ir import Trace, arguments, aten, operands
-from dscc.passes.projections import projection
-from dscc.passes.sharding.labels import WHOLE, labels
+from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.dataflow import Dataflow, is_opaque, is_random
+from dscc.compiler.ir.graph import Trace, arguments, aten, operands
+from dscc.compiler.ir.ops.labels import WHOLE, labels
+from dscc.compiler.ir.ops.projections import projection
 from dscc.passes.sharding.needs import Need, union, varying_dims
 from dscc.passes.sharding.rules import Local, by_labels, localise, on_whole_tensors
-from dscc.runtime.layout import Deal
+from dscc.runtime.spec.layout import Assignment
 
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
 
@@ -90,12 +90,12 @@ class Model:
         )
 
 
-def contraction(node: Node, dim: int, deal: Deal) -> Local | None:
+def contraction(node: Node, dim: int, assignment: Assignment) -> Local | None:
     """`node` with `dim` of its first operand dealt, if it sums over that dim."""
     known = labels(node)
     if known is None or (label := known.inputs[0][dim]) == WHOLE or label in known.output:
         return None
-    return by_labels(node, known, {label: deal})
+    return by_labels(node, known, {label: assignment})
 
 
 class Walk:
@@ -159,7 +159,12 @@ class Walk:
         varying = [local.gives[dim] for dim in varying_dims(local.gives)]
         if self._model.is_projection(node) and not self._splits_output(node):
             return
-        if is_random(node) and not self._probing and varying and all(deal and deal.overlaps for deal in varying):
+        if (
+            is_random(node)
+            and not self._probing
+            and varying
+            and all(assignment and assignment.overlaps for assignment in varying)
+        ):
             local, varying = on_whole_tensors(node), []  # Ranks that share an element must draw the same for it.
         if varying_dims(need) and not varying:
             self._region.blocked.append(node)
@@ -172,13 +177,13 @@ class Walk:
         split = [need for need in demands.values() if varying_dims(need)]
         if not split or len(dims := varying_dims(need := union(split))) != 1:
             return False
-        deal = need[dims[0]]
-        if not deal or sum(deal.owned.counts) != deal.size:
+        assignment = need[dims[0]]
+        if not assignment or sum(assignment.owned.counts) != assignment.size:
             return False
         found: dict[Node, Local] = {}
         for user in node.users:
             if not varying_dims(demands.get(user, ())):
-                found |= self._sums_after(node, user, dims[0], deal.owned) or {}
+                found |= self._sums_after(node, user, dims[0], assignment.owned) or {}
         added = {end: local for end, local in found.items() if end not in self._region.exits}
         for end, local in added.items():
             self._region.inner.pop(end, None)
@@ -186,13 +191,13 @@ class Walk:
             self._demand(end, local)
         return bool(added)
 
-    def _sums_after(self, x: Node, user: Node, dim: int, deal: Deal) -> dict[Node, Local] | None:
+    def _sums_after(self, x: Node, user: Node, dim: int, assignment: Assignment) -> dict[Node, Local] | None:
         """The sums over `dim` of `x` in which all paths through `user` end. None if some path ends otherwise."""
         known = self._region.inner.get(user)
         if user in self._model.claimed or (known and varying_dims(known.gives)):
             return None
         if _is_sum(user) or (self._model.is_projection(user) and self._splits_input(user)):
-            local = contraction(user, dim, deal) if user.args[0] is x else None
+            local = contraction(user, dim, assignment) if user.args[0] is x else None
             return {user: local} if local else None
         # Other operands would have to be split too, which costs a collective unless they are weights.
         alone = user.all_input_nodes == [x] or self._model.flow.is_weight(user)
@@ -201,7 +206,7 @@ class Walk:
         onward = dims.output.index(dims.inputs[operands(user).index(x)][dim])
         sums: dict[Node, Local] = {}
         for following in user.users:
-            if (found := self._sums_after(user, following, onward, deal)) is None:
+            if (found := self._sums_after(user, following, onward, assignment)) is None:
                 return None
             sums |= found
         return sums

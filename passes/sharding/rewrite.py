@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dscc.compiler.dataflow import analyse, is_random, remove_dead
-from dscc.compiler.ir import (
+from dscc.compiler.ir.dataflow import analyse, is_random, remove_dead
+from dscc.compiler.ir.graph import (
     Ambient,
     PerRank,
     Shape,
@@ -28,30 +28,30 @@ from dscc.compiler.ir import (
     substitute,
     wrap,
 )
-from dscc.passes.projections import CONVOLUTIONS, projection
-from dscc.passes.sharding.derive import Wishes, find_regions
+from dscc.compiler.ir.ops.projections import CONVOLUTIONS, projection
+from dscc.passes.sharding.derive import Constraints, find_regions
 from dscc.passes.sharding.edges import addends
-from dscc.passes.sharding.needs import Need, dealt, everything, local_shape, union, varying_dims, with_dim
+from dscc.passes.sharding.needs import Need, assigned, everything, local_shape, union, varying_dims, with_dim
 from dscc.passes.sharding.reasons import note_whole_attention
 from dscc.passes.sharding.regions import Region
 from dscc.passes.sharding.rules import Local, is_static_pick
-from dscc.runtime.errors import DsccError
-from dscc.runtime.head import linear_cross_entropy
-from dscc.runtime.layout import Deal
-from dscc.runtime.tensor_parallel import TensorGroup
+from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.ops.parallel.tensor import TensorGroup
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.layout import Assignment
 
 GROUP = Ambient.GROUP
 
 
-Deals = dict[str, tuple[int, Deal]]
+Assignments = dict[str, tuple[int, Assignment]]
 """The dim and the deal of each parameter that is split."""
 
 
-def shard(trace: Trace, ranks: int, wishes: Wishes, fixed: Deals | None = None) -> Deals:
+def shard(trace: Trace, ranks: int, constraints: Constraints, fixed: Assignments | None = None) -> Assignments:
     """Split the graph over `ranks`. `fixed` is how the parameters lie already, for another graph of the model."""
     if fixed is not None:
-        _adapt_to(trace, fixed, shard(trace.copy(), ranks, wishes))
-    regions = find_regions(trace, ranks, wishes)
+        _adapt_to(trace, fixed, shard(trace.copy(), ranks, constraints))
+    regions = find_regions(trace, ranks, constraints)
     joint = Region()
     for region in regions:
         joint.inner |= region.inner
@@ -65,19 +65,19 @@ def shard(trace: Trace, ranks: int, wishes: Wishes, fixed: Deals | None = None) 
     return _Rewrite(trace, joint, ranks, fixed).run()
 
 
-def _adapt_to(trace: Trace, fixed: Deals, wanted: Deals) -> None:
+def _adapt_to(trace: Trace, fixed: Assignments, wanted: Assignments) -> None:
     """A parameter that lies otherwise than this graph would have it is made whole first."""
     for node in trace.graph.find_nodes(op="get_attr"):
         name = str(node.target)
         if name in fixed and fixed[name] != wanted.get(name):
             if not trace.stored[name].parameter:
                 raise DsccError(f"the buffer {name} would be split in two ways", "use tp1")
-            (dim, deal), users = fixed[name], list(node.users)
+            (dim, assignment), users = fixed[name], list(node.users)
             whole = insert(
-                min(users), TensorGroup.assemble, GROUP, node, dim, deal, like=node, scope=common_scope(users)
+                min(users), TensorGroup.assemble, GROUP, node, dim, assignment, like=node, scope=common_scope(users)
             )
             node.replace_all_uses_with(whole, delete_user_cb=users.__contains__)
-            annotate(node, shape=local_shape(shape(node), with_dim(everything(shape(node)), dim, deal)))
+            annotate(node, shape=local_shape(shape(node), with_dim(everything(shape(node)), dim, assignment)))
 
 
 def _add_bias_after(node: Node, bias: Node, channel: int) -> None:
@@ -89,7 +89,7 @@ def _add_bias_after(node: Node, bias: Node, channel: int) -> None:
 
 
 class _Rewrite:
-    def __init__(self, trace: Trace, region: Region, ranks: int, fixed: Deals | None) -> None:
+    def __init__(self, trace: Trace, region: Region, ranks: int, fixed: Assignments | None) -> None:
         inner = region.inner | region.terms
         self._fixed, self._ranks, self._terms = fixed, ranks, region.terms
         self._trace, self._flow, self._inner, self._local = trace, analyse(trace), inner, region.ops
@@ -105,7 +105,7 @@ class _Rewrite:
         self._projections = {node: projection(node) for node in self._local}
         self._picks = {node for node in inner if is_static_pick(node)}
 
-    def run(self) -> Deals:
+    def run(self) -> Assignments:
         layouts = {str(node.target): layout for node in self._consumers if (layout := self._lay_out(node))}
         # Operands first: finishing an op puts other nodes in its place.
         ordered = [node for node in self._trace.graph.nodes if node in self._local]
@@ -119,7 +119,7 @@ class _Rewrite:
         remove_dead(self._trace.graph)
         return layouts if self._fixed is None else self._fixed
 
-    def _lay_out(self, node: Node) -> tuple[int, Deal] | None:
+    def _lay_out(self, node: Node) -> tuple[int, Assignment] | None:
         """A parameter or a running statistic that only regions use is held by need, along one dim."""
         statistic = all(user.target is aten.batch_norm.default for user in node.users)
         if node.op != "get_attr" or not (statistic or node in self._flow.from_weights):
@@ -127,14 +127,14 @@ class _Rewrite:
         need = union(need for _, need in self._consumers[node])
         if any(user not in self._local for user in node.users) or not (dims := varying_dims(need)):
             return None
-        deal = need[dims[0]]
-        assert deal is not None
-        deal = _covering(deal)
-        if self._fixed is not None and self._fixed.get(str(node.target)) != (dims[0], deal):
+        assignment = need[dims[0]]
+        assert assignment is not None
+        assignment = _covering(assignment)
+        if self._fixed is not None and self._fixed.get(str(node.target)) != (dims[0], assignment):
             return None
-        self._held[node] = with_dim(everything(shape(node)), dims[0], deal)
+        self._held[node] = with_dim(everything(shape(node)), dims[0], assignment)
         annotate(node, shape=local_shape(shape(node), self._held[node]))
-        return dims[0], deal
+        return dims[0], assignment
 
     def _enter(self, x: Node, user: Node) -> Node:
         """`x` as local ops use it: each rank's gradient is then a term, and the terms are summed here, once."""
@@ -142,8 +142,12 @@ class _Rewrite:
             return x
         held = self._held.get(x)
         if x.op == "get_attr" and held:
-            ((dim, deal),) = ((dim, deal) for dim, deal in enumerate(held) if deal)
-            return insert(user, TensorGroup.sum_shared_grad, GROUP, x, dim, deal, like=x) if deal.overlaps else x
+            ((dim, assignment),) = ((dim, assignment) for dim, assignment in enumerate(held) if assignment)
+            return (
+                insert(user, TensorGroup.sum_shared_grad, GROUP, x, dim, assignment, like=x)
+                if assignment.overlaps
+                else x
+            )
         if x.op == "get_attr":
             return insert(user, TensorGroup.sum_grad, GROUP, x, like=x)
         if x not in self._entries:
@@ -175,11 +179,11 @@ class _Rewrite:
 
     def _finish(self, node: Node, local: Local) -> None:
         whole = shape(node)
-        own_chance = is_random(node) and bool(varying_dims(local.gives))
+        own_rng = is_random(node) and bool(varying_dims(local.gives))
         annotate(
             node,
             shape=local_shape(whole, local.gives),
-            own_chance=own_chance,
+            own_rng=own_rng,
             held=local.gives if node in self._inner else None,
         )
         if node in self._terms:
@@ -201,26 +205,28 @@ class _Rewrite:
 
 def _make_whole(node: Node, local: Local, whole: Shape) -> None:
     """Add the collective that ends a region."""
-    dim, deal = next(((dim, deal) for need in local.takes for dim, deal in enumerate(need) if deal), (0, None))
-    if deal is None:  # It adds up the terms of several sums.
+    dim, assignment = next(
+        ((dim, assignment) for need in local.takes for dim, assignment in enumerate(need) if assignment), (0, None)
+    )
+    if assignment is None:  # It adds up the terms of several sums.
         wrap(node, TensorGroup.sum, GROUP, node)
         annotate(node, label=None)
     elif node.target is aten.linalg_vector_norm.default:
-        _combine_norms(node, len(deal.runs))
+        _combine_norms(node, len(assignment.runs))
     elif node.target is linear_cross_entropy:
-        rebuild(node, linear_cross_entropy, *node.args, **node.kwargs, group=GROUP, deal=deal)
+        rebuild(node, linear_cross_entropy, *node.args, **node.kwargs, group=GROUP, assignment=assignment)
     elif varying_dims(local.gives):
-        wrap(node, TensorGroup.gather, GROUP, node, varying_dims(local.gives)[0], deal, shape=whole)
+        wrap(node, TensorGroup.gather, GROUP, node, varying_dims(local.gives)[0], assignment, shape=whole)
     else:
         total = wrap(node, TensorGroup.sum, GROUP, node)
         if node.target is aten.embedding.default:
             table, ids, padding, *_ = arguments(node)
-            rebuild(node, TensorGroup.embed, GROUP, ids, table, deal, None if padding < 0 else padding)
+            rebuild(node, TensorGroup.embed, GROUP, ids, table, assignment, None if padding < 0 else padding)
         elif node.target is aten.mean.dim:
             x, dims, _ = arguments(node)
             others = math.prod(shape(x)[other] for other in dims if other % len(shape(x)) != dim)
             node.target = aten.sum.dim_IntList
-            wrap(total, aten.div.Tensor, total, deal.size * others)
+            wrap(total, aten.div.Tensor, total, assignment.size * others)
         annotate(node, label=None)
 
 
@@ -231,7 +237,7 @@ def _combine_norms(node: Node, ranks: int) -> None:
         wrap(node, aten.to.dtype, node, dtype)
         annotate(node, dtype=torch.float32).update_kwarg("dtype", torch.float32)
     own = wrap(node, aten.unsqueeze.default, node, 0, shape=(1, *whole))
-    every = wrap(own, TensorGroup.gather, GROUP, own, 0, Deal.even(ranks, ranks), shape=(ranks, *whole))
+    every = wrap(own, TensorGroup.gather, GROUP, own, 0, Assignment.even(ranks, ranks), shape=(ranks, *whole))
     wrap(every, aten.linalg_vector_norm.default, every, order, [0], False, shape=whole)
 
 
@@ -245,20 +251,20 @@ def _detached(trace: Trace) -> set[Node]:
 
 
 @cache
-def _covering(deal: Deal) -> Deal:
+def _covering(assignment: Assignment) -> Assignment:
     """An index that no rank needs is still part of the model; the last rank keeps it."""
-    mask = deal.mask
+    mask = assignment.mask
     mask[-1] |= ~mask.any(axis=0)
-    return dealt(mask) or deal
+    return assigned(mask) or assignment
 
 
 @cache
-def _positions(wanted: Deal, held: Deal | None) -> Deal:
+def _positions(wanted: Assignment, held: Assignment | None) -> Assignment:
     return wanted.within(held) if held else wanted
 
 
 @cache
-def _as_slice(positions: Deal) -> tuple[int, int, int] | None:
+def _as_slice(positions: Assignment) -> tuple[int, int, int] | None:
     """The start, stop and step of evenly spaced positions that are the same on every rank."""
     if positions.varies:
         return None

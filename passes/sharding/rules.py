@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from dscc.compiler.ir import arguments, aten, operands, shape
-from dscc.passes.attention_trial import OnAllHeads
-from dscc.passes.sharding.labels import GROUPS, HEADS, WHOLE, Labels, labels
-from dscc.passes.sharding.needs import Need, dealt, everything, through_reshape, with_dim
-from dscc.runtime.attention import attend
-from dscc.runtime.layout import Deal
+from dscc.compiler.ir.graph import arguments, aten, operands, shape
+from dscc.compiler.ir.ops.labels import GROUPS, HEADS, WHOLE, Labels, labels
+from dscc.passes.analysis.attention_trial import OnAllHeads
+from dscc.passes.sharding.needs import Need, assigned, everything, through_reshape, with_dim
+from dscc.runtime.ops.attention.masked import attend
+from dscc.runtime.spec.layout import Assignment
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ def localise(node: Node, need: Need, ranks: int) -> Local:
             return _grouped_heads(node, known, need)
         shared = {label for term, x in zip(known.inputs, operands(node), strict=True) for label in _spanned(term, x)}
         free = shared | set(known.output) - {WHOLE} if node.target is aten.expand.default else shared
-        return by_labels(node, known, {x: deal for x, deal in zip(known.output, need, strict=True) if x in free})
+        return by_labels(
+            node, known, {x: assignment for x, assignment in zip(known.output, need, strict=True) if x in free}
+        )
     return on_whole_tensors(node)
 
 
@@ -43,13 +45,13 @@ def on_whole_tensors(node: Node) -> Local:
     return Local(everything(shape(node)), tuple(everything(shape(x)) for x in operands(node)))
 
 
-def by_labels(node: Node, known: Labels, deals: Mapping[Hashable, Deal | None]) -> Local:
+def by_labels(node: Node, known: Labels, assignments: Mapping[Hashable, Assignment | None]) -> Local:
     """The op with some of its labels dealt. A dim of size 1 is broadcast, and every rank has it."""
     takes = tuple(
-        tuple(None if size == 1 else deals.get(label) for label, size in zip(term, shape(x), strict=True))
+        tuple(None if size == 1 else assignments.get(label) for label, size in zip(term, shape(x), strict=True))
         for term, x in zip(known.inputs, operands(node), strict=True)
     )
-    return Local(tuple(deals.get(label) for label in known.output), takes)
+    return Local(tuple(assignments.get(label) for label in known.output), takes)
 
 
 def _spanned(term: tuple[Hashable, ...], x: Node) -> list[Hashable]:
@@ -83,25 +85,25 @@ def _select(node: Node, need: Need, ranks: int) -> Local:
 
 
 @cache
-def _placed(deal: Deal | None, positions: range, size: int, ranks: int) -> Deal | None:
+def _placed(assignment: Assignment | None, positions: range, size: int, ranks: int) -> Assignment | None:
     mask = np.zeros((ranks, size), dtype=np.bool_)
-    mask[:, positions.start : positions.stop : positions.step] = deal.mask if deal else True
-    return dealt(mask)
+    mask[:, positions.start : positions.stop : positions.step] = assignment.mask if assignment else True
+    return assigned(mask)
 
 
 def _cat(node: Node, need: Need, ranks: int) -> Local:
     parts, dim = arguments(node)
-    deal, sizes = need[dim], tuple(shape(part)[dim] for part in parts)
-    pieces = _pieces(deal, sizes) if deal and all(isinstance(size, int) for size in sizes) else None
+    assignment, sizes = need[dim], tuple(shape(part)[dim] for part in parts)
+    pieces = _pieces(assignment, sizes) if assignment and all(isinstance(size, int) for size in sizes) else None
     takes = tuple(with_dim(need, dim, piece) for piece in pieces or [None] * len(parts))
     return Local(need if pieces else with_dim(need, dim, None), takes)
 
 
 @cache
-def _pieces(deal: Deal, sizes: tuple[int, ...]) -> list[Deal | None] | None:
+def _pieces(assignment: Assignment, sizes: tuple[int, ...]) -> list[Assignment | None] | None:
     """None if a rank would have nothing of some part: kernels do not all take empty tensors."""
-    masks = [deal.mask[:, start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
-    return [dealt(mask) for mask in masks] if all(mask.any(axis=1).all() for mask in masks) else None
+    masks = [assignment.mask[:, start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+    return [assigned(mask) for mask in masks] if all(mask.any(axis=1).all() for mask in masks) else None
 
 
 def _repeat(node: Node, need: Need, ranks: int) -> Local:
@@ -109,18 +111,18 @@ def _repeat(node: Node, need: Need, ranks: int) -> Local:
     x, counts = arguments(node)
     new, gives, takes = len(counts) - len(shape(x)), list(everything(shape(node))), list(everything(shape(x)))
     for dim, size in enumerate(shape(x)):
-        deal = need[new + dim]
-        if deal and counts[new + dim] == 1:
-            gives[new + dim] = takes[dim] = deal
-        elif deal and isinstance(size, int):
-            gives[new + dim], takes[dim] = _copies(deal, size)
+        assignment = need[new + dim]
+        if assignment and counts[new + dim] == 1:
+            gives[new + dim] = takes[dim] = assignment
+        elif assignment and isinstance(size, int):
+            gives[new + dim], takes[dim] = _copies(assignment, size)
     return Local(tuple(gives), (tuple(takes),))
 
 
 @cache
-def _copies(deal: Deal, size: int) -> tuple[Deal | None, Deal | None]:
-    wanted = np.asarray(deal.mask.reshape(len(deal.runs), -1, size).any(axis=1))
-    return dealt(np.tile(wanted, deal.size // size)), dealt(wanted)
+def _copies(assignment: Assignment, size: int) -> tuple[Assignment | None, Assignment | None]:
+    wanted = np.asarray(assignment.mask.reshape(len(assignment.runs), -1, size).any(axis=1))
+    return assigned(np.tile(wanted, assignment.size // size)), assigned(wanted)
 
 
 def _attention(node: Node, need: Need, ranks: int) -> Local:
@@ -137,8 +139,10 @@ def _attention(node: Node, need: Need, ranks: int) -> Local:
     gives = (*need[:-3], heads, None, None)
 
     def take(position: int, x: Node) -> Need:
-        deals = (with_dim(gives, len(gives) - 3, few) if position in (1, 2) else gives)[len(gives) - len(shape(x)) :]
-        return tuple(None if size == 1 else deal for size, deal in zip(shape(x), deals, strict=True))
+        assignments = (with_dim(gives, len(gives) - 3, few) if position in (1, 2) else gives)[
+            len(gives) - len(shape(x)) :
+        ]
+        return tuple(None if size == 1 else assignment for size, assignment in zip(shape(x), assignments, strict=True))
 
     return Local(gives, tuple(take(position, x) for position, x in enumerate(operands(node))))
 
@@ -155,14 +159,14 @@ def _grouped_heads(node: Node, known: Labels, need: Need) -> Local:
 
 
 @cache
-def _head_groups(heads: Deal, repeats: int) -> tuple[Deal | None, Deal | None]:
+def _head_groups(heads: Assignment, repeats: int) -> tuple[Assignment | None, Assignment | None]:
     """The kernel deals a rank's query heads evenly to its key heads, so a rank with uneven groups fills them up."""
     grid = heads.mask.reshape(len(heads.runs), -1, repeats)
     groups = np.asarray(grid.any(axis=2))
     for own, used in zip(grid, groups, strict=True):
         if len(set(own[used].sum(axis=1))) > 1:
             own[used] = True
-    return dealt(grid.reshape(len(grid), -1)), dealt(groups)
+    return assigned(grid.reshape(len(grid), -1)), assigned(groups)
 
 
 _RULES: dict[Any, Callable[[Node, Need, int], Local]] = {

@@ -21,18 +21,18 @@ from dscc.runtime.adapter.streams import order_on_device
 from dscc.runtime.adapter.transfers import leave_in_place
 from dscc.runtime.adapter.world import join_world, mesh_of, quietly, require_one_plan
 from dscc.runtime.adapter.zero3 import Partitioned
-from dscc.runtime.config import Resolved
-from dscc.runtime.config_precision import OTHER_FLAGS
-from dscc.runtime.config_zero import default_bucket
-from dscc.runtime.errors import DsccError
-from dscc.runtime.gradients import Gradients
-from dscc.runtime.manifest import Manifest
-from dscc.runtime.mesh import Mesh
-from dscc.runtime.parameter_hooks import require_no_late_hooks
-from dscc.runtime.plan import Plan
-from dscc.runtime.rank_module import RankModule
-from dscc.runtime.rewrites import Tuning
-from dscc.runtime.store import Store
+from dscc.runtime.config.precision import OTHER_FLAGS
+from dscc.runtime.config.resolve import Resolved
+from dscc.runtime.config.zero import default_bucket
+from dscc.runtime.rank.gradients import Gradients
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.parameter_hooks import require_no_late_hooks
+from dscc.runtime.rank.store import Store
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.manifest.manifest import Manifest
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Tuning
 
 
 class Adapter:

@@ -8,8 +8,8 @@ from deepspeed.utils import groups
 from torch import nn, optim
 
 from dscc.runtime.adapter.groups import set_apart
-from dscc.runtime.mesh import Mesh
-from dscc.runtime.rank_module import RankModule
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
 
 
 class Experts:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn, optim
 
-from dscc.runtime.rank_module import RankModule
+from dscc.runtime.rank.module import RankModule
 
 _OWN_KEYS = ("params", "param_names", "name", "moe")
 

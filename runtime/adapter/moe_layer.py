@@ -13,11 +13,11 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.expert_parallel import OwnDispatch
-from dscc.runtime.group import Group
-from dscc.runtime.moe import add_balancing_loss
-from dscc.runtime.moe_options import MoeOptions
+from dscc.runtime.comm.group import Group
+from dscc.runtime.ops.experts.layer import add_balancing_loss
+from dscc.runtime.ops.experts.parallel import OwnDispatch
+from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.spec.moe_options import MoeOptions
 
 _GATE_SETTINGS = (
     "k capacity_factor eval_capacity_factor min_capacity noisy_gate_policy drop_tokens use_rts top2_2nd_expert_sampling"

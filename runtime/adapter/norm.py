@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dscc.runtime.gradients import Gradients, Piece
+from dscc.runtime.rank.gradients import Gradients, Piece
 
 _UNSCALING = (torch.optim.Adam, torch.optim.AdamW)
 """Their fused kernels divide by `grad_scale` as they read a gradient, which saves clipping a pass of its own."""

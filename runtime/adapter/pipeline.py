@@ -7,9 +7,9 @@ import torch.distributed as dist
 from deepspeed.runtime.pipe.module import PipelineModule
 from torch import Tensor
 
-from dscc.runtime.manifest import Manifest
-from dscc.runtime.mesh import Mesh
-from dscc.runtime.rank_module import RankModule
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.spec.manifest.manifest import Manifest
 
 
 class Pipeline(PipelineModule):  # type: ignore[misc]

@@ -8,10 +8,10 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
 from dscc.runtime.adapter.groups import set_apart
-from dscc.runtime.config import Resolved
-from dscc.runtime.errors import DsccError
-from dscc.runtime.manifest import Manifest
-from dscc.runtime.rank_module import RankModule
+from dscc.runtime.config.resolve import Resolved
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.manifest.manifest import Manifest
 
 
 def dtypes_left_alone() -> AbstractContextManager[Any]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from dscc.runtime.mesh import Mesh
-from dscc.runtime.rank_module import RankModule
-from dscc.runtime.replicas import copy_from_first, equalize, is_partly_replicated
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.replicas import copy_from_first, equalize, is_partly_replicated
 
 
 def equalize_after_updates(engine: Any, module: RankModule, tied: Sequence[tuple[Tensor, Any]], mesh: Mesh) -> None:
@@ -33,7 +33,7 @@ def equalize_after_updates(engine: Any, module: RankModule, tied: Sequence[tuple
 
 def _equalize_partitions(zero: Any, module: RankModule, trained: Sequence[tuple[Any, Any]], mesh: Mesh) -> None:
     """For ZeRO-3, before it gathers the parameters that stay whole."""
-    replicated = [x for layout, x in trained if layout.deal is None]
+    replicated = [x for layout, x in trained if layout.assignment is None]
     partly = [(layout, x) for layout, x in trained if is_partly_replicated(layout)]
 
     def post_step(timers: Any, original: Any = zero._post_step) -> None:

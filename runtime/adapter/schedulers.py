@@ -10,8 +10,9 @@ import torch
 from deepspeed.runtime import lr_schedules
 
 from dscc.runtime.adapter.world import quietly
-from dscc.runtime.config_entries import show
-from dscc.runtime.errors import DsccError, nearest
+from dscc.runtime.config.entries import AUTO, show
+from dscc.runtime.rank.optimizer import from_config
+from dscc.runtime.spec.errors import DsccError, nearest
 
 _FAULTS = (TypeError, ValueError, KeyError, IndexError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
 _WARMUPS = (lr_schedules.WARMUP_LOG_RATE, lr_schedules.WARMUP_LINEAR_RATE)
@@ -29,7 +30,7 @@ def scheduler_from(section: Mapping[str, Any], optimizer: Any) -> Any:
         raise _unsuited(name, str(error)) from error
 
 
-def try_scheduler(section: Mapping[str, Any], optimizer: torch.optim.Optimizer) -> None:
+def _try_scheduler(section: Mapping[str, Any], optimizer: torch.optim.Optimizer) -> None:
     """Build it on an optimizer that may be spoilt, and look at its rates."""
     scheduler, name = scheduler_from(section, optimizer), section["type"]
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -72,3 +73,16 @@ def _require_signature(kind: type, params: Mapping[str, Any]) -> None:
 
 def _unsuited(name: str, reason: str, *way_out: str | None) -> DsccError:
     return DsccError(f"the config's scheduler.params do not suit {name}: {reason}", *way_out)
+
+
+def require_working_scheduler(values: Mapping[str, Any], *, own_optimizer: bool) -> None:
+    """With `own_optimizer`, the user's will take the place of the config's, and may have any number of groups."""
+    params = {key: 1.0 if x == AUTO else x for key, x in values["scheduler"].get("params", {}).items()}
+    optimizer: torch.optim.Optimizer
+    if own_optimizer:
+        groups = max((len(x) for x in params.values() if isinstance(x, list)), default=1)
+        optimizer = torch.optim.AdamW([{"params": [torch.zeros(1)]} for _ in range(groups or 1)])
+    else:
+        named = [(name, torch.nn.Parameter(torch.zeros(sizes))) for name, sizes in (("matrix", (1, 1)), ("bias", (1,)))]
+        optimizer = from_config(values.get("optimizer"))(named)
+    _try_scheduler(values["scheduler"] | {"params": params}, optimizer)

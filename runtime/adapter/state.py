@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn, optim
 
 from dscc.runtime.adapter.stepped import Stepped
-from dscc.runtime.checkpoint.share import Bank, Span
-from dscc.runtime.rank_module import RankModule
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.state import Bank, Span
 
 _COUNTS = ("global_samples", "skipped_steps")
 _MODULES = "modules"

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from dscc.runtime.checkpoint.share import Bank, Span
-from dscc.runtime.usage import Usage
+from dscc.runtime.rank.state import Bank, Span
+from dscc.runtime.rank.usage import Usage
 
 
 class Stepped:

@@ -15,9 +15,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import AllGatherHandle, MultipleAllGatherHandles, ZeroParamStatus
 from torch import Tensor
 
-from dscc.runtime.compat import all_gather_single
-from dscc.runtime.config_zero import least_alone
-from dscc.runtime.group import Group
+from dscc.runtime.comm.group import Group
+from dscc.runtime.config.zero import least_alone
+from dscc.runtime.tensors.compat import all_gather_single
 
 _PIECE = 2**20
 """The elements that gloo receives at once for a sum, so that they are added while they are in the cache."""

@@ -17,17 +17,17 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch.distributed import distributed_c10d
 
-from dscc.runtime.board import Board
-from dscc.runtime.errors import DsccError
-from dscc.runtime.group import Group
-from dscc.runtime.hosts import hosts, meeting, rank_and_world
-from dscc.runtime.launchers import current_task, local_rank, require_no_peers
-from dscc.runtime.meeting import keep_to_loopback
-from dscc.runtime.mesh import Mesh
-from dscc.runtime.plan import Plan
-from dscc.runtime.rewrites import Rewrite, Tuning
-from dscc.runtime.tensor_parallel import TensorGroup
-from dscc.runtime.timeout import timeout
+from dscc.runtime.comm.group import Group
+from dscc.runtime.comm.hosts import hosts, meeting, rank_and_world
+from dscc.runtime.comm.rendezvous import keep_to_loopback
+from dscc.runtime.comm.shared_memory import SharedMemory
+from dscc.runtime.ops.parallel.tensor import TensorGroup
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Rewrite, Tuning
+from dscc.runtime.system.launchers import current_task, local_rank, require_no_peers
+from dscc.runtime.system.timeout import timeout
 
 
 def require_one_plan(plan: Plan) -> None:
@@ -43,8 +43,8 @@ def require_one_plan(plan: Plan) -> None:
 def mesh_of(plan: Plan, grid: Any, device: torch.device, tuning: Tuning) -> Mesh:
     """The groups of DeepSpeed's `grid`, and those of the experts. Its own would mix tensor-parallel ranks."""
     processes, shares = grid.get_slice_parallel_group(), device.type == "cpu" and tuning.enabled(Rewrite.SHARED_MEMORY)
-    board = Board.shared_by(processes) if shares and plan.tp > 1 else None
-    tp = TensorGroup(grid.get_slice_parallel_rank(), plan.tp, processes, device, board=board)
+    transport = SharedMemory.shared_by(processes) if shares and plan.tp > 1 else None
+    tp = TensorGroup(grid.get_slice_parallel_rank(), plan.tp, processes, device, transport=transport)
     dp = Group(grid.get_data_parallel_rank(), plan.dp or 1, grid.get_data_parallel_group())
     if plan.ep == 1:
         return Mesh(plan, dist.get_rank(), device, tp, dp, expert_dp=dp, hosts=hosts())

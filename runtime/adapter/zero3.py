@@ -18,13 +18,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from dscc.runtime.accumulation import Lent, Shaping
 from dscc.runtime.adapter.transfers import move_directly
-from dscc.runtime.compat import all_gather_single
-from dscc.runtime.layout import Layout
-from dscc.runtime.mesh import Mesh
-from dscc.runtime.rank_module import RankModule
-from dscc.runtime.store import Store
+from dscc.runtime.ops.accumulation import Lent, Shaping
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.store import Store
+from dscc.runtime.spec.layout import Layout
+from dscc.runtime.tensors.compat import all_gather_single
 
 LARGE_BLOCK = 2**26
 """An item of a list with more elements than this is gathered by the items of its own lists, if it has any."""

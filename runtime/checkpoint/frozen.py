@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dscc.runtime.checkpoint.boxes import Box
-from dscc.runtime.checkpoint.folder import newest
-from dscc.runtime.checkpoint.index import FROZEN, Contents, read_index
-from dscc.runtime.checkpoint.shards import Reader
-from dscc.runtime.errors import DsccError
-from dscc.runtime.layout import Layout
-from dscc.runtime.manifest import Manifest
-from dscc.runtime.mesh import Mesh
+from dscc.runtime.checkpoint.format.folder import newest
+from dscc.runtime.checkpoint.format.index import FROZEN, Contents, read_index
+from dscc.runtime.checkpoint.format.shards import Reader
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.spec.boxes import Box
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.layout import Layout
+from dscc.runtime.spec.manifest.manifest import Manifest
 
 _FILE = re.compile(r"[0-9]+-[0-9]+-[0-9]+\.safetensors")
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dscc.runtime.checkpoint.folder import Folder, locate
-from dscc.runtime.checkpoint.index import Index, damaged, read_index
+from dscc.runtime.checkpoint.failures import together
+from dscc.runtime.checkpoint.format.folder import Folder, locate
+from dscc.runtime.checkpoint.format.index import Index, damaged, read_index
+from dscc.runtime.checkpoint.format.shards import Reader
 from dscc.runtime.checkpoint.settings import plan_restoring
-from dscc.runtime.checkpoint.shards import Reader
-from dscc.runtime.checkpoint.share import Bank, Share, saved_buffers
-from dscc.runtime.checkpoint.together import together
-from dscc.runtime.checkpoint.values import decoded
-from dscc.runtime.errors import DsccError
-from dscc.runtime.manifest import Manifest
+from dscc.runtime.rank.state import Bank, Share
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.manifest.manifest import Manifest
+from dscc.runtime.tensors.json_values import decoded
 
 
 class Loader:
@@ -51,7 +51,7 @@ class Loader:
                 self._fill(bank, bank.tensor, values)
                 if bank.group is not None and bank.spans:
                     share.optimizer.state[bank.tensor] = self._state(bank, bank.group)
-            for layout in saved_buffers(share.manifest):
+            for layout in share.manifest.saved_buffers:
                 self._reader.fill(share.buffers[layout.name], share.buffer_box(layout), values[layout.name])
 
     def _small_values(self, path: Path) -> tuple[Callable[[], None], dict[str, dict[str, Any]], Any]:
@@ -91,7 +91,7 @@ def _require_same_model(index: Index, manifest: Manifest, path: Path) -> None:
             f"it was saved from {index.model.get('name')}, and this run trains {manifest.model}",
         )
 
-    layouts = {layout.name: layout for layout in (*manifest.parameters, *saved_buffers(manifest))}
+    layouts = {layout.name: layout for layout in (*manifest.parameters, *manifest.saved_buffers)}
     for name, layout in layouts.items():
         if name not in index.weights:
             raise refuse(f"it has no {name}")

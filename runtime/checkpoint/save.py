@@ -10,19 +10,19 @@ from typing import Any
 
 from torch import Tensor
 
-from dscc.runtime.checkpoint import folder as folders
-from dscc.runtime.checkpoint.boxes import Box, box_of, inner, positions
-from dscc.runtime.checkpoint.description import Description
+from dscc.runtime.checkpoint.failures import together
+from dscc.runtime.checkpoint.format import folder as folders
+from dscc.runtime.checkpoint.format.index import FROZEN, INDEX, MODEL, Contents, Index, Stored, join, weights_of
+from dscc.runtime.checkpoint.format.shards import Writer, save_bytes
 from dscc.runtime.checkpoint.frozen import frozen_base, new_stem, remove_unused, stored_before
-from dscc.runtime.checkpoint.index import FROZEN, INDEX, MODEL, Contents, Index, Stored, join
+from dscc.runtime.checkpoint.model.description import Description
 from dscc.runtime.checkpoint.settings import settings_of
-from dscc.runtime.checkpoint.shards import Writer, save_bytes
-from dscc.runtime.checkpoint.share import Bank, Share, Span, saved_buffers, weights_of
-from dscc.runtime.checkpoint.together import together
-from dscc.runtime.checkpoint.values import encoded
-from dscc.runtime.errors import DsccError, RunError
-from dscc.runtime.layout import Layout
-from dscc.runtime.parts import select
+from dscc.runtime.rank.state import Bank, Share, Span
+from dscc.runtime.spec.boxes import Box, box_of, inner, positions
+from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.spec.layout import Layout
+from dscc.runtime.tensors.json_values import encoded
+from dscc.runtime.tensors.parts import select
 
 # For a parameter without dims, the shape cannot tell these from the state of its one element.
 _SCALARS = ("step", "mu_product", "eta", "mu")
@@ -132,7 +132,7 @@ def _write(share: Share, draft: Path, frozen: Collection[str], *, weights_only: 
     contents, manifest, mesh = Contents(), share.manifest, share.mesh
     layouts = {layout.name: layout for layout in manifest.parameters if layout.name not in frozen}
     writer = Writer(draft, f"weights-{mesh.rank}", contents.files)
-    for layout in saved_buffers(manifest):
+    for layout in manifest.saved_buffers:
         if mesh.replicas(layout).rank == 0:
             for box, values in _owned(share, layout, [(share.buffer_box(layout), share.buffers[layout.name])]):
                 if layout.name in manifest.training[0].updated and _is_spoilt(values, infinities=True):
@@ -212,7 +212,7 @@ def _write_index(share: Share, position: Position, description: Description, dra
             raise _not_shared(draft.parent, rank)
         contents.add(Contents.of(json.loads(file.read_bytes())))
         file.unlink()
-    for layout in (*manifest.parameters, *saved_buffers(manifest)):
+    for layout in (*manifest.parameters, *manifest.saved_buffers):
         contents.values.setdefault(layout.name, Stored(layout.shape, layout.dtype, ()))  # It may have no elements.
     for name, content in description.files.items():
         contents.files[f"{MODEL}/{name}"] = save_bytes(content, draft / MODEL / name)

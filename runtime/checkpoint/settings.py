@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dscc.runtime.checkpoint.share import Share
-from dscc.runtime.checkpoint.values import decoded, encoded
-from dscc.runtime.errors import DsccError
+from dscc.runtime.rank.state import Share
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.tensors.json_values import decoded, encoded
 
 # These say what a group holds, and which kernel serves this device.
 _LOCAL_KEYS = ("params", "param_names", "name", "moe", "fused", "foreach", "capturable", "differentiable")

@@ -44,9 +44,9 @@ def check(device: str, facts: dict[str, Any]) -> None:
     if missing:
         sys.exit(f"missing: {', '.join(missing)}; install them, or pass --wheels DIR")
 
-    from dscc.runtime.launch import launch
-    from tests.devices import ranks_on, why_unavailable
-    from tests.harness import PRELOAD
+    from dscc.runtime.launch.local import launch
+    from tests.support.devices import ranks_on, why_unavailable
+    from tests.support.harness import PRELOAD
 
     if reason := why_unavailable(device):
         sys.exit(reason)

@@ -7,12 +7,12 @@ from unittest.mock import patch
 import torch
 
 import dscc
-from dscc.compiler.calling import loss_of
+from dscc.compiler.capture.calling import loss_of
 from dscc.models import LiveModel
-from dscc.runtime.mesh import Mesh
-from dscc.runtime.rank_module import RankModule
-from dscc.runtime.weights import checked_weights
-from tests.harness import Step, assert_close, assert_same_tensors, sgd_config, share
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.weights import checked_weights
+from tests.support.harness import Step, assert_close, assert_same_tensors, sgd_config, share
 
 
 def original_step(model, batch, loss=None):

@@ -9,10 +9,19 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dscc
-from dscc.runtime.parts import put
-from tests.harness import assert_same_tensors, compiled, noisy, run_program, sgd_config, share, token_batches, tokens
+from dscc.runtime.tensors.parts import put
 from tests.models import routed
 from tests.models.tiny import LM, MLP, WIDTH, Attention
+from tests.support.harness import (
+    assert_same_tensors,
+    compiled,
+    noisy,
+    run_program,
+    sgd_config,
+    share,
+    token_batches,
+    tokens,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -164,7 +173,7 @@ replicated = partial(LM, tied=True, attention=Shared, mlp=MLP)
 )
 def test_replicas_stay_equal_bit_for_bit(plan, config):
     program = compiled(replicated, plan)
-    assert any(layout.deal and layout.deal.overlaps for layout in program.manifest.parameters)
+    assert any(layout.assignment and layout.assignment.overlaps for layout in program.manifest.parameters)
     assert_copies_are_equal(program, run_program(partial(held_after_steps, config), program, replicated))
 
 

@@ -3,16 +3,14 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
-from tests.test_cli import SHORT, TINY, dscc, metrics  # noqa: F401
+from tests.commands.test_cli import SHORT, TINY, dscc, metrics  # noqa: F401
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.cuda
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_verify(dscc):  # noqa: F811
@@ -33,7 +31,7 @@ def test_train_evaluate_resume_and_export(dscc):  # noqa: F811
 @pytest.mark.timeout(300)
 def test_the_command_itself_finds_the_gpus_and_names_faster_settings(dscc, standin, tmp_path):  # noqa: F811
     """Every process has the stand-in from its start, as it would have CUDA."""
-    (tmp_path / "sitecustomize.py").write_text("import tests.cuda_standin.installed")
+    (tmp_path / "sitecustomize.py").write_text("import tests.support.cuda_standin.installed")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     arguments = ["train", TINY, "--plan", "dp2zero2", *SHORT, "--out"]
     command = [sys.executable, "-m", "dscc", *map(str, arguments), "own"]

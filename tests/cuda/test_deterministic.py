@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dscc
-from dscc.runtime.moe_ops import count_in_bins
+from dscc.runtime.ops.experts.dispatch import count_in_bins
 from tests.cuda.comparing import assert_same_steps, engine_step
-from tests.cuda_standin import host_syncs
-from tests.harness import noisy, run_ranks, tokens, train_original
 from tests.models import routed
+from tests.support.cuda_standin import host_syncs
+from tests.support.harness import noisy, run_ranks, tokens, train_original
 
 pytestmark = pytest.mark.cuda
 BATCH = tokens(4)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import dscc
-from dscc.compiler.calling import loss_of
+from dscc.compiler.capture.calling import loss_of
 from tests.cuda.comparing import assert_same_steps, engine_step, lone_step, original_step
-from tests.harness import VOCAB, assert_close, noisy, run_ranks, sgd_config, tokens
 from tests.models.on_device import Model
+from tests.support.harness import VOCAB, assert_close, noisy, run_ranks, sgd_config, tokens
 
 pytestmark = pytest.mark.cuda
 BATCH = tokens(2, 6)

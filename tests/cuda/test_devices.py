@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dscc.runtime.launch import launch
-from tests import devices
-from tests.harness import assert_trains_alike, run_ranks
+from dscc.runtime.launch.local import launch
 from tests.models.routed import mixtral
-from tests.test_rewrites import llama
+from tests.passes.test_rewrites import llama
+from tests.support import devices
+from tests.support.harness import assert_trains_alike, run_ranks
 
 pytestmark = pytest.mark.cuda
 

@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import dscc
-from tests import harness
-from tests.harness import assert_trains_alike, compiled, noisy, run_program, sgd_config, share, token_batches
 from tests.models import routed
 from tests.models.tiny import LM, MLP, Attention
-from tests.test_families import with_lora
+from tests.schedules.test_families import with_lora
+from tests.support import harness
+from tests.support.harness import assert_trains_alike, compiled, noisy, run_program, sgd_config, share, token_batches
 
 pytestmark = pytest.mark.cuda
 

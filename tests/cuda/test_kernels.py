@@ -9,13 +9,13 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dscc
-from dscc.runtime.matmul import add_matmul
-from dscc.runtime.ops import grouped_linear
-from dscc.runtime.sdpa import scaled_dot_product_attention
-from tests import harness
-from tests.harness import compiled, noisy, run_program, run_ranks, sgd_config, share, tokens
+from dscc.runtime.ops.attention.sdpa import scaled_dot_product_attention
+from dscc.runtime.ops.matmul import add_matmul
+from dscc.runtime.ops.portable import grouped_linear
 from tests.models import routed
 from tests.models.tiny import LM, Attention
+from tests.support import harness
+from tests.support.harness import compiled, noisy, run_program, run_ranks, sgd_config, share, tokens
 
 pytestmark = pytest.mark.cuda
 

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from tests import test_idle_parameters as idle
-from tests.harness import assert_trains_alike, compiled, run_program
-from tests.test_true_gradients import model
+from tests.passes import test_idle_parameters as idle
+from tests.passes.test_true_gradients import model
+from tests.support.harness import assert_trains_alike, compiled, run_program
 
 pytestmark = pytest.mark.cuda
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.harness import assert_trains_alike
 from tests.models.routed import mixtral
-from tests.test_rewrites import llama
+from tests.passes.test_rewrites import llama
+from tests.support.harness import assert_trains_alike
 
 pytestmark = pytest.mark.cuda
 

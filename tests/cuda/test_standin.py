@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.cuda_standin import host_syncs
-from tests.harness import run_ranks
+from tests.support.cuda_standin import host_syncs
+from tests.support.harness import run_ranks
 
 pytestmark = pytest.mark.cuda
 

@@ -1,15 +1,16 @@
 """Programs of format 1 were written for CPUs. They get what a GPU needs, and keep their lines and edits."""
 
 import json
+import re
 from functools import partial
 
 import pytest
 
 import dscc
-from dscc.runtime.source_edits import renamed
+from dscc.runtime.spec.manifest.source_edits import renamed
 from tests.fixtures.record import what_follows
-from tests.harness import run_ranks
-from tests.test_saved_programs import FIXTURES, moved
+from tests.runtime.program.test_saved_programs import FIXTURES, moved
+from tests.support.harness import run_ranks
 
 pytestmark = pytest.mark.cuda
 
@@ -17,8 +18,10 @@ STORED = FIXTURES / "version-1" / "programs"
 
 
 def changed_lines(folder, program):
+    """But for those that only the names of the present format have changed."""
     old = (folder / "model.py").read_text().splitlines()
-    return [line for before, line in zip(old, program.source.splitlines(), strict=True) if line != before]
+    pairs = zip(old, program.source.splitlines(), strict=True)
+    return [line for before, line in pairs if line != before and not re.search(r"^from dscc|Deal|DEAL", before)]
 
 
 @pytest.mark.parametrize("name", ["stacked_experts", "skipping"])
@@ -38,7 +41,7 @@ def test_its_ranks_share_one_routing_and_count_without_histc(tmp_path):
 def test_its_attention_gets_a_fused_kernel():
     folder = STORED / "skipping" / "program"
     imports, attention = changed_lines(folder, dscc.load(folder))
-    assert "from dscc.runtime.sdpa import" in imports and "= scaled_dot_product_attention(" in attention
+    assert "from dscc.runtime.emitted import" in imports and "= scaled_dot_product_attention(" in attention
 
 
 def test_a_router_that_was_edited_is_refused_on_a_gpu(tmp_path):

@@ -10,21 +10,14 @@ import pytest
 import torch
 
 import dscc
-from dscc.commands import verify
 from dscc.commands.request import Request
+from dscc.commands.verify import run
 from dscc.models import LiveModel, open_source, schedule_of
 from tests.cuda.comparing import assert_same_steps, counting_compiles, engine_step, lone_step, original_step
-from tests.harness import (
-    assert_close,
-    assert_computes_alike,
-    noisy,
-    run_ranks,
-    tokens,
-    train_original,
-)
 from tests.models import on_device as ways
 from tests.models import routed
 from tests.models.on_device import Model, OwnCode
+from tests.support.harness import assert_close, assert_computes_alike, noisy, run_ranks, tokens, train_original
 
 pytestmark = pytest.mark.cuda
 BATCH = tokens(4)
@@ -149,7 +142,7 @@ def test_a_replacement_is_traced_for_the_device_too():
 FILE = """
 import torch
 from torch.cuda import is_available
-from tests.harness import tokens
+from tests.support.harness import tokens
 from tests.models.on_device import Model
 
 FACTOR = {factor}
@@ -276,7 +269,7 @@ def test_a_transformers_model_has_one_code_for_both_devices(tmp_path):
 
 
 def verifying(model):
-    return verify.run(Request.of(str(model), "tp1", None, None, True), steps=1, length=None, seed=0)
+    return run.run(Request.of(str(model), "tp1", None, None, True), steps=1, length=None, seed=0)
 
 
 def test_verify_compares_with_the_original_on_the_gpu(tmp_path):

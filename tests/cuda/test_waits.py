@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import dscc
-from tests.cuda_standin import host_syncs
-from tests.harness import compiled, run_ranks, sgd_config, share, tokens
 from tests.models import routed
 from tests.models.tiny import LM, MLP, Attention
+from tests.support.cuda_standin import host_syncs
+from tests.support.harness import compiled, run_ranks, sgd_config, share, tokens
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("standin")]
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.cuda import is_available
 from torch.nn import functional as F
 
-from tests.harness import VOCAB
+from tests.support.harness import VOCAB
 
 WIDTH = 16
 BF16 = torch.bfloat16

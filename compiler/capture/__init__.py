@@ -1,0 +1,1 @@
+"""From a model to a graph. `model` is the way in."""

@@ -1,0 +1,1 @@
+"""Traces a model for a type of device that need not be there."""

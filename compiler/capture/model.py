@@ -1,0 +1,254 @@
+"""A model, run once on fake tensors, as a graph from its batch to its loss."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from types import CodeType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from dscc.compiler.capture.calling import Batch, LossFunction, Returning
+from dscc.compiler.capture.collector import uncollected
+from dscc.compiler.capture.devices.kernels import loaded_packages, named_packages
+from dscc.compiler.capture.loops import LoopingFunction, Unsealable, pick_results
+from dscc.compiler.capture.opaque import Leaks
+from dscc.compiler.capture.portable import Run, device_use
+from dscc.compiler.capture.recording.emptiness import ALTERNATING, EMPTY, FULL, SkipsMore, TestsEmptiness
+from dscc.compiler.capture.sizes import named_trace
+from dscc.compiler.capture.state.effects import read_before_writing
+from dscc.compiler.capture.state.storage import require_apart
+from dscc.compiler.capture.state.watch import Watch
+from dscc.compiler.capture.tensors import fake
+from dscc.compiler.capture.tensors.aliasing import LoopOverSize, NumberEscapes, Untraceable
+from dscc.compiler.capture.tracer import Terms, Tracer
+from dscc.compiler.ir.counts import count_integers
+from dscc.compiler.ir.dataflow import is_opaque, remove_dead
+from dscc.compiler.ir.enclosing import lift_modes
+from dscc.compiler.ir.frames import user_line
+from dscc.compiler.ir.graph import Trace, info
+from dscc.runtime.ops.device_kernels import Kernel
+from dscc.runtime.ops.experts.parallel import OwnDispatch
+from dscc.runtime.program.device import local_device
+from dscc.runtime.rank.block import Block
+from dscc.runtime.spec.errors import DsccError
+
+_UNTRACEABLE = (Untraceable, *fake.DATA_DEPENDENT)
+_SUBMODULE = "move that line into a submodule, which then runs its own code, unsplit"
+_SUBMODULE_APART = "move that line into a submodule that only takes and returns tensors, which then runs its own code"
+
+
+class Captured(NamedTuple):
+    training: Trace
+    evaluation: Trace
+    watch: Watch
+    """Of the model as it was traced."""
+
+
+@uncollected()
+def capture(
+    model: nn.Module,
+    example: Batch,
+    *,
+    loss: LossFunction | None,
+    dtype: torch.dtype,
+    device: str | None = None,
+    fp32: frozenset[str] = frozenset(),
+) -> Captured:
+    """The graphs for training and for evaluation, with every size of `example` above 1 left free.
+
+    They are the model on a type of `device`: by default this machine's, or a GPU if the model runs nowhere else. The
+    model is as it was afterwards. Its parameters are traced in `dtype`, but for those that `fp32` names.
+    """
+    require_apart(model)
+    if model._backward_hooks or model._backward_pre_hooks:
+        raise DsccError(
+            f"{type(model).__name__} has a backward hook", "put it on a submodule, which then runs its own code"
+        )
+    target = device or local_device().type
+    try:
+        return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=target == "cuda"))
+    except DsccError as refusal:
+        cause = refusal.__cause__
+        if cause is None or isinstance(cause, _UNTRACEABLE) or target == "cuda":
+            raise
+        if device is None:
+            with suppress(DsccError):
+                return _capture_conceding(model, example, loss, dtype, _Attempt("cuda", fp32))
+        if not getattr(cause, "scope", ()):
+            raise
+    # The tracing may be the cause, and not the model.
+    return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=True))
+
+
+def _capture_conceding(
+    model: nn.Module, example: Batch, loss: LossFunction | None, dtype: torch.dtype, attempt: "_Attempt"
+) -> Captured:
+    attempt.opaque = {path: layer.remark for path, layer in sealed_layers(model).items()}
+    while True:
+        try:
+            return _capture_with(model, example, loss, dtype, attempt)
+        except DsccError:
+            raise
+        except Exception as error:
+            if not attempt.concede(model, error):
+                raise _explain(attempt.cause, attempt.leak, model) from attempt.cause
+
+
+def sealed_layers(model: nn.Module) -> dict[str, OwnDispatch]:
+    """The routed layers whose own code must run."""
+    return {path: module for path, module in model.named_modules() if isinstance(module, OwnDispatch)}
+
+
+class _Selections(Enum):
+    """What capture does about a model's tests for an empty selection."""
+
+    UNTESTED = auto()
+    ANSWERED = auto()
+    UNSOUND = auto()
+    """Answering them has changed more than the work on that selection."""
+
+
+@dataclass
+class _Attempt(Terms):
+    """What capture has given up so far."""
+
+    any_error: bool = False
+    """Whether a module that raises may run its own code. A kernel may refuse fake tensors in its own way."""
+    selections: _Selections = _Selections.UNTESTED
+    tried: set[CodeType] = field(default_factory=set)
+    """The functions in which a loop over a size has been found."""
+    cause: Exception = field(default_factory=Exception)
+    """The model's own failure, rather than that of a way round it."""
+    leak: Leaks | None = None
+    """Why the module in which that arose cannot run its own code."""
+
+    def concede(self, model: nn.Module, error: Exception) -> bool:
+        """Give up the least that may get past `error`. False if nothing is left to give."""
+        if isinstance(error, NumberEscapes) and self.lend_numbers:
+            self.lend_numbers = False
+            return True
+        if isinstance(error, Unsealable):
+            return bool(self.looping.pop(error.code))
+        if isinstance(error, LoopOverSize) and self._seal_function(error):
+            return True
+        if isinstance(error, TestsEmptiness) and self.selections is _Selections.UNTESTED:
+            self.selections = _Selections.ANSWERED
+            return True
+        if self.selections is _Selections.ANSWERED and isinstance(error, SkipsMore):
+            self.selections = _Selections.UNSOUND
+            return True
+        if isinstance(error, Leaks):
+            self.leak = self.leak or error
+        else:
+            self.cause, self.leak = error, None
+        if self.device == "cpu" and _fails_alike(self.cause, self.leak):
+            return False
+        if isinstance(error, Leaks) and isinstance(self.cause, LoopOverSize):
+            self.opaque, self.unroll = {}, True
+            return True
+        if isinstance(error, _UNTRACEABLE):
+            return self._make_opaque(model, error)
+        if not self.fix_sizes and "Sym" in str(error):  # A library such as NumPy takes no symbolic size.
+            self.fix_sizes = True
+            return True
+        return self.any_error and self._make_opaque(model, error)
+
+    def _seal_function(self, loop: LoopOverSize) -> bool:
+        """Less than the whole module: only the function that has the loop. Each is tried once."""
+        if loop.place is None or loop.place.code in self.tried:
+            return False
+        self.tried.add(loop.place.code)
+        with suppress(Unsealable):
+            self.looping[loop.place.code] = LoopingFunction(loop.place)
+        return loop.place.code in self.looping
+
+    def _make_opaque(self, model: nn.Module, error: Exception) -> bool:
+        """Choose the innermost module that is not opaque yet, with all others of its class."""
+        paths = [call.path for call in getattr(error, "scope", ()) if call.path not in self.opaque]
+        if not paths:
+            return False
+        kind = type(model.get_submodule(paths[-1]))
+        alike = [path for path, module in model.named_modules() if path and type(module) is kind]
+        if kind.__module__.startswith("torch."):
+            # Such a class, as Sequential, says nothing of what its instances hold. The place in a layer does.
+            alike = [path for path in alike if _in_any_layer(path) == _in_any_layer(paths[-1])] + paths[-1:]
+        where = (user_line(self.cause) or "in torch").partition("   ")[0]
+        note = f"{kind.__name__} runs its own code on whole tensors: {_cause(self.cause)} ({where})"
+        self.opaque.update(dict.fromkeys(alike, note))
+        return True
+
+
+def _in_any_layer(path: str) -> str:
+    """Without the number of the first list that it is inside."""
+    return re.sub(r"(^|\.)[0-9]+\.", r"\1*.", path, count=1)
+
+
+def _capture_with(
+    model: nn.Module, example: Batch, loss: LossFunction | None, dtype: torch.dtype, attempt: _Attempt
+) -> Captured:
+    tracer = Tracer(model, example, loss, dtype, attempt)
+    answered = attempt.selections is _Selections.ANSWERED
+    usual_answers = FULL if answered else ()
+
+    def trace(device: str, *, training: bool) -> Run:
+        recorder = tracer.record(device, training, usual_answers)
+        for other in (tracer.record(device, training, answers) for answers in (EMPTY, ALTERNATING) if answered):
+            recorder.emptiness.require_harmless(recorder.graph, other.emptiness, other.graph)
+        count_integers(recorder.graph)
+        remove_dead(recorder.graph)
+        recorder.numbers.eliminate(recorder.graph)
+        pick_results(recorder.graph)
+        lift_modes(recorder.graph)
+        read_before_writing(recorder.graph)
+        traced = named_trace(recorder, tracer.sizes, type(model).__name__, training=training)
+        for node in filter(is_opaque, traced.graph.nodes):
+            if node.target is Block.call_original:
+                traced.note(attempt.opaque[info(node).path])
+            elif node.target.body:
+                traced.note(f"{node.target.__name__} runs its own code, as it loops over a size ({info(node).line})")
+            elif not issubclass(node.target.function, Kernel):
+                traced.note(f"{node.target.__name__} stays one op, as it has its own backward ({info(node).line})")
+        return Run(traced, recorder)
+
+    def both_modes(device: str) -> tuple[Run, Run]:
+        return trace(device, training=True), trace(device, training=False)
+
+    training, evaluation = runs = both_modes(attempt.device)
+    tracer.require_repeatable(usual_answers)
+    watch = tracer.watch()
+    spared = named_packages(tracer.references) - (loaded_packages() if attempt.device == "cuda" else set())
+    use = replace(device_use(runs, None if isinstance(loss, Returning) else both_modes), spared=tuple(sorted(spared)))
+    training.trace.device = evaluation.trace.device = use
+    return Captured(training.trace, evaluation.trace, watch)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, fake.DATA_DEPENDENT):
+        return "forward branches on a tensor's value"
+    return (
+        str(error) if isinstance(error, Untraceable) else f"on tensors without memory it raises {type(error).__name__}"
+    )
+
+
+def _fails_alike(error: Exception, leak: Leaks | None) -> bool:
+    """Whether the module's own code raises that too, on real tensors."""
+    return leak is not None and type(leak.__cause__) is type(error) and user_line(leak.__cause__) == user_line(error)
+
+
+def _explain(error: Exception, leak: Leaks | None, model: nn.Module) -> DsccError:
+    """Only code that has raised on real tensors is said to be at fault."""
+    where = next((call.path for call in reversed(getattr(error, "scope", ()))), type(model).__name__)
+    line, raised = user_line(error), f"{type(error).__name__}: {str(error).strip()[:500]}"
+    if _fails_alike(error, leak):
+        evidence = "it does so in plain PyTorch too, on made-up tensors of the example's sizes"
+        return DsccError(f"{where} raised {raised}", line, evidence, "correct that line, or the example")
+    tried = f"its own code cannot run in its place: {leak}" if leak else None
+    way_round = _SUBMODULE_APART if leak else _SUBMODULE
+    if isinstance(error, _UNTRACEABLE):
+        ways = filter(None, [getattr(error, "advice", None), way_round if line else None])
+        return DsccError(f"cannot trace {where}: {_cause(error)}", line, tried, "; or ".join(ways))
+    message = f"cannot trace {where}: on tensors that have sizes and no values, it raises {raised}"
+    return DsccError(message, line, tried, f"if it runs in PyTorch, the limit is dscc's: {way_round}")

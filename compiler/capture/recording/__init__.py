@@ -1,0 +1,1 @@
+"""Turns the ops that a model runs into nodes."""

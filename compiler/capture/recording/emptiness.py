@@ -1,0 +1,118 @@
+"""Branches such as `if mask.any():`, which only skip work on no rows. A graph can do that work unconditionally.
+
+The model is traced with every selection taken to hold rows, and again with all, and with every other one, taken to
+be empty. The branches are harmless if the runs make the same tests, and their graphs differ only in writes of the very
+rows that were tested.
+"""
+
+import operator
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from dscc.compiler.capture.tensors.aliasing import Untraceable
+from dscc.compiler.ir.dataflow import remove_dead, written
+from dscc.compiler.ir.graph import (
+    Size,
+    annotate,
+    arguments,
+    aten,
+    form,
+    info,
+    is_data_dependent,
+    nameless,
+    number,
+    shape,
+    substitute,
+    symbols,
+)
+from dscc.runtime.ops.outputs import hand_out_as
+
+_WRITES = (aten.index_add, aten.index_put, aten.index_copy, aten.scatter_add, aten.masked_scatter)
+_KEEP_EMPTINESS = (aten.any, aten.sum, aten.count_nonzero, aten.reshape, aten.unsqueeze, aten.detach, aten.to)
+_WITH_ZERO = {aten.gt.Scalar: True, aten.ne.Scalar: True, aten.eq.Scalar: False, aten.le.Scalar: False}
+
+
+class TestsEmptiness(Untraceable):
+    def __init__(self) -> None:
+        super().__init__("forward branches on a tensor's value, by whether a selection is empty")
+
+
+class SkipsMore(Exception):
+    """The branches change more than the tested rows."""
+
+
+FULL, ALTERNATING, EMPTY = (True,), (False, True), (False,)
+"""The answers that a run gives, over and over."""
+
+
+class Emptiness:
+    """Answers a run's tests. Without `answers` it refuses to."""
+
+    def __init__(self, answers: Sequence[bool]) -> None:
+        self._answers = answers
+        self._tests: list[tuple[Node, Hashable]] = []
+        """The last node before each test, and what was tested."""
+
+    def has_rows(self, subject: Node | Size, after: Node) -> bool:
+        if not self._answers:
+            raise TestsEmptiness
+        self._tests.append((after, subject))
+        return self._answer(len(self._tests) - 1)
+
+    def truth(self, value: Node, after: Node) -> bool | None:
+        """`bool(value)`, if that says whether a mask picks anything."""
+        sense = True
+        if value.target is aten.bitwise_not.default:
+            value, sense = arguments(value)[0], False
+        if value.target in _WITH_ZERO and number(value.args[1]) == 0:
+            value, sense = arguments(value)[0], sense == _WITH_ZERO[value.target]
+        mask = _mask_behind(value)
+        return self.has_rows(mask, after) == sense if info(mask).dtype is torch.bool and shape(mask) else None
+
+    def require_harmless(self, graph: Graph, other: "Emptiness", its_graph: Graph) -> None:
+        """`graph` is this run's, in which all selections had rows."""
+        remove_dead(its_graph)
+        if len(self._tests) != len(other._tests) or _steps(self._skipping(graph, other)) != _steps(its_graph):
+            raise SkipsMore
+
+    def _answer(self, number: int) -> bool:
+        return self._answers[number % len(self._answers)]
+
+    def _skipping(self, graph: Graph, other: "Emptiness") -> Graph:
+        """A copy of `graph` without the writes of the rows that `other` took to be none. `graph` has those marked."""
+        result, copies, pickers = Graph(), dict[Node, Node](), dict[Size, set[Node]]()
+        result.output(result.graph_copy(graph, copies))
+        empty = {after: None if other._answer(number) else x for number, (after, x) in enumerate(self._tests)}
+        subject: Hashable = None
+        for node in graph.nodes:
+            for size in filter(is_data_dependent, symbols(shape(node))):
+                picker = arguments(node)[0] if node.target is operator.getitem else node
+                pickers.setdefault(size, {_mask_behind(x) for x in picker.all_input_nodes})
+            sizes = symbols([shape(x) for x in node.all_input_nodes]) & pickers.keys()
+            if any(subject == size or subject in pickers[size] for size in sizes):
+                if getattr(node.target, "overloadpacket", None) in _WRITES:
+                    substitute(copies[node], arguments(copies[node])[0])
+                    annotate(node, skippable=True)
+                elif written(node) or (node.users and sizes.isdisjoint(symbols(shape(node)))):
+                    raise SkipsMore  # A mean or a maximum of no rows is no number.
+            subject = empty.get(node, subject)
+        remove_dead(result)
+        return result
+
+
+def _steps(graph: Graph) -> list[object]:
+    """What a graph computes. The function that rebuilds a call's results is a new one for each run."""
+    index = {node: position for position, node in enumerate(x for x in graph.nodes if x.target is not hand_out_as)}
+    return [map_aggregate(form(node, index.__getitem__), nameless) for node in index]
+
+
+def _mask_behind(node: Node) -> Node:
+    """The boolean tensor that picks something exactly when `node` is not all zero."""
+    source = node
+    while getattr(source.target, "overloadpacket", None) in _KEEP_EMPTINESS:
+        source = arguments(source)[0]
+        node = source if info(source).dtype is torch.bool else node
+    return node

@@ -1,0 +1,92 @@
+"""Makes explicit what some tensor methods and ops would otherwise assume, or do, unseen."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn.modules import transformer
+from torch.overrides import TorchFunctionMode
+
+from dscc.compiler.capture.tensors import fake
+from dscc.compiler.capture.tensors.aliasing import Untraceable
+from dscc.compiler.ir.dataflow import ancestors
+from dscc.compiler.ir.graph import info
+from dscc.runtime.spec.errors import DsccError
+
+UNUSED_SEED = 0x5EED_D5CC_5EED
+"""The seed of torch's generator during a trace, until the model sets another."""
+KEEP_A_TENSOR = "compute with the tensor itself"
+
+
+class TensorMethods(TorchFunctionMode):
+    """The tensor methods that act before any op is dispatched."""
+
+    def __init__(self, world: fake.FakeWorld) -> None:
+        super().__init__()
+        self._world = world
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.register_hook:
+            raise Untraceable("forward registers a hook on a tensor's gradient")
+        if func in (Tensor.tolist, Tensor.numpy) and fake.is_fake(args[0]):
+            raise Untraceable("forward turns a tensor into Python numbers", KEEP_A_TENSOR)
+        if getattr(func, "__name__", "") == "__set__" and func.__self__ is vars(torch._C.TensorBase)["data"]:
+            raise Untraceable("forward assigns to a tensor's .data")
+        with self._world.unguarded() if func in (Tensor.contiguous, Tensor.is_contiguous) else nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
+def without_causal_hints() -> AbstractContextManager[Any]:
+    """`nn.Transformer` reads a mask's values to see whether it is causal. Without that hint it applies the mask."""
+    return patch.object(
+        transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True
+    )
+
+
+def require_unseeded(line: str | None) -> None:
+    if torch.initial_seed() != UNUSED_SEED:
+        raise DsccError(
+            "forward seeds torch's generator and draws from it, and each step of dscc's has a stream of its own",
+            line,
+            "remove manual_seed; keep numbers that are to stay the same in a buffer",
+        )
+
+
+def refusal_of_value(value: Node) -> Untraceable:
+    """For `bool(value)` or `value.item()`. What no input of the batch leads to is a counter or a flag."""
+    if info(value).dtype is not torch.bool:
+        return Untraceable("forward branches on a tensor's value, or turns one into a Python number", KEEP_A_TENSOR)
+    from_batch = any(node.op == "placeholder" for node in ancestors([value]))
+    advice = "choose with torch.where, or keep a divisor above zero with clamp(min=1)" if from_batch else None
+    return Untraceable("forward branches on a tensor's value", advice)
+
+
+def refusal_of_max_norm(line: str | None) -> DsccError:
+    return DsccError(
+        "an embedding with max_norm rewrites its own weights in forward, which a rank's shard cannot follow",
+        line,
+        "drop max_norm, and scale the rows that it returns, as with torch.renorm",
+    )
+
+
+def in_range(x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> tuple[Any, ...]:
+    """A slice's arguments with its ends inside the tensor. Each comparison of a free size becomes a guard."""
+    size = x.size(dim)
+
+    def clamp(end: Any, low: Any) -> Any:
+        end = end + size if end < 0 else end
+        return low if end < low else size if end > size else end
+
+    start = clamp(start or 0, 0)
+    unbounded = stop is None or (isinstance(stop, int) and stop >= 2**62)
+    return x, dim, start, size if unbounded else clamp(stop, start), step
+
+
+def squeezed(x: Tensor, dims: Any = None) -> list[Any]:
+    """The sizes that `squeeze` leaves. It branches on whether a size is 1; asking here makes that a guard."""
+    asked = range(x.ndim) if dims is None or not x.ndim else [dims] if isinstance(dims, int) else dims
+    dropped = {dim % x.ndim for dim in asked if x.size(dim) == 1}
+    return [size for dim, size in enumerate(x.shape) if dim not in dropped]

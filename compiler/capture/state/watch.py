@@ -1,0 +1,47 @@
+"""Notices what the user's loop changes on a model after it was traced."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from dscc.compiler.capture.state.snapshot import Binding, Change, Snapshot
+
+
+class Watch:
+    def __init__(self, model: nn.Module, outside: list[Binding], read: set[str], written: set[str]) -> None:
+        """`read` are the attributes that a trace has looked up on any module, and `written` what it has set itself."""
+        self._model, self._outside, self._read, self._written = model, outside, read, written
+        self.renew()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process has nothing to watch."""
+        return type(None), ()
+
+    def renew(self) -> None:
+        self._paths = {id(module): path for path, module in self._model.named_modules()}
+        self._state = Snapshot(self._model, [*self._outside, *self._of_tensors()])
+
+    def changes(self) -> list[str]:
+        """The full names of what has changed since, and might change the graph."""
+        return [self._name_of(change) for change in self._state.changes() if self._matters(change)]
+
+    def _of_tensors(self) -> Iterator[Binding]:
+        for name, parameter in self._model.named_parameters():
+            yield Binding(f"{name}.requires_grad", partial(getattr, parameter, "requires_grad"))
+        for path, module in self._model.named_modules():
+            for name, x in (*module._buffers.items(), *vars(module).items()):
+                if isinstance(x, Tensor) and not x.is_inference():
+                    yield Binding(f"{path}.{name}".lstrip("."), partial(getattr, x, "_version"))
+
+    def _matters(self, change: Change) -> bool:
+        if change.name.rpartition(".")[2] in self._written or (isinstance(change.new, Tensor) and change.new.is_meta):
+            return False
+        if not isinstance(change.owner, nn.Module):
+            return True
+        # A model that is in evaluation as a whole is put into training for its trace.
+        return change.name in self._read and (change.name != "training" or self._model.training)
+
+    def _name_of(self, change: Change) -> str:
+        return f"{self._paths.get(id(change.owner), '')}.{change.name}".lstrip(".")

@@ -1,0 +1,1 @@
+"""From a graph to Python source. `source` is the way in."""

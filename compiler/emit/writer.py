@@ -1,0 +1,213 @@
+"""Writes one routine as the statements of a `forward`."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import libcst as cst
+import sympy
+from torch.fx import Node
+
+from dscc.compiler.emit.outline import Context, Routine, context_of, reads, results
+from dscc.compiler.emit.statements import Statement, rolled
+from dscc.compiler.emit.syntax import Expression, Syntax, attribute, call, dotted, identifier, member, subscript
+from dscc.compiler.ir.dataflow import written
+from dscc.compiler.ir.graph import Ambient, Line, arguments, aten, info, is_data_dependent, operands, shape
+from dscc.runtime import emitted
+from dscc.runtime.ops.accumulation import embedding
+from dscc.runtime.ops.boundary import unpack
+from dscc.runtime.ops.experts.dispatch import split_rows
+from dscc.runtime.ops.parallel.linears import linear, linears
+from dscc.runtime.ops.parallel.tensor import TensorGroup
+from dscc.runtime.spec.errors import DsccError
+
+MOST_OPS = 3
+"""In one statement."""
+
+_TAKEN = {
+    *"self torch F math batch device totals received index range float int max min abs round sum slice input".split(),
+    *emitted.__all__,
+}
+_NAMES = {
+    "scaled_dot_product_attention": "attention",
+    "attend": "attention",
+    "linear_cross_entropy": "loss",
+    "is_causal": "causal",
+    "hides_a_row": "by_hand",
+    "pack": "sent",
+    "sum": "total",
+    "linear": "projected",
+    "embedding": "embedded",
+    "rms_norm": "normed",
+    "rotate": "rotated",
+    "dispatch": "routed",
+    "nonzero": "places",
+    "send": "arrived",
+    **dict.fromkeys(("fetch", "join_rows"), "results"),
+    "combine": "combined",
+    **dict.fromkeys(("getitem", "slice", "split", "reduce_scatter"), "part"),
+    **dict.fromkeys(("join", "all_gather"), "whole"),
+    **dict.fromkeys(("add", "sub", "mul", "div", "to", "alias"), "x"),
+}
+_LINEARS = (aten.linear.default, linear)
+_LAYERS = (*_LINEARS, aten.embedding.default, embedding)
+_SEVERAL = (split_rows, linears, TensorGroup.project, TensorGroup.sum_grads)
+_SMALL_TALK = (aten.reshape.default, aten.transpose.int, aten.unsqueeze.default, aten.to.dtype)
+
+
+class Writer:
+    def __init__(self, routine: Routine, syntax: Syntax, result: Any) -> None:
+        """`result` is what to return: a node, or a list of nodes and sizes."""
+        self._routine, self._syntax, self._result = routine, syntax, result
+        self._names: dict[Node, str] = {}
+        self._holders: dict[str, Node | None] = dict.fromkeys((*_TAKEN, *map(_context_name, routine.needs)))
+        self._bound: set[Context] = {*routine.passed, Ambient.GROUP}
+        self._line: Line | None = None
+        returned = [x for x in (result if isinstance(result, list | tuple) else [result]) if isinstance(x, Node)]
+        self._uses = Counter(x for item in routine.body for x in _mentions(item)) + Counter(returned)
+        self._unpacked = {node for node in routine.body if isinstance(node, Node) and self._is_unpacked(node)}
+        self._inlined = self._choose_inlined()
+
+    def parameters(self) -> list[str]:
+        return [*(self._bind(node) for node in self._routine.inputs), *map(_context_name, self._routine.passed)]
+
+    def batch_entries(self, entries: Sequence[Node]) -> list[cst.BaseStatement]:
+        """Name the batch's tensors, which a stage gets as one dict."""
+        self._bound = {Ambient.GROUP, Ambient.TOTALS, Ambient.RECEIVED}
+        used = [x for x in entries if x.users or x is entries[0] or set(shape(x)) - set(shape(entries[0]))]
+        self._uses.update(used)  # Their sizes are read later, so none may take another's name.
+        keys = ((x, self._syntax.value(x.target)) for x in used)
+        lines = [Statement((self._bind(x),), subscript(cst.Name("batch"), [key])).written() for x, key in keys]
+        self._uses.subtract(used)
+        return lines
+
+    def body(self) -> list[cst.BaseStatement]:
+        wanted = [*self._routine.needs, *context_of(self._result)]
+        statements = list(self._read_context([need for need in wanted if not is_data_dependent(need)]))
+        for item in self._routine.body:
+            if item not in self._inlined and not (isinstance(item, Node) and self._is_part(item)):
+                statements.append(self._call(item) if isinstance(item, Routine) else self._compute(item))
+                statements += self._read_context([x for x in wanted if any(x in shape(r) for r in results(item))])
+        if missing := [need for need in wanted if need not in self._bound]:
+            where = self._routine.path or "the model"
+            raise DsccError(f"cannot compile {where}: the size {missing[0]} is no dim of any tensor there")
+        value = self._syntax.value(self._result, self._expression)
+        if statements and isinstance(value, cst.Name) and statements[-1].targets == (value.value,):
+            *first, last = rolled(statements)
+            if isinstance(last, cst.SimpleStatementLine):
+                return [*first, last.with_changes(body=[cst.Return(statements[-1].value)])]
+        return [*rolled(statements), cst.SimpleStatementLine([cst.Return(value)])]
+
+    def _is_unpacked(self, node: Node) -> bool:
+        """Whether it has several results, each of which is named here."""
+        if info(node).dtype:
+            return False
+        if node.target in (aten.split_with_sizes.default, unpack):
+            whole = len(node.users) == len(arguments(node)[1])
+        else:
+            whole = node.target in _SEVERAL or bool(node.kwargs.get("apart"))
+        return whole and len(node.users) > 1 and all(user in self._routine.body for user in node.users)
+
+    def _is_part(self, node: Node) -> bool:
+        return node.target is operator.getitem and node.args[0] in self._unpacked
+
+    def _choose_inlined(self) -> set[Node]:
+        nodes = [item for item in self._routine.body if isinstance(item, Node)]
+        if any(map(written, nodes)):  # A read must not move past a write.
+            return set()
+        ops, inlined = dict[Node, int](), set[Node]()
+        for node in nodes:
+            ops[node] = 1
+            for x in node.all_input_nodes:
+                if (
+                    x in ops
+                    and self._may_inline(x)
+                    and (ops[node] + ops[x] <= MOST_OPS or Ambient.TOTALS in arguments(x))
+                ):
+                    ops[node] += ops[x]
+                    inlined.add(x)
+        return inlined
+
+    def _may_inline(self, node: Node) -> bool:
+        record = info(node)
+        named = record.label or record.own_rng or node.target in _LINEARS or record.dtype is None
+        if self._uses[node] != 1 or named or self._is_part(node) or any(map(is_data_dependent, record.shape)):
+            return False
+        return not info(next(iter(node.users))).own_rng
+
+    def _expression(self, node: Node) -> Expression:
+        self._uses[node] -= 1
+        if node in self._inlined:
+            return self._syntax.call(node, self._expression, self._module)
+        return member(self._routine.stored[node]) if node in self._routine.stored else cst.Name(self._names[node])
+
+    def _module(self, path: str) -> Expression:
+        prefix = f"{self._routine.path}." if self._routine.call else ""
+        if not f"{path}.".startswith(prefix):
+            raise DsccError(
+                f"cannot compile {self._routine.path}: it calls {path}, which is untraceable and lies outside it"
+            )
+        return member(f"{path}."[len(prefix) :])
+
+    def _compute(self, node: Node) -> Statement:
+        value, record = self._syntax.call(node, self._expression, self._module), info(node)
+        targets = sorted(node.users, key=lambda part: arguments(part)[1]) if node in self._unpacked else [node]
+        remarks = [record.note, str(record.line) if record.line and record.line != self._line else None]
+        self._line = record.line
+        names = tuple(self._bind(target) for target in targets if target.users)
+        return Statement(names, value, ", ".join(filter(None, remarks)), record.own_rng)
+
+    def _call(self, callee: Routine) -> Statement:
+        args = [*map(self._expression, callee.inputs), *(cst.Name(_context_name(need)) for need in callee.passed)]
+        function = self._module(callee.path)
+        function = attribute(function, callee.mode.value) if callee.mode else function
+        name = callee.path.rpartition(".")[2]
+        targets = tuple(self._bind(node, name if len(callee.outputs) == 1 else None) for node in callee.outputs)
+        return Statement(targets, call(function, args), item=int(name) if name.isdecimal() else None)
+
+    def _bind(self, node: Node, fallback: str | None = None) -> str:
+        """A name for `node`. One whose value is no longer needed is used again, which frees that value."""
+        label = info(node).label if info(node).label != "input" else None
+        stem = identifier(label or (fallback if fallback and not fallback.isdigit() else _stem(node)))
+        for name in (f"{stem}_{number}" if number else stem for number in count()):
+            holder = self._holders.get(name, node)
+            if holder is node or (holder and not self._uses[holder]):
+                self._names[node], self._holders[name] = name, node
+                return name
+        raise AssertionError
+
+    def _read_context(self, wanted: list[Context]) -> Iterator[Statement]:
+        """Read sizes and the device off the tensors that have names."""
+        tensors = [(name, node) for name, node in self._holders.items() if node and info(node).dtype]
+        for name, node in tensors:
+            for dim, size in enumerate(shape(node)):
+                if isinstance(size, sympy.Symbol) and size in wanted and size not in self._bound:
+                    self._bound.add(size)
+                    yield Statement((size.name,), call(dotted(f"{name}.size"), [self._syntax.value(dim)]))
+        if tensors and Ambient.DEVICE in wanted and Ambient.DEVICE not in self._bound:
+            self._bound.add(Ambient.DEVICE)
+            yield Statement(("device",), dotted(f"{tensors[0][0]}.device"))
+
+
+def _mentions(item: Node | Routine) -> list[Node]:
+    return reads(item) if isinstance(item, Routine) else operands(item)
+
+
+def _context_name(need: Context) -> str:
+    return str(need.name).lower()
+
+
+def _stem(node: Node) -> str:
+    if node.op != "call_function":
+        return str(node.target).rpartition(".")[2]
+    if node.target is TensorGroup.agree:
+        return _stem(arguments(node)[1])
+    if node.target in _SMALL_TALK and isinstance(source := node.args[0], Node):
+        return info(source).label or _stem(source)
+    module = info(node).path.rpartition(".")[2]
+    if node.target in _LAYERS and module and not module.isdigit():
+        return module
+    name = getattr(node.target, "__name__", "value").partition(".")[0].strip("_")
+    return _NAMES.get(name, name)

@@ -1,0 +1,114 @@
+"""What each value of a graph depends on."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from dscc.compiler.ir.graph import Opaque, Trace, arguments, aten, info
+from dscc.runtime.ops.attention import masked
+from dscc.runtime.ops.outputs import hand_out, hand_out_as
+from dscc.runtime.rank.block import Block
+
+VIEWS = (
+    *(aten.reshape.default, aten.transpose.int, aten.permute.default, aten.unsqueeze.default),
+    *(aten.slice.Tensor, aten.select.int, aten.expand.default),
+)
+"""The ops whose result may be their operand's memory."""
+_DROPOUT_ARGUMENT = {aten.scaled_dot_product_attention.default: 4, masked.attend: 4, Block.call_original: 5}
+_REPORTS = (Block.count_load, Block.count_rows, Block.count_term, hand_out, hand_out_as)
+_RUNNING_STATISTICS = (aten.batch_norm.default, aten.instance_norm.default)
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    from_batch: frozenset[Node]
+    from_weights: frozenset[Node]
+    differentiable: frozenset[Node]
+    """A gradient flows from these to a trainable parameter."""
+    volatile: frozenset[Node]
+    """Computing one of these again gives another value: it depends on chance or on a buffer that changes."""
+
+    def is_fixed(self, node: Node) -> bool:
+        """Whether any rank can compute it from the batch alone."""
+        return node not in self.from_weights and node not in self.volatile
+
+    def is_weight(self, node: Node) -> bool:
+        """Whether it is a parameter, or made of parameters without the batch."""
+        return node in self.from_weights and node not in self.from_batch
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it runs the model's own code."""
+    return isinstance(node.target, Opaque) or node.target is Block.call_original
+
+
+def is_random(node: Node) -> bool:
+    if node.target in _DROPOUT_ARGUMENT:
+        return bool(node.args[_DROPOUT_ARGUMENT[node.target]])
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def has_effect(node: Node) -> bool:
+    """Whether it must run even if nothing uses its result."""
+    return node.target in _REPORTS or bool(written(node))
+
+
+def written(node: Node) -> list[Node]:
+    """The buffers that `node` changes."""
+    if node.target is aten.copy_.default:
+        return [arguments(node)[0]]
+    if node.target in _RUNNING_STATISTICS and node.args[5]:
+        return [statistic for statistic in node.args[3:5] if isinstance(statistic, Node)]
+    return []
+
+
+def analyse(trace: Trace) -> Dataflow:
+    changing = {buffer for node in trace.graph.nodes for buffer in written(node)}
+    batch, weights, differentiable, volatile = set[Node](), set[Node](), set[Node](), set[Node]()
+    for node in trace.graph.nodes:
+        inputs = node.all_input_nodes
+        stored = trace.stored[node.target] if node.op == "get_attr" else None
+        if node.op == "placeholder" or not batch.isdisjoint(inputs):
+            batch.add(node)
+        if (stored and stored.parameter) or not weights.isdisjoint(inputs):
+            weights.add(node)
+        if (stored and stored.trainable) or (not differentiable.isdisjoint(inputs) and _passes_gradient(node)):
+            differentiable.add(node)
+        once = node in changing or is_random(node) or is_opaque(node) or node.target in _REPORTS
+        if once or not volatile.isdisjoint(inputs):
+            volatile.add(node)
+    return Dataflow(frozenset(batch), frozenset(weights), frozenset(differentiable), frozenset(volatile))
+
+
+def _passes_gradient(node: Node) -> bool:
+    dtype = info(node).dtype
+    return node.target is not aten.detach.default and (dtype is None or dtype.is_floating_point or dtype.is_complex)
+
+
+def remove_dead(graph: Graph) -> None:
+    """Erase what neither the result, a buffer nor a report depends on."""
+    for node in reversed(graph.nodes):
+        if not node.users and node.op in ("call_function", "get_attr") and not has_effect(node):
+            graph.erase_node(node)
+
+
+def ancestors(nodes: Iterable[Node]) -> set[Node]:
+    """`nodes`, and all that they are computed from."""
+    found, pending = set[Node](), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def hoist(node: Node, before: Node, barred: Collection[Node] = ()) -> bool:
+    """Move `node` and what it needs ahead of `before`. False if that would move one of `barred`."""
+    if node < before:
+        return True
+    if node in barred or not all(hoist(x, before, barred) for x in node.all_input_nodes):
+        return False
+    before.prepend(node)
+    return True

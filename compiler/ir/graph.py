@@ -1,0 +1,372 @@
+"""The graph that passes work on: a flat `torch.fx.Graph` of ATen ops, with one typed record on each node.
+
+The graph is functional, but for `copy_` into a buffer. Every positional argument of an op is present, dims are
+not negative, and sizes are values (`int` or sympy expressions of the batch's sizes) rather than nodes.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import lru_cache
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from dscc.runtime.spec.layout import Assignment
+from dscc.runtime.spec.manifest.device_use import DeviceUse
+
+aten: Any = torch.ops.aten
+Target = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class PerRank:
+    """A constant that differs between tensor-parallel ranks."""
+
+    values: tuple[Any, ...]
+
+
+def per_rank(values: Iterable[Any]) -> Any:
+    """`values` as one constant if they are all equal, else as a `PerRank`."""
+    each = tuple(values)
+    return each[0] if len(set(each)) == 1 else PerRank(each)
+
+
+Size = Any
+"""An `int`, a sympy expression of the batch's sizes or, after sharding, a `PerRank` of those."""
+Shape = tuple[Size, ...]
+ROWS = "rows"
+"""The name of the symbol for the batch's first dim."""
+
+
+class Ambient(Enum):
+    """Arguments that the emitted code takes from its surroundings."""
+
+    DEVICE = auto()
+    GROUP = auto()
+    TOTALS = auto()
+    RECEIVED = auto()
+    MODULE = auto()
+    """The module that the node ran in."""
+
+
+class Mode(Enum):
+    """A special way to run a call. The value is the `Block` method that does it."""
+
+    RECOMPUTED = "recomputed"
+    SELECTIVE = "selective"
+    COMPILED = "compiled"
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.number}"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a module's `forward`."""
+
+    path: str
+    turn: int
+    """How many times that module had been called before."""
+    kind: str = field(compare=False)
+    defined: Line | None = field(compare=False)
+    mode: Mode | None = field(default=None, compare=False)
+    invented: bool = field(default=False, compare=False)
+    """Whether the module is none of the model's, and exists to give some nodes a mode."""
+
+    @property
+    def in_list(self) -> bool:
+        """Whether the module is an item of a `ModuleList` or a `Sequential`."""
+        return self.path.rpartition(".")[2].isdigit()
+
+
+@dataclass(frozen=True)
+class Info:
+    """What is known of a node. `dtype` is None for a value that is no tensor."""
+
+    shape: Shape = ()
+    dtype: torch.dtype | None = None
+    scope: tuple[Call, ...] = ()
+    """The calls that it ran in, outermost first, without the root module's."""
+    line: Line | None = None
+    label: str | None = None
+    """What the model's own code calls the value."""
+    note: str | None = None
+    """A remark for the emitted source."""
+    own_rng: bool = False
+    """Whether each tensor-parallel rank draws its own random numbers for it."""
+    held: tuple[Assignment | None, ...] | None = None
+    """For a value of which each tensor-parallel rank has its own indices: those, for each dim."""
+    along: tuple[Size, ...] | None = None
+    """For a value of which each such rank has a slice of the sequence: the arguments that `TensorGroup.join` takes."""
+    serial: int | None = None
+    """With the scope and the line, this tells which of the model's values it is. None for one that a pass made."""
+    skippable: bool = False
+    """Whether it is a write of rows that the model leaves out, with all that makes them, when there are none."""
+
+    @property
+    def path(self) -> str:
+        return self.scope[-1].path if self.scope else ""
+
+    def runs(self, mode: Mode) -> bool:
+        return any(call.mode is mode for call in self.scope)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A parameter, a buffer or a constant. `get_attr` nodes use the first of its names."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parameter: bool = False
+    trainable: bool = False
+    persistent: bool = True
+    value: torch.Tensor | None = field(default=None, compare=False)
+    """The contents of a buffer or a constant."""
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    """What a function that loops computes at one short length. Each dim of its arguments began as a free size."""
+
+    graph: Graph = field(compare=False, repr=False)
+    steps: str = field(repr=False)
+    """The graph as text, by which two traces compare it."""
+    free: frozenset[sympy.Symbol]
+    """The sizes on which it does not branch."""
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """The target of a node that calls the original code: a custom `autograd.Function`, or what applies alike."""
+
+    function: Any
+    name: str = ""
+    """What the model calls it, if `function` is one of dscc's that stands for that."""
+    body: Unrolled | None = None
+
+    @property
+    def __name__(self) -> str:
+        return self.name or str(self.function.__name__)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function.apply(*(x.function if isinstance(x, Original) else x for x in args))
+
+
+@dataclass(frozen=True)
+class Original:
+    """An argument that is a function of the user's."""
+
+    function: Callable[..., Any]
+
+
+@dataclass
+class Trace:
+    """A model as a graph from its batch to its loss. Passes change it in place."""
+
+    name: str
+    graph: Graph
+    stored: dict[str, Stored]
+    guards: tuple[sympy.Basic, ...]
+    """What must hold of the sizes for the graph to be the model."""
+    hints: dict[sympy.Symbol, int]
+    """The example's sizes."""
+    training: bool
+    assumed: set[str] = field(default_factory=set)
+    """The buffers whose contents a rewrite relied on."""
+    rows_escaped: bool = False
+    """Whether the model turned the number of rows into a plain number, which no pass can then follow."""
+    pools: bool = False
+    """Whether the result depends on how a step's rows are divided into micro-batches."""
+    mixing: str | None = None
+    """What first makes it so, other than a router's balancing term or capacity."""
+    scales: frozenset[str] = frozenset()
+    """The single numbers of the batch by which the loss scales a sum over the step."""
+    needs_whole_step: str | None = None
+    """What in the model's own backward code would act differently on each part of a step, if anything."""
+    estimates: dict[sympy.Symbol, Size] = field(default_factory=dict)
+    """What to expect of sizes that depend on values."""
+    notes: list[str] = field(default_factory=list)
+    """What the user should know of the result."""
+    device: DeviceUse = field(default_factory=DeviceUse)
+
+    @property
+    def loss(self) -> Node:
+        result = self.graph.output_node().args[0]
+        assert isinstance(result, Node)
+        return result
+
+    def copy(self) -> "Trace":
+        graph = Graph()
+        annotate(graph.output(graph.graph_copy(self.graph, {})), Info())
+        return replace(self, graph=graph, assumed=set(self.assumed), notes=list(self.notes), estimates={})
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def pool(self, cause: str, *, by_router: bool) -> None:
+        """Record that the result depends on the micro-batches."""
+        if not self.mixing:
+            self.note(f"{cause}{' for a router' * by_router}, so the result depends on the size of the micro-batches")
+        self.pools, self.mixing = True, self.mixing or (None if by_router else cause)
+
+
+def info(node: Node) -> Info:
+    record: Info = node.meta["dscc"]
+    return record
+
+
+def shape(node: Node) -> Shape:
+    return info(node).shape
+
+
+def arguments(node: Node) -> tuple[Any, ...]:
+    """`node.args`, typed for unpacking."""
+    return node.args
+
+
+def annotate(node: Node, base: Info | None = None, **changes: Any) -> Node:
+    """Give `node` the record `base`, by default its own, with `changes`."""
+    record = base or info(node)
+    node.meta["dscc"] = replace(record, **changes) if changes else record
+    return node
+
+
+def operands(node: Node) -> list[Node]:
+    """The nodes among the arguments, in order and with repeats."""
+    found: list[Node] = []
+    map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def set_operands(node: Node, replacements: Sequence[Node]) -> None:
+    """Replace the nodes that `operands` lists, one for one."""
+    remaining = iter(replacements)
+    node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda _: next(remaining))
+
+
+def insert(
+    before: Node,
+    target: Target,
+    *args: Any,
+    like: Node | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **changes: Any,
+) -> Node:
+    """Add a call ahead of `before`, in its scope, with the shape and dtype of `like` (by default, of `before`)."""
+    place, value = info(before), info(like or before)
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, dict(kwargs or {}))
+    return annotate(node, Info(value.shape, value.dtype, place.scope, place.line), **changes)
+
+
+def cast(before: Node, x: Node, dtype: torch.dtype | None) -> Node:
+    return x if info(x).dtype == dtype else insert(before, aten.to.dtype, x, dtype, like=x, dtype=dtype)
+
+
+def substitute(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def wrap(node: Node, target: Target, *args: Any, **changes: Any) -> Node:
+    """Add a call right after `node`, whose result stands for the value from now on."""
+    with node.graph.inserting_after(node):
+        wrapper = node.graph.call_function(target, args)
+    node.replace_all_uses_with(wrapper, delete_user_cb=lambda user: user is not wrapper)
+    annotate(wrapper, replace(info(node), note=None, own_rng=False), **changes)
+    annotate(node, serial=None)
+    return wrapper
+
+
+def rebuild(node: Node, target: Target, *args: Any, **kwargs: Any) -> None:
+    """Turn `node` into another call, keeping its place, its users and its record."""
+    node.target, node.args, node.kwargs = target, args, kwargs
+
+
+def become_results(nodes: Sequence[Node], fused: Node) -> None:
+    """`fused` returns a tuple, and `nodes` stand for its items from now on."""
+    annotate(fused, shape=(), dtype=None)
+    for index, node in reversed(list(enumerate(nodes))):
+        rebuild(node, operator.getitem, fused, index)
+        fused.append(annotate(node, scope=info(fused).scope, note=None))
+
+
+def form(node: Node, name: Callable[[Node], Hashable]) -> tuple[Any, ...]:
+    """What a node computes, with `name(x)` for each operand `x`. It tells 1 from 1.0 and from True."""
+
+    def leaf(value: Any) -> Any:
+        return (Node, name(value)) if isinstance(value, Node) else (type(value), value)
+
+    return node.target, map_aggregate((node.args, tuple(node.kwargs.items())), leaf)
+
+
+def same_graph(left: Graph, right: Graph) -> bool:
+    """Whether two graphs run the same ops on the same arguments."""
+
+    def steps(graph: Graph) -> list[Any]:
+        index = {node: position for position, node in enumerate(graph.nodes)}
+        return [form(node, index.__getitem__) for node in index]
+
+    return steps(left) == steps(right)
+
+
+def common_scope(nodes: Iterable[Node]) -> tuple[Call, ...]:
+    """The calls that all of `nodes` ran in."""
+    levels = zip(*(info(node).scope for node in nodes), strict=False)
+    return tuple(calls[0] for calls in takewhile(lambda calls: len(set(calls)) == 1, levels))
+
+
+def number(value: Any) -> Any:
+    """The Python number that an argument is, or that fills a tensor of no dims; else None."""
+    if isinstance(value, Node) and value.target is aten.full.default and not shape(value):
+        value = value.args[1]
+    return value if isinstance(value, int | float) else None
+
+
+def symbols(value: Any) -> set[sympy.Symbol]:
+    """The size symbols in an argument or a shape."""
+    found: set[sympy.Symbol] = set()
+
+    def visit(item: Any) -> None:
+        if isinstance(item, sympy.Basic):
+            found.update(item.free_symbols)
+        elif isinstance(item, PerRank):
+            found.update(symbols(item.values))
+
+    map_aggregate(value, visit)
+    return found
+
+
+def is_data_dependent(size: Any) -> bool:
+    """Whether it is the symbol of a size that depends on values, such as the number of rows that a mask picks."""
+    return isinstance(size, sympy.Symbol) and not size.is_positive
+
+
+def nameless(value: Any) -> Any:
+    """None for an argument with a size that depends on values, as each run has its own symbols for those."""
+    return None if any(map(is_data_dependent, symbols(value))) else value
+
+
+def settle(size: Size) -> Size:
+    """A size in the form that compares equal to other spellings of it."""
+    if not isinstance(size, sympy.Expr):
+        return size
+    return int(size) if size.is_Integer else size if size.is_Symbol else _expanded(size)
+
+
+_expanded = lru_cache(maxsize=4096)(sympy.expand)

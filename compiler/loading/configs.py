@@ -1,0 +1,97 @@
+"""Sets the fields of a config so that those derived from them follow.
+
+A field counts as derived if the config's class gives it the same value when it is left out.
+"""
+
+import copy
+import dataclasses
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from dscc.runtime.spec import limits
+from dscc.runtime.spec.errors import DsccError
+
+
+def changed_dataclass(config: Any, changes: Mapping[str, Any], *, derive: bool) -> Any:
+    fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
+    given = _independent(type(config), fields) if derive else fields
+    return type(config)(**given | dict(changes))
+
+
+def changed_config(config: Any, changes: Mapping[str, Any], *, derive: bool) -> Any:
+    """A copy of a transformers config. A nested config's field is named as in `text_config.hidden_size`."""
+    own = {config.attribute_map.get(name, name): value for name, value in changes.items() if "." not in name}
+    if isinstance(own.get("architectures"), str):
+        own["architectures"] = [own["architectures"]]
+    for part in {name.partition(".")[0] for name in changes if "." in name}:
+        inner = {name.partition(".")[2]: value for name, value in changes.items() if name.startswith(f"{part}.")}
+        own[part] = changed_config(getattr(config, part), inner, derive=derive)
+    changed = copy.deepcopy(config)
+    for name, value in own.items():
+        setattr(changed, name, value)
+    require_few_layers(changed)
+    before = getattr(config, "num_hidden_layers", None)
+    if before and (after := changed.num_hidden_layers) != before:
+        # Fields such as `layer_types` have one entry for each layer.
+        for name, entries in list(vars(changed).items()):
+            if "layer" in name and name not in own and isinstance(entries, list) and len(entries) == before:
+                setattr(changed, name, [entries[layer % before] for layer in range(after)])
+    if derive:
+        vars(changed).update(_following(config, changed, own))
+    return changed
+
+
+def require_few_layers(config: Any) -> None:
+    if isinstance(layers := getattr(config, "num_hidden_layers", None), int) and layers > limits.LAYERS:
+        raise DsccError(f"the model would have {layers:,} layers, and the limit is {limits.LAYERS:,}")
+
+
+def _following(config: Any, changed: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The new values of the derived fields of `config`, when the others are as in `changed`."""
+    cls, old, new = type(config), _public(config), _public(changed)
+    independent = _independent(cls, old)
+    if independent.keys() == old.keys():
+        return {}
+    with quietly():
+        before = _built(cls, independent)
+        after = _built(cls, {name: x for name, x in new.items() if name in independent or name in given})
+    derived = (old.keys() & after.keys()) - given.keys()
+    return {name: after[name] for name in derived if after[name] != before.get(name)}
+
+
+def _independent(cls: type, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `fields` that `cls` must be given, to come out the same."""
+    kept = dict(fields)
+    with quietly(), suppress(Exception):  # A class may not take back what it has made of its arguments.
+        whole = _built(cls, kept)
+        for name in fields:
+            rest = {key: value for key, value in kept.items() if key != name}
+            with suppress(Exception):  # It is required, or the class rejects its own default.
+                built = _built(cls, rest)
+                if name in built and built == whole and built[name] == fields[name]:
+                    kept = rest
+    return kept
+
+
+def _built(cls: type, fields: Mapping[str, Any]) -> dict[str, Any]:
+    return _public(cls(**copy.deepcopy(dict(fields))))
+
+
+def _public(config: Any) -> dict[str, Any]:
+    names = vars(config) if hasattr(config, "__dict__") else [field.name for field in dataclasses.fields(config)]
+    return {name: getattr(config, name) for name in names if not name.startswith("_")}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For trials, whose warnings would be about configs and models that the user never asked for."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)

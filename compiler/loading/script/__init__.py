@@ -1,0 +1,1 @@
+"""Takes the model out of a training script, without running its training."""

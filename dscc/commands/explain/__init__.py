@@ -1,0 +1,1 @@
+"""`dscc explain`."""

@@ -1,0 +1,146 @@
+"""`dscc explain`: what a plan does to a model and why, and what it is predicted to take."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+import jinja2
+
+from dscc.commands.explain.explanation import Entry, annotated_source, explanation
+from dscc.commands.plan.run import columns, compiled
+from dscc.commands.plan.target import Target
+from dscc.commands.request import Request
+from dscc.models import model_of
+from dscc.runtime.engine.program import Program
+from dscc.runtime.program.compiled import example_like
+from dscc.runtime.program.folder import is_program
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.terminal import say
+from dscc.runtime.spec.tuning import Recompute
+from dscc.schedules.planner.devices import show_bytes, show_seconds
+from dscc.schedules.planner.prediction import Prediction, timeline
+from dscc.schedules.planner.search import Planner
+
+MOST_PASSES = 2048
+"""A longer timeline is drawn for fewer micro-batches."""
+
+
+def run(request: Request, target: Target, *, html: Path | None, as_json: bool) -> None:
+    if html and (html.is_dir() or not html.parent.is_dir()):
+        raise DsccError(f"cannot write the page to {html}", "name a file in a folder that exists")
+    if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
+        raise DsccError(f"the page would replace {html}", "name a new file, or one that ends in .html")
+    with redirect_stdout(sys.stderr):  # What the model's code prints is no part of the answer.
+        planner, prediction, program = _predicted(request, target)
+    found = explanation(planner, prediction, program)
+    say(json.dumps(found, indent=1) if as_json else "\n".join(_lines(found)))
+    if html:
+        try:
+            html.write_text(_page(found, prediction, annotated_source(planner.trace, program)), "utf-8", "replace")
+        except OSError as error:
+            raise DsccError(f"cannot write the page to {html}: {error}") from error
+        say(f"wrote {html}", file=sys.stderr if as_json else sys.stdout)
+
+
+def _predicted(request: Request, target: Target) -> tuple[Planner, Prediction, Program]:
+    program = request.program() if is_program(request.model) and not request.auto else None
+    if program:
+        manifest, recipe = program.manifest, program.manifest.recipe
+        schedule = model_of(program).schedule(example_like(manifest.training[0]), manifest.dtype)
+        schedule = replace(schedule, tuning=recipe.tuning)
+        request = replace(request, plan=program.plan, derive=recipe.derive, recompute=recipe.tuning.recompute)
+    elif request.plan or request.auto:
+        schedule = request.schedule()
+    else:
+        raise DsccError(f"{request.model} needs a plan", "add one such as --plan tp4pp2, or --plan auto")
+    plan = request.plan
+    if plan and target.devices:
+        if target.devices % plan.world or (plan.dp and target.devices != plan.world):
+            raise DsccError(f"the plan {plan} does not run on {target.devices} devices", "leave --devices out")
+        plan = plan.fit(target.devices) if target.devices > plan.world else plan
+    if plan:
+        plan = replace(plan, dp=plan.ep) if plan.ep > 1 and not plan.dp else plan
+        target = replace(target, devices=plan.world)
+        request = replace(request, recompute=request.recompute or Recompute.NONE)
+    planner = target.planner(schedule, derive=request.derive, recompute=request.recompute)
+    prediction = planner.best_for(plan) if plan else planner.require_fit(target.count()).fitting[0]
+    return planner, prediction, program or compiled(request, schedule, planner.job, prediction.choice)
+
+
+def _lines(found: Entry) -> Iterator[str]:
+    yield f"{found['model']} at {found['plan']} on {found['job']}"
+    over = f", which is {show_bytes(found['peak_bytes'] - found['limit_bytes'])} too much" * (not found["fits"])
+    yield (
+        f"predicted: {show_seconds(found['step_seconds'])} a step and {show_bytes(found['peak_bytes'])} at the peak"
+        f"{over}, with --micro-batch {found['micro_batch']} --recompute {found['recompute']}"
+        + f"; the bubble takes {found['bubble']:.0%}"
+        * bool(found["bubble"])
+    )
+    kinds = list(found["stages"][0]["memory_bytes"])
+    stages = [["stage", "ranks", "cut after", "in flight", *kinds, "peak"]]
+    traffic = [["stage", "axis", "collective", "link", "count", "sent", "time"]]
+    for index, x in enumerate(found["stages"]):
+        sizes = map(show_bytes, (*x["memory_bytes"].values(), x["peak_bytes"]))
+        ranks = _span(range(x["first_rank"], x["last_rank"] + 1))
+        stages.append([str(index), ranks, x["cut_after"] or "", str(x["micro_batches_in_flight"]), *sizes])
+        for y in x["traffic"]:
+            amounts = f"{y['count']:,.0f}", show_bytes(y["sent"]), show_seconds(y["seconds"])
+            traffic.append([str(index), y["axis"], y["kind"], _link(y), *amounts])
+    collectives = [["module", "line", "count", "forward", "backward", "size", "why"]] + [
+        [
+            x["module"] or found["model"],
+            x["line"] or "",
+            str(x["count"]),
+            x["forward"] or "",
+            x["backward"] or "",
+            show_bytes(x["bytes"]),
+            x["why"],
+        ]
+        for x in found["collectives"]
+    ]
+    for title, rows in (
+        ("modules", [["name", "shape", "stages", "layout"], *_tree(found["parameters"])]),
+        ("collectives in the model, for each micro-batch", collectives),
+        ("memory of a rank, the most of each kind and of all at one time", stages),
+        ("traffic of a rank, in a step", traffic),
+    ):
+        if len(rows) > 1:
+            yield from (f"\n{title}:", *(f"  {line}" for line in columns(rows)))
+    yield from (f"note: {note}" for note in found["notes"])
+
+
+def _tree(parameters: list[Entry]) -> Iterator[list[str]]:
+    """A parameter shares its line with its module."""
+    above: list[str] = []
+    for x in parameters:
+        parts = x["name"].replace(".*", "[*]").split(".")
+        around = parts[:-2]
+        same = len([*takewhile(lambda pair: pair[0] == pair[1], zip(above, around, strict=False))])
+        yield from (["  " * depth + around[depth], "", "", ""] for depth in range(same, len(around)))
+        name = "  " * len(around) + ".".join(parts[-2:]) + f" x {x['count']}" * (x["count"] > 1)
+        yield [name, str(x["shape"]), _span(x["stages"]), ": ".join(filter(None, (x["layout"], x["why_whole"])))]
+        above = around
+
+
+def _span(numbers: Iterable[int]) -> str:
+    each = list(numbers)
+    return f"{each[0]}-{each[-1]}" if 1 < len(each) == each[-1] - each[0] + 1 else ", ".join(map(str, each))
+
+
+def _link(traffic: Entry) -> str:
+    return "between nodes" if traffic["between_nodes"] else "within a node"
+
+
+def _page(found: Entry, prediction: Prediction, source: Iterable[tuple[str, str, str]]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(bytes=show_bytes, seconds=show_seconds, span=_span, link=_link)
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    stages = len(prediction.stages)
+    drawn = min(prediction.micro_batches, max(MOST_PASSES // 2 // stages, stages))
+    passes = timeline(replace(prediction, micro_batches=drawn))
+    plan = prediction.choice.plan
+    return template.render(found, passes=passes, drawn=drawn, source=source, tp=plan.tp, dp=plan.dp or 1)

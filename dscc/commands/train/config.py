@@ -1,0 +1,81 @@
+"""The DeepSpeed config of `dscc train`: the user's, with the flags in it, and checked against them."""
+
+from typing import Any
+
+from dscc.commands.ranks import fitted_plan
+from dscc.commands.request import Request
+from dscc.commands.settings import RATE, Saved, Settings
+from dscc.models import source_of
+from dscc.runtime.config.resolve import UNTIL_OPTIMIZER, Resolved, auto_sizes, resolve_config
+from dscc.runtime.engine.program import Program
+from dscc.runtime.rank.optimizer import from_config
+from dscc.runtime.spec.errors import DsccError
+
+_WARMUP = "warmup_num_steps"
+# The schedulers that do not go by the optimizer's rate: the entry that they take in its place, and its default.
+_OWN_RATE = {
+    "WarmupLR": ("warmup_max_lr", None),
+    "WarmupDecayLR": ("warmup_max_lr", 1e-3),
+    "OneCycle": ("cycle_max_lr", None),
+    "LRRangeTest": ("lr_range_test_min_lr", 1e-3),
+    "OneCycleLR": ("max_lr", None),
+    "CyclicLR": ("max_lr", None),
+}
+
+
+def own_optimizer(program: Program) -> Any:
+    return source_of(program).optimizer if program.manifest.recipe.origin else None
+
+
+def own_scheduler(program: Program) -> Any:
+    return source_of(program).scheduler if program.manifest.recipe.origin else None
+
+
+def kept_dtype(saved: Saved, config: dict[str, Any]) -> str | None:
+    """The run's, unless the config turns it off or another on."""
+    for name, dtype in (("bf16", "bfloat16"), ("bfloat16", "bfloat16"), ("fp16", "float16")):
+        enabled = section.get("enabled") if isinstance(section := config.get(name), dict) else None
+        if enabled is True or (enabled is False and dtype == saved.dtype):
+            return None
+    return saved.dtype
+
+
+def resolved_config(config: dict[str, Any], settings: Settings, request: Request, program: Program) -> Resolved:
+    plan = fitted_plan(program)
+    auto: dict[str, Any] = {
+        "scheduler.params.total_num_steps": settings.decay_steps or settings.last_step,
+        "optimizer.params.lr": RATE,
+        **auto_sizes(program.manifest),
+        **(UNTIL_OPTIMIZER if own_optimizer(program) else {}),
+    }
+    auto |= {f"scheduler.params.{_WARMUP}": settings.warmup} if settings.warmup else {}
+    resolved = resolve_config(settings.written_into(config, plan), plan, dtype=program.manifest.dtype, auto=auto)
+    if request.dtype not in (None, resolved.dtype):
+        raise DsccError(f"--dtype is {request.dtype}, but the DeepSpeed config trains in {resolved.dtype}", "drop one")
+    if not own_optimizer(program):
+        from_config(resolved.values["optimizer"])
+    if scheduler := resolved.values.get("scheduler"):
+        from dscc.runtime.adapter.schedulers import require_working_scheduler  # Importing DeepSpeed takes seconds.
+
+        require_working_scheduler(resolved.values, own_optimizer=bool(own_optimizer(program)))
+    if own_scheduler(program) and (scheduler or settings.warmup or settings.decay):
+        other = "the DeepSpeed config has a scheduler" if scheduler else "--warmup and --decay set a schedule"
+        raise DsccError(f"{other}, and the model's file defines scheduler()", "drop one")
+    if scheduler and (settings.decay or settings.warmup not in (None, scheduler.get("params", {}).get(_WARMUP))):
+        raise DsccError(
+            "--warmup and --decay set a schedule, and so does the DeepSpeed config",
+            f'drop one; --warmup also fills a {_WARMUP} of "auto"',
+        )
+    if scheduler and settings.lr is not None and scheduler["type"] in _OWN_RATE:
+        key, default = _OWN_RATE[scheduler["type"]]
+        if (rate := scheduler.get("params", {}).get(key, default)) not in (None, settings.lr):
+            raise DsccError(
+                f"--lr has no effect, because the config's {scheduler['type']} has a {key} of {rate}",
+                "set the rate there" + (', or write "auto" for it' if key == "warmup_max_lr" else ""),
+            )
+    if settings.decay_steps and not (settings.decay or scheduler):
+        raise DsccError("--decay-steps has no effect without a decay", "add --decay linear or --decay cosine")
+    for flag, value in (("--lr", settings.lr), ("--weight-decay", settings.weight_decay)):
+        if value is not None and own_optimizer(program):
+            raise DsccError(f"{flag} has no effect, because the model's file defines optimizer()", "set it there")
+    return resolved

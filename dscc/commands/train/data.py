@@ -1,0 +1,118 @@
+"""The rows of `dscc train`: those to train on, those to evaluate on, and how many steps an epoch has."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
+from dscc.commands.settings import EVAL_ROWS, LENGTH, Saved, Settings
+from dscc.commands.train.resuming import correction
+from dscc.runtime.data.batches import Batches
+from dscc.runtime.data.encoding.tokenizer import BYTES
+from dscc.runtime.data.reading.records import SYNTHETIC, Spelling, find
+from dscc.runtime.data.rows import Synthetic
+from dscc.runtime.engine.program import Program
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.train.loop import epoch_rows
+
+
+def trained_on_bytes(program: Program, settings: Settings, saved: Saved) -> bool:
+    """A run that recorded no choice of tokenizer took bytes wherever none was known then."""
+    if "tokenizer" in saved.settings or program.manifest.recipe.tokens is None:
+        return False
+    own = _identity(program, settings, saved)
+    if own == saved.data:
+        return False
+    as_bytes = _identity(with_tokenizer(program, BYTES), settings, saved)
+    return as_bytes == saved.data or (own is None and as_bytes is not None)
+
+
+def _identity(program: Program, settings: Settings, saved: Saved) -> str | None:
+    """Of the rows to train on. None if they are refused."""
+    try:
+        return _training_data(program, settings, saved).batches.rows.identity
+    except DsccError:
+        return None
+
+
+def run_data(
+    program: Program, settings: Settings, saved: Saved | None, notes: list[str]
+) -> tuple[Data, Batches | None]:
+    """The rows to train on, and any to evaluate on."""
+    data = _training_data(program, settings, saved)
+    batches, most, held = data.batches, settings.eval_rows or EVAL_ROWS, None
+    notes += data.notes
+    if settings.eval_data:
+        other = _opened(program, settings.eval_data, settings, saved, seed=0, usual_length=data.limit or LENGTH)
+        held = replace(other.batches, held_out=min(most, other.batches.rows.count))
+        batches = replace(batches, held_out=saved.held_out if saved else 0)
+        notes += other.notes
+    elif isinstance(batches.rows, Synthetic) and (settings.eval_every or settings.eval_rows):
+        held = replace(batches, held_out=most)  # There are so many rows that training meets none of these.
+    elif settings.eval_every or settings.eval_rows:
+        count, size = batches.rows.count, settings.eval_rows or min(most, max(1, batches.rows.count // 10))
+        if size >= count:
+            raise DsccError(f"cannot hold out {size} of the data's {count} rows", "give more data, or --eval-data")
+        held = batches = replace(batches, held_out=size)
+        notes.append(f"{size:,} of {count:,} rows are held out for evaluation")
+    if saved and (note := correction(saved, settings.data, data)):
+        notes.append(note)
+    elif saved:
+        saved.require_same_data(batches.rows.identity, batches.held_out, settings.out)
+    return replace(data, batches=batches), held
+
+
+def _training_data(program: Program, settings: Settings, saved: Saved | None) -> Data:
+    seed = settings.seed or 0
+    if not settings.data:
+        own = own_data(
+            program,
+            settings.length,
+            seed,
+            usual_length=LENGTH,
+            templating=settings.templating,
+            resumed=saved is not None,
+        )
+        if own:
+            return own
+    data = _opened(program, settings.data, settings, saved, seed=seed, usual_length=LENGTH)
+    if settings.data:
+        return data
+    stand_in = "random tokens" if program.manifest.recipe.tokens else "the rows of its example batch"
+    note = f"without --data or a dataset() in its file, the model trains on {stand_in}"
+    return replace(data, notes=(note, *data.notes))
+
+
+def _opened(
+    program: Program,
+    spelling: Spelling | None,
+    settings: Settings,
+    saved: Saved | None,
+    *,
+    seed: int,
+    usual_length: int,
+) -> Data:
+    return open_data(
+        program,
+        found(spelling, saved),
+        settings.length,
+        seed,
+        usual_length=usual_length,
+        templating=settings.templating,
+        resumed=saved is not None,
+    )
+
+
+def found(spelling: Spelling | None, saved: Saved | None) -> Spelling | None:
+    """The source that a spelling names for this run, new or resumed. Synthetic tokens have none."""
+    return spelling if spelling is None or spelling in SYNTHETIC else find(spelling, resumed=saved is not None)
+
+
+def steps_for(epochs: float, batches: Batches, batch: int, saved: Saved | None) -> int:
+    """The first step by which the run has made so many passes over its rows. Earlier steps may have had other sizes."""
+    rows = epoch_rows(batches)
+    if rows is None:
+        raise DsccError("--epochs needs data that ends, and synthetic tokens do not", "give --data, or --steps")
+    step, position = (saved.step, saved.position) if saved else (0, 0)
+    remaining = Fraction(str(epochs)) * rows - position  # As floats, 1.1 * 100 is above 110.
+    return step + max(0, math.ceil(remaining / batch))

@@ -1,0 +1,238 @@
+"""`dscc train`: settles the data and the config before launch, then runs the loop on every rank."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from dscc import api
+from dscc.commands.feed import Data, with_chat_template, with_tokenizer
+from dscc.commands.micro_batch import resumed_micro_batch, with_micro_batch
+from dscc.commands.plan.run import settled_for_training
+from dscc.commands.plan.target import Target
+from dscc.commands.ranks import fitted_plan, on_ranks
+from dscc.commands.request import Request
+from dscc.commands.settings import KEEP, MICRO, SAVE_SECONDS, TOTAL, Saved, Settings
+from dscc.commands.train.config import kept_dtype, own_optimizer, own_scheduler, resolved_config
+from dscc.commands.train.data import found, run_data, steps_for, trained_on_bytes
+from dscc.commands.train.faster import faster_settings
+from dscc.commands.train.resuming import origin_of, placeholders, require_same_commits
+from dscc.runtime.comm.hosts import hosts
+from dscc.runtime.config.resolve import Resolved, read_config
+from dscc.runtime.data.batches import Batches
+from dscc.runtime.data.encoding.tokenizer import BYTES, template_source
+from dscc.runtime.engine.program import Program
+from dscc.runtime.launch.local import Stopped, warm_up
+from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.spec.init import Init
+from dscc.runtime.spec.terminal import say
+from dscc.runtime.system import timeout
+from dscc.runtime.system.launchers import is_first, launched
+from dscc.runtime.system.signals import stop_with_launcher
+from dscc.runtime.train.learning_rate import Rates
+from dscc.runtime.train.loop import Evaluation, Loop, Saving, epoch_rows
+from dscc.runtime.train.run_folder import RunFolder, new_run
+from dscc.runtime.train.trackers import Tracking, require_trackers
+
+_UNKNOWN_END = 10**9
+
+
+def run(request: Request, settings: Settings, target: Target) -> None:
+    if launched():
+        _set_timeout(settings)
+        stop_with_launcher()
+    with ExitStack() as stack:
+        with hosts().patiently():  # One task may have to download or tokenise what the others find in a cache.
+            training = _prepared(request, settings, target, stack)
+        if training and (number := training()):
+            raise Stopped(number)
+
+
+def _prepared(request: Request, settings: Settings, target: Target, stack: ExitStack) -> Callable[[], int] | None:
+    """What trains, unless the run has ended already. `stack` takes the claim on the run's folder."""
+    config, first = read_config(settings.config), is_first()
+    if settings.chat_template is not None:
+        settings = replace(settings, chat_template=template_source(settings.chat_template))
+    folder = _folder_of(request, settings)
+    checkpoint = folder.checkpoint(resume=settings.resume) if folder else None
+    saved, notes = Saved.read(checkpoint) if checkpoint else None, list[str]()
+    if saved and checkpoint:
+        settings, notes = saved.continued(settings, config)
+        request = replace(request, dtype=request.dtype or kept_dtype(saved, config), recorded=origin_of(checkpoint))
+        config = saved.recipe | config
+        target = replace(target, resumed_micro_batch=resumed_micro_batch(saved, checkpoint))
+    elif settings.resume:
+        notes.append(f"{settings.out} holds no checkpoint, so the run starts from its first step")
+    if first:
+        require_trackers(settings.report_to or ())
+    if not launched():
+        warm_up()
+    settings = replace(settings, date=settings.templating.date)
+    if request.auto:
+        target = replace(
+            target, data=found(settings.data, saved), tokenizer=settings.tokenizer, templating=settings.templating
+        )
+    request, settings = settled_for_training(request, target, settings, config)
+    program = request.program().for_device()
+    settings = with_micro_batch(settings, config, program, target.resumed_micro_batch, notes)
+    if settings.epochs:  # The data depends on the config's dtype, and the config's schedule on the data.
+        settings = replace(settings, steps=_UNKNOWN_END)
+    resolve = partial(resolved_config, config, request=request, program=program)
+    resolved = resolve(settings)
+    if saved:
+        require_same_commits(request.recorded, program.manifest.recipe.origin)
+        notes += saved.changes_to_model(_model_options(program), settings.out)
+        saved.require_same_optimizer(resolved.values, settings.out)
+    if "optimizer" in config and own_optimizer(program):
+        notes.append("the config's optimizer is not used, as the model's file defines optimizer()")
+    program = program.in_dtype(resolved.dtype)
+    program, settings = _with_text_options(program, settings, saved)
+    data, evaluation = run_data(program, settings, saved, notes)
+    if settings.epochs:
+        settings = replace(settings, steps=steps_for(settings.epochs, data.batches, resolved.values[TOTAL], saved))
+        resolved = resolve(settings)
+    program, loop = _planned(program, settings, resolved, data, evaluation)
+    if folder:
+        saving = _saving(folder, settings, config, resolved, program, data, resume=bool(saved))
+        loop = replace(loop, saving=saving, tracking=_tracking(settings, resolved, request, program))
+        if first:
+            stack.enter_context(folder.claimed())
+            if folder.checkpoint(resume=settings.resume) != checkpoint:
+                raise DsccError(f"another run has just saved to {settings.out}", "start this one again")
+    if first:
+        _announce(program, settings, resolved, data, saved, notes)
+        if folder and not settings.out:
+            say(f"the run's folder is {folder.path}")
+    if saved and saved.step >= settings.last_step:
+        return None
+    return partial(_naming_what_is_left, loop, partial(_train, settings, resolved.values, loop), program)
+
+
+def _with_text_options(program: Program, settings: Settings, saved: Saved | None) -> tuple[Program, Settings]:
+    """The program with the run's tokenizer and chat template, which an export then has too."""
+    if saved and not settings.tokenizer and trained_on_bytes(program, settings, saved):
+        settings = replace(settings, tokenizer=BYTES)
+    if settings.tokenizer:
+        program = with_tokenizer(program, settings.tokenizer)
+        settings = replace(settings, tokenizer=program.manifest.recipe.tokenizer)
+    if settings.chat_template:
+        program = with_chat_template(program, settings.chat_template)
+    return program, settings
+
+
+def _saving(
+    folder: RunFolder,
+    settings: Settings,
+    config: dict[str, Any],
+    resolved: Resolved,
+    program: Program,
+    data: Data,
+    *,
+    resume: bool,
+) -> Saving:
+    # A default that was stored as if it were given would cut the examples of --eval-data after a resume.
+    length = settings.length if settings.eval_data else data.limit
+    kept = replace(settings, length=length, batch=resolved.values[TOTAL], seed=data.batches.seed).remembered()
+    rows = data.batches.rows.identity, data.batches.held_out
+    state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
+    state = replace(state, model=_model_options(program), micro_batch=resolved.values[MICRO])
+    seconds = None if settings.no_save or settings.save_every else SAVE_SECONDS
+    return Saving(folder, settings.save_every, seconds, settings.keep or KEEP, resume, state.to_state())
+
+
+def _folder_of(request: Request, settings: Settings) -> RunFolder | None:
+    """Without `--out`, each launched rank makes up a name, and rank 0's counts."""
+    if settings.out:
+        return RunFolder(settings.out.expanduser())
+    return None if settings.no_save and not settings.report_to else RunFolder(new_run(request.model))
+
+
+def _tracking(settings: Settings, resolved: Resolved, request: Request, program: Program) -> Tracking:
+    names = settings.report_to or ()
+    if resolved.values.get("wandb", {}).get("enabled"):  # DeepSpeed's monitor has the process's one run of W&B.
+        names = tuple(name for name in names if name != "wandb")
+    model = {"model": request.model, **(_model_options(program) or {})}
+    options = settings.remembered() | {"batch": resolved.values[TOTAL], "dtype": resolved.dtype}
+    return Tracking(names, {key.removeprefix("--"): x for key, x in (model | options).items() if x is not None})
+
+
+def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Program) -> int:
+    try:
+        return on_ranks(job, program, polite=bool(loop.saving and loop.saving.has_checkpoints))
+    except RunError as error:
+        if loop.saving and (left := loop.saving.folder.checkpoint(resume=True)):
+            error.args = (f"{error}\n  the newest checkpoint is {left}; --resume goes on from it",)
+        raise
+
+
+def _train(settings: Settings, config: dict[str, Any], loop: Loop, program: Program) -> int:
+    _set_timeout(settings)
+    if loop.saving and not settings.out:
+        loop = replace(loop, saving=replace(loop.saving, folder=hosts().share(loop.saving.folder)[0]))
+    by_flags = (settings.warmup or settings.decay) and "scheduler" not in config
+    scheduler = partial(Rates, factor=settings.rate_factor()) if by_flags else own_scheduler(program)
+    optimizer, seed = own_optimizer(program), loop.data.seed
+    start = partial(api.initialize, program, config=config, optimizer=optimizer, scheduler=scheduler, seed=seed)
+    init = Init(settings.init or Init.SERIAL)
+    if not (loop.saving and loop.saving.resume):
+        return loop.run(start(init=init))
+    with hosts().patiently():
+        weights = placeholders(program, seed, init)
+    return loop.run(start(weights=weights))
+
+
+def _set_timeout(settings: Settings) -> None:
+    if settings.timeout:
+        os.environ[timeout.VARIABLE] = str(settings.timeout)
+
+
+def _model_options(program: Program) -> dict[str, Any] | None:
+    """By flag and name. None for a program that was compiled from a Python object."""
+    origin, steps = program.manifest.recipe.origin, program.manifest.recipe.steps or ()
+    if origin is None:
+        return None
+    experts = next((step.argument for step in steps if step.method == "replace_moe"), None)
+    flags = {"--arg": origin.args, "--lora": origin.lora, "--moe": experts}
+    return {f"{flag} {key}": x for flag, given in flags.items() if isinstance(given, dict) for key, x in given.items()}
+
+
+def _planned(
+    program: Program, settings: Settings, resolved: Resolved, data: Data, held: Batches | None
+) -> tuple[Program, Loop]:
+    """The program with code for every batch of the run, so that what it cannot take is refused before launch."""
+    rows, micro = resolved.values[TOTAL], resolved.values[MICRO]
+    samples = data.batches.samples(micro)
+    for sample in samples.values():
+        program = program.covering(sample)
+    if held:
+        for size in sorted({min(micro, held.held_out), held.held_out % micro} - {0}):
+            program = program.covering(next(held.held_out_share(dp_rank=0, dp_size=1, rows=size)), training=False)
+    share = rows / micro / fitted_plan(program).world
+    flops = {length or data.length: program.flops(sample) * share for length, sample in samples.items()}
+    evaluation = Evaluation(held, settings.eval_every) if held else None
+    return program, Loop(data.batches, settings.last_step, data.length, flops, evaluation, None)
+
+
+def _announce(
+    program: Program, settings: Settings, resolved: Resolved, data: Data, saved: Saved | None, notes: list[str]
+) -> None:
+    rows, plan = resolved.values[TOTAL], fitted_plan(program)
+    if saved and saved.step >= settings.last_step:
+        flag = "--epochs" if settings.epochs else "--steps"
+        say(f"the run in {settings.out} is at step {saved.step} already; a larger {flag} takes it further")
+        return
+    if saved and saved.settings["batch"] != rows:
+        notes = [*notes, f"the run goes on with {rows} rows a step, where it had {saved.settings['batch']}"]
+    for note in (*program.manifest.notes, *resolved.notes, *notes, *faster_settings(program, plan, resolved)):
+        say(f"note: {note}")
+    up_to = "up to " * (len(data.batches.samples(1)) > 1)
+    sizes = f"{rows} rows" + (f" of {up_to}{data.length} tokens" if data.length else "")
+    start = f", going on from step {saved.step}" if saved else ""
+    ranks = f"{plan.world} rank{'s' * (plan.world > 1)}"
+    say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
+    if count := epoch_rows(data.batches):
+        step, position = (saved.step, saved.position) if saved else (0, 0)
+        end = (position + (settings.last_step - step) * rows) / count
+        say(f"an epoch has {count:,} rows, and the run ends at step {settings.last_step:,}, epoch {end:.2f}")

@@ -1,0 +1,153 @@
+"""The model that a program must train like, in plain PyTorch."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dscc.compiler.capture.calling import loss_of
+from dscc.compiler.ir.frames import blamed
+from dscc.compiler.loading.source import ModelSource
+from dscc.models import model_of, source_of
+from dscc.runtime.data.batches import micro_batches
+from dscc.runtime.engine.program import Program
+from dscc.runtime.ops.experts.layer import MoE
+from dscc.runtime.ops.experts.parallel import OwnDispatch
+from dscc.runtime.rank.optimizer import Named, OptimizerFactory
+
+Batch = dict[str, Tensor]
+CLIP = 1.0
+
+
+def reference_of(program: Program) -> ModelSource:
+    """The user's own, since a replacement is usually meant to compute the same. New experts are not, so they stay."""
+    model = model_of(program)
+    routed = any(isinstance(module, MoE | OwnDispatch) for module in model.source.module.modules())
+    return model.source if routed else model.original_source
+
+
+def optimizer_of(program: Program) -> OptimizerFactory:
+    return source_of(program).optimizer or _sgd
+
+
+def _sgd(named: Named) -> torch.optim.Optimizer:
+    """Momentum and decay move a parameter that is given zeros where it should have no gradient."""
+    return torch.optim.SGD([parameter for _, parameter in named], lr=0.01, momentum=0.9, weight_decay=0.01)
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    norm: float
+    gradients: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a step's rows are divided, for a model whose result depends on that."""
+
+    replicas: int
+    rows: int
+
+
+class Original:
+    """With parameters in fp32, and each whole batch at once unless there is a `division`."""
+
+    def __init__(
+        self, program: Program, device: torch.device, division: Division | None, seed: int, training: bool
+    ) -> None:
+        source = reference_of(program)
+        self._model = source.materialize(seed).float().to(device)
+        if not (training and self._model.training):
+            self._model.train(training)
+        self._loss, self._device, self._division = source.loss, device, division
+        named = [(name, parameter) for name, parameter in self._model.named_parameters() if parameter.requires_grad]
+        self._optimizer = optimizer_of(program)(named)
+        given = {parameter for group in self._optimizer.param_groups for parameter in group["params"]}
+        for _, parameter in named:
+            parameter.requires_grad_(parameter in given)
+        scheduler = source_of(program).scheduler
+        self._scheduler = scheduler(self._optimizer) if scheduler else None
+        self._precision = _Precision()
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the model's own code has computed in 16 bits, as under autocast."""
+        return self._precision.narrow
+
+    def backward(self, batch: Batch) -> Step:
+        self._optimizer.zero_grad()
+        loss = 0.0
+        with blamed("run the original model"):
+            for term in self._terms(batch):
+                term.backward()
+                loss += term.item()
+        named = self._model.named_parameters()
+        gradients = {name: p.grad.to_dense().to("cpu", copy=True) for name, p in named if p.grad is not None}
+        return Step(loss, math.hypot(*map(norm_of, gradients.values())), gradients)
+
+    def update(self, step: Step) -> None:
+        """By the program's gradients, where the original has any. Adam would turn their rounding into whole steps."""
+        for name, parameter in self._model.named_parameters():
+            if parameter.grad is not None:
+                given = step.gradients.get(name)
+                parameter.grad = None if given is None else given.to(parameter, copy=True)
+        torch.nn.utils.clip_grads_with_norm_(self._model.parameters(), CLIP, torch.tensor(step.norm))
+        self._optimizer.step()
+        if self._scheduler:
+            self._scheduler.step()
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: x.to("cpu", copy=True) for name, x in self._model.state_dict().items() if isinstance(x, Tensor)}
+
+    def evaluate(self, batch: Batch) -> float:
+        self._model.eval()
+        with blamed("evaluate the original model"), torch.no_grad():
+            return sum(term.item() for term in self._terms(batch))
+
+    def _terms(self, batch: Batch) -> Iterator[Tensor]:
+        """They add up to the step's loss. Each replica starts from the step's buffers, which are averaged after it."""
+        if self._division is None:
+            yield self._forward(batch)
+            return
+        replicas, rows = self._division.replicas, self._division.rows
+        start, ends = self._buffers(), []
+        for replica in range(replicas):
+            self._set_buffers(start if replica else {})
+            parts = [*micro_batches(batch, dp_rank=replica, dp_size=replicas, rows=rows)]
+            yield from (self._forward(part) / (len(parts) * replicas) for part in parts)
+            ends.append(self._buffers())
+        changed = [name for name, x in start.items() if replicas > 1 and not torch.equal(x, ends[0][name])]
+        stacked = {name: torch.stack([end[name] for end in ends]) for name in changed}
+        self._set_buffers({name: x.mean(0) if x.is_floating_point() else x[0] for name, x in stacked.items()})
+
+    def _forward(self, batch: Batch) -> Tensor:
+        with self._precision:
+            return loss_of(self._model, {key: x.to(self._device) for key, x in batch.items()}, self._loss)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+
+    def _set_buffers(self, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self._model.get_buffer(name).data = value.clone()
+
+
+class _Precision(TorchFunctionMode):
+    """Notices a value with a gradient in 16 bits, whose rounding depends on how the batch is divided."""
+
+    narrow = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.requires_grad:
+            self.narrow |= result.dtype in (torch.bfloat16, torch.float16)
+        return result
+
+
+def norm_of(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x, dtype=torch.float64))

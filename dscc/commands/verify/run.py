@@ -1,0 +1,114 @@
+"""`dscc verify`: trains the program and the original side by side, and then evaluates both."""
+
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from dscc import api
+from dscc.commands.feed import open_data
+from dscc.commands.ranks import fitted_plan, on_ranks
+from dscc.commands.request import Request
+from dscc.commands.verify.diagnose import first_difference
+from dscc.commands.verify.judge import TOLERANCE, Judge
+from dscc.commands.verify.reference import CLIP, Batch, Division, Step, optimizer_of
+from dscc.commands.verify.shrink import fitting
+from dscc.models import source_of
+from dscc.runtime.comm.hosts import hosts
+from dscc.runtime.data.batches import micro_batches
+from dscc.runtime.engine.program import Program
+from dscc.runtime.launch.local import warm_up
+from dscc.runtime.spec.manifest.manifest import Code
+from dscc.runtime.spec.terminal import say
+from dscc.runtime.system.launchers import launched
+
+LENGTH, MICRO_ROWS = 16, 2
+
+
+def run(request: Request, *, steps: int, length: int | None, seed: int) -> bool:
+    """Whether the program trains like the original."""
+    if not launched():
+        warm_up()
+    with tempfile.TemporaryDirectory(prefix="dscc") as scratch:
+        return _verify(fitting(request.program().for_device(), request, Path(scratch)), steps, length, seed)
+
+
+def _verify(program: Program, steps: int, length: int | None, seed: int) -> bool:
+    source_of(program)  # A stale build is refused here, before launch.
+    plan, code = fitted_plan(program), program.manifest.training[0]
+    count = max(2, plan.pp) * (plan.dp or 1)
+    batches = _batches(program, steps, MICRO_ROWS * (1 if _goes_by_micro_batch(code) else count), length, seed)
+    if _goes_by_micro_batch(code):  # With equal counts of labels, the original's losses can simply be averaged.
+        say("note: the result depends on the micro-batches, so the original gets them too, all with the same rows")
+        batches = [{key: torch.cat([x] * count) if x.ndim else x for key, x in batch.items()} for batch in batches]
+    for batch in batches:
+        program = program.covering(_first_micro_batch(batch), training=not code.random)
+    program = program.covering(_first_micro_batch(batches[0]), training=False)
+    if code.random:
+        say("note: the model draws random numbers when it trains, so both sides run in evaluation mode")
+    if on_ranks(partial(_compare, batches, seed, not code.random), program):
+        return True
+    if not launched():
+        tolerance = TOLERANCE[program.manifest.dtype] / 10
+        job = partial(first_difference, _first_micro_batch(batches[0]), seed, not code.random, tolerance)
+        say(
+            on_ranks(job, program, program.plan.tp)
+            or "compiled afresh, every op agrees: look at edits to the saved source, at the pipeline, "
+            "and at what the model keeps between calls"
+        )
+    return False
+
+
+def _batches(program: Program, steps: int, rows: int, length: int | None, seed: int) -> list[Batch]:
+    """Their lengths change. Every third has one token throughout, so that most experts get none."""
+    longest, tokens = open_data(program, None, length, seed, usual_length=LENGTH).length, program.manifest.recipe.tokens
+    batches = []
+    for step in range(steps):
+        varied = longest and max(longest - step % 3, min(longest, 2))
+        batches.append(open_data(program, None, varied, seed, usual_length=LENGTH).batches.batch(step, rows))
+        if tokens and step % 3 == 2:
+            ids = batches[-1][tokens.ids]
+            batches[-1][tokens.ids] = torch.full_like(ids, int(ids[0, 0]))
+    return batches
+
+
+def _goes_by_micro_batch(code: Code) -> bool:
+    return code.pools or bool(code.updated)
+
+
+def _first_micro_batch(batch: Batch) -> Batch:
+    return next(micro_batches(batch, dp_rank=0, dp_size=1, rows=MICRO_ROWS))
+
+
+def _compare(batches: list[Batch], seed: int, training: bool, program: Program) -> bool:
+    config = {
+        "train_batch_size": len(next(iter(batches[0].values()))),
+        "train_micro_batch_size_per_gpu": MICRO_ROWS,
+        "gradient_clipping": CLIP,
+    }
+    program = program.for_device()
+    if not training:
+        program = replace(program, manifest=replace(program.manifest, training=program.manifest.evaluation))
+    torch.backends.cudnn.allow_tf32 = False  # Or fp32 convolutions would round as fp16 does.
+    optimizer, scheduler = optimizer_of(program), source_of(program).scheduler
+    engine = api.initialize(program, config=config, optimizer=optimizer, scheduler=scheduler, seed=seed)
+    engine.keep_gradients()
+    share = partial(micro_batches, dp_rank=engine.dp_rank, dp_size=engine.dp_size, rows=MICRO_ROWS)
+    code, same = program.manifest.training[0], True
+    division = Division(engine.dp_size, MICRO_ROWS) if _goes_by_micro_batch(code) else None
+    with hosts().patiently():
+        judge = Judge(program, engine.device, division, seed, training) if engine.rank == 0 else None
+    for batch in batches:
+        loss = engine.train_batch(share(batch))
+        got, state = Step(float(loss), engine.grad_norm or 0.0, engine.full_gradients()), engine.full_state_dict()
+        with hosts().patiently():
+            same = same and (judge is None or judge.step(batch, got, state))
+    loss = engine.eval_batch(share(batches[0]))
+    with hosts().patiently():
+        same = same and (judge is None or judge.evaluation(batches[0], float(loss)))
+    if judge:
+        verdict = "trains like the original" if same else "DIFFERS from the original"
+        say(f"{program.manifest.model} at {program.plan} {verdict}")
+    return same

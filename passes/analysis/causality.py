@@ -1,0 +1,167 @@
+"""Proves that a mask is the causal one at every length, by running its ops on abstract tensors."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.dataflow import Dataflow
+from dscc.compiler.ir.graph import Trace, arguments, aten, info, number, shape, symbols
+from dscc.runtime.ops.attention.masked import HIDDEN
+
+
+@dataclass(frozen=True)
+class Uniform:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """Each element is its index along `dim`, counted from the last dim as -1, plus `offset`."""
+
+    dim: int
+    offset: Any = 0
+
+
+@dataclass(frozen=True)
+class Slope:
+    """Each element is `sign * (column - row) + offset`."""
+
+    sign: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Triangle:
+    """`past` on and below the diagonal of the last two dims, and `future` above it."""
+
+    past: Any
+    future: Any
+
+
+Abstract = Uniform | Ramp | Slope | Triangle | None
+_COMPARISONS = {aten.le: operator.le, aten.lt: operator.lt, aten.ge: operator.ge, aten.gt: operator.gt}
+
+
+class Causality:
+    def __init__(self, trace: Trace, flow: Dataflow) -> None:
+        self._trace, self._flow = trace, flow
+        self._known: dict[Node, Abstract] = {}
+
+    def is_causal(self, mask: Node) -> bool:
+        """For a boolean mask, whether it is true on and below the diagonal alone; likewise for an additive one."""
+        value = self._value(mask)
+        if not isinstance(value, Triangle):
+            return False
+        shows_past = value.past is True or (value.past is not False and value.past == 0)
+        if not shows_past or not (value.future is False or value.future <= HIDDEN):
+            return False
+        self._trace.assumed.update(self._buffers(mask))
+        return True
+
+    def _buffers(self, node: Node) -> set[str]:
+        own = {str(node.target)} if node.op == "get_attr" else set()
+        return own.union(*map(self._buffers, node.all_input_nodes))
+
+    def _value(self, x: Any) -> Abstract:
+        if not isinstance(x, Node):
+            return None if number(x) is None else Uniform(x)
+        if x not in self._known:
+            value = None if x.op == "placeholder" or x in self._flow.volatile else self._evaluate(x)
+            single = isinstance(value, Ramp) and shape(x)[value.dim] == 1
+            self._known[x] = Uniform(value.offset) if isinstance(value, Ramp) and single else value
+        return self._known[x]
+
+    def _evaluate(self, node: Node) -> Abstract:
+        args = arguments(node)
+        if node.op == "get_attr":
+            return _classify(self._trace.stored[str(node.target)].value)
+        if node.target is aten.full.default:
+            return None if symbols(args[1]) else Uniform(torch.tensor(args[1], dtype=info(node).dtype).item())
+        if node.target in (aten.arange.default, aten.arange.start) and info(node).dtype in (torch.int64, torch.int32):
+            return Ramp(-1, args[0] if len(args) == 2 else 0)
+        if is_pointwise(node):
+            return self._pointwise(node)
+        value = self._value(args[0]) if args else None
+        if node.target in (aten.reshape.default, aten.unsqueeze.default, aten.expand.default, aten.slice.Tensor):
+            return _moved(node, value)
+        if node.target is aten.diff.default and isinstance(value, Ramp) and args[1:3] == (1, -1) and args[4] is None:
+            return Uniform(1) if value.dim == -1 and self._value(args[3]) == Uniform(value.offset - 1) else None
+        if node.target is aten.index.Tensor and isinstance(value, Ramp) and len(args[1]) == len(shape(args[0])):
+            index = self._value(args[1][value.dim]) if None not in args[1] else None
+            return Ramp(index.dim, value.offset) if isinstance(index, Ramp) and index.offset == 0 else None
+        if not isinstance(value, Uniform):
+            return None
+        if node.target is aten.index.Tensor or (node.target is aten.cumsum.default and not value.value):
+            return value
+        if (node.target, *args[1:]) in ((aten.tril.default, 0), (aten.triu.default, 1)):
+            zero = type(value.value)(0)
+            return Triangle(value.value, zero) if args[1] == 0 else Triangle(zero, value.value)
+        return None
+
+    def _pointwise(self, node: Node) -> Abstract:
+        values = {x: self._value(x) for x in node.all_input_nodes}
+        if None in values.values() or symbols(node.args):
+            return None
+        if any(isinstance(value, Ramp | Slope) for value in values.values()):
+            return self._ramps(node)
+        if any(isinstance(value, Triangle) and shape(x)[-2:] != shape(node)[-2:] for x, value in values.items()):
+            return None
+
+        def sample(x: Node) -> torch.Tensor:
+            value: Any = values[x]
+            pair = [value.value] * 2 if isinstance(value, Uniform) else [value.past, value.future]
+            return torch.tensor(pair, dtype=info(x).dtype)
+
+        op: Any = node.target
+        past, future = op(*map_arg(node.args, sample), **node.kwargs).tolist()
+        return Uniform(past) if past == future else Triangle(past, future)
+
+    def _ramps(self, node: Node) -> Abstract:
+        if len(node.args) != 2 or node.kwargs:
+            return None
+        left, right = map(self._value, node.args)
+        kind = getattr(node.target, "overloadpacket", None)
+        if kind in (aten.add, aten.sub) and isinstance(left, Ramp) and isinstance(right, Uniform):
+            return Ramp(left.dim, left.offset + (right.value if kind is aten.add else -right.value))
+        if isinstance(left, Ramp) and isinstance(right, Ramp) and {left.dim, right.dim} == {-1, -2}:
+            if number(lead := left.offset - right.offset) is None:
+                return None
+            left, right = Slope(1 if left.dim == -1 else -1, lead), Uniform(0)
+            if kind is aten.sub:
+                return left
+        if kind in _COMPARISONS and isinstance(left, Slope) and isinstance(right, Uniform):
+            # It is monotonic, so the diagonal and the element right of it decide the rest.
+            past, future = (_COMPARISONS[kind](left.offset + step * left.sign, right.value) for step in (0, 1))
+            return Triangle(past, future) if past != future else None
+        return None
+
+
+def _moved(node: Node, value: Abstract) -> Abstract:
+    """The result of an op that adds or repeats dims, or keeps the start of one."""
+    before, after = shape(arguments(node)[0]), shape(node)
+    if isinstance(value, Uniform):
+        return value
+    if node.target is aten.slice.Tensor:
+        return value if (node.args[2], node.args[4]) == (0, 1) else None
+    if isinstance(value, Triangle | Slope):
+        return value if before[-2:] == after[-2:] else None
+    if isinstance(value, Ramp):
+        if node.target is aten.expand.default:
+            return value
+        old, new = ([dim for dim in range(-len(sizes), 0) if sizes[dim] != 1] for sizes in (before, after))
+        if [before[dim] for dim in old] == [after[dim] for dim in new]:
+            return Ramp(new[old.index(value.dim)], value.offset)
+    return None
+
+
+def _classify(tensor: torch.Tensor | None) -> Abstract:
+    if tensor is None or tensor.is_meta or tensor.ndim < 2 or min(tensor.shape[-2:]) < 2 or not tensor.numel():
+        return None
+    past, future = tensor.flatten()[:2]
+    above = torch.ones(tensor.shape[-2:], dtype=torch.bool, device=tensor.device).triu_(1)
+    return Triangle(past.item(), future.item()) if (tensor == torch.where(above, future, past)).all() else None

@@ -1,0 +1,95 @@
+"""What an op costs."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import sympy
+from torch.fx import Node
+
+from dscc.compiler.ir.dataflow import analyse
+from dscc.compiler.ir.graph import PerRank, Size, Trace, arguments, aten, info, shape, symbols
+from dscc.runtime.ops.attention.masked import attend
+from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.ops.portable import grouped_linear
+from dscc.runtime.rank.block import Block
+
+_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
+
+
+class Cost:
+    """A size that differs between ranks counts as the largest; one that depends on values, as its estimate.
+
+    The results are numbers for the example's sizes or, if `symbolic`, expressions of any batch's.
+    """
+
+    def __init__(self, trace: Trace, *, symbolic: bool = False) -> None:
+        self._trace, self._symbolic = trace, symbolic
+        self.size = cache(self._size)
+        self._elements = cache(lambda sizes: math.prod(map(self.size, sizes)))
+
+    def elements(self, node: Node) -> Any:
+        return self._elements(tuple(shape(node)))
+
+    def bytes(self, node: Node) -> Any:
+        dtype = info(node).dtype
+        return self.elements(node) * dtype.itemsize if dtype else 0
+
+    def flops(self, node: Node) -> Any:
+        """The floating-point operations of its matrix products, going forwards."""
+        args: Any = arguments(node)
+        if node.target in (aten.linear.default, aten.matmul.default, grouped_linear):
+            return 2 * self.elements(node) * self.size(shape(args[0])[-1])
+        if node.target is linear_cross_entropy:
+            return 2 * self.elements(args[0]) * self.size(shape(args[1])[0])
+        if node.target in (aten.scaled_dot_product_attention.default, attend):
+            return 2 * (self.elements(args[0]) + self.elements(node)) * self.size(shape(args[1])[-2])
+        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS:
+            return 2 * self.elements(node) * math.prod(map(self.size, shape(args[1])[1:]))
+        if node.target is Block.call_original:  # As if each of its matrices met each token once.
+            rows = [shape(x)[:-1] for x in args[1] if isinstance(x, Node) and info(x).dtype]
+            tokens = math.prod(map(self.size, max(rows, key=lambda dims: len(symbols(dims)), default=())))
+            return 2 * tokens * sum(self.elements(x) for x in args[3].values() if len(shape(x)) > 1)
+        return 0
+
+    def _size(self, size: Size) -> Any:
+        if isinstance(size, PerRank):
+            return max(map(self.size, size.values))
+        if isinstance(size, int):
+            return size
+        expected = self._expected(size)
+        return expected if self._symbolic else int(expected.subs(self._trace.hints))
+
+    def _expected(self, size: Size) -> Any:
+        hints, expected = self._trace.hints, size.xreplace(self._trace.estimates)
+        return expected.xreplace(dict.fromkeys(symbols(expected) - hints.keys(), sympy.prod(hints)))
+
+
+class Costs(Cost):
+    """The same for several batches at once: a result that depends on their sizes is an array."""
+
+    def __init__(self, trace: Trace, batches: Sequence[Mapping[sympy.Symbol, int]]) -> None:
+        super().__init__(trace)
+        self._batches = [{key: sympy.Integer(x) for key, x in {**trace.hints, **sizes}.items()} for sizes in batches]
+
+    def _size(self, size: Size) -> Any:
+        if isinstance(size, PerRank):
+            return np.maximum.reduce(np.broadcast_arrays(*map(self.size, size.values)))
+        if isinstance(size, int):
+            return size
+        expected = self._expected(size)
+        return np.array([float(expected.xreplace(batch)) for batch in self._batches])
+
+
+def backward_matmuls(node: Node, learning: Collection[Node]) -> int:
+    """Backward takes one product for each factor that needs a gradient."""
+    return sum(x in learning for x in node.all_input_nodes[:2]) if node in learning else 0
+
+
+def training_flops(trace: Trace) -> Size:
+    """Of the matrix products, forwards and backwards, for the batch's sizes. Recomputation is not counted."""
+    cost, learning = Cost(trace, symbolic=True), analyse(trace).differentiable
+    products = ((node, flops) for node in trace.graph.nodes if (flops := cost.flops(node)) != 0)
+    return sympy.expand(sum((1 + backward_matmuls(node, learning)) * flops for node, flops in products))

@@ -1,0 +1,1 @@
+"""Finds attention, and gives it a fused kernel."""

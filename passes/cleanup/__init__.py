@@ -1,0 +1,1 @@
+"""Removes needless and repeated work."""

@@ -1,0 +1,167 @@
+"""Removes what computes nothing, and what copies for nothing."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from dscc.compiler.ir.dataflow import analyse, remove_dead
+from dscc.compiler.ir.graph import (
+    Trace,
+    annotate,
+    arguments,
+    aten,
+    info,
+    insert,
+    is_data_dependent,
+    number,
+    rebuild,
+    shape,
+    substitute,
+)
+from dscc.runtime.ops.portable import largest
+
+_NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+
+
+def simplify(trace: Trace) -> None:
+    differentiable = analyse(trace).differentiable
+    for node in trace.graph.find_nodes(op="call_function", target=aten.detach.default):
+        if (x := arguments(node)[0]) not in differentiable:
+            substitute(node, x)
+    for node in trace.graph.nodes:
+        fold = _FOLDS.get(node.target)
+        if fold and (same := fold(node, *node.args)):
+            if info(node).label and same.op == "call_function":
+                annotate(same, label=info(same).label or info(node).label)
+            substitute(node, same)
+    remove_dead(trace.graph)
+
+
+def merge_slices(graph: Graph) -> None:
+    """Slices that tile a dim become one `split`, whose backward is one `cat` rather than a padded sum."""
+    for whole in list(graph.nodes):
+        groups = defaultdict[Any, list[Node]](list)
+        for user in whole.users:
+            if user.target is aten.slice.Tensor and user.args[4] == 1 and all(type(x) is int for x in user.args[2:4]):
+                groups[user.args[1], info(user).scope].append(user)
+        for (dim, _), slices in groups.items():
+            parts = sorted(slices, key=lambda part: arguments(part)[2])
+            ends = [0, *(end for part in parts for end in part.args[2:4]), shape(whole)[dim]]
+            if len(parts) > 1 and all(left == right for left, right in list(pairwise(ends))[::2]):
+                first, sizes = min(parts), [shape(part)[dim] for part in parts]
+                split = insert(first, aten.split_with_sizes.default, whole, sizes, dim, shape=(), dtype=None)
+                for index, part in reversed(list(enumerate(parts))):
+                    rebuild(part, operator.getitem, split, index)
+                    split.append(part)
+
+
+def uncast(x: Node) -> Node:
+    """The narrower float that `x` was widened from, without loss; or else `x`."""
+    source: Node = arguments(x)[0] if x.target is aten.to.dtype else x
+    narrow, wide = info(source).dtype, info(x).dtype
+    floats = narrow is not None and narrow.is_floating_point and wide in (torch.float32, torch.float64)
+    return source if floats and narrow is not torch.float64 else x
+
+
+def _reshape(node: Node, x: Node, sizes: list[Any]) -> Node | None:
+    while x.target is aten.reshape.default:
+        x = arguments(x)[0]
+    node.args = (x, sizes)
+    return x if shape(x) == shape(node) else None
+
+
+def _transpose(node: Node, x: Node, *dims: int) -> Node | None:
+    return arguments(x)[0] if x.target is aten.transpose.int and x.args[1:] == dims else None
+
+
+def _cast(node: Node, x: Node, dtype: torch.dtype) -> Node | None:
+    """A cast from a float that was widened first starts at the narrow one."""
+    if (source := uncast(x)) is x:
+        return None
+    node.args = (source, dtype)
+    return source if info(source).dtype is dtype else None
+
+
+def _cat(node: Node, parts: list[Node], dim: int = 0) -> Node | None:
+    """Of one tensor, or of one and others without entries, as where all of a head is rotated."""
+    full = [part for part in parts if 0 not in shape(part)]
+    return (
+        full[0] if len(full) == 1 and (shape(full[0]), info(full[0]).dtype) == (shape(node), info(node).dtype) else None
+    )
+
+
+def _linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Node | None:
+    """`linear` takes any leading dims, so flattening them first only hides that siblings share an input."""
+    if x.target is aten.eye.default and bias is None and len(shape(weight)) == 2:
+        return insert(node, aten.transpose.int, weight, 0, 1)
+    source = arguments(x)[0] if x.target is aten.reshape.default else None
+    if source is None or shape(source)[-1:] != shape(x)[-1:] or is_data_dependent(shape(x)[0]):
+        return None
+    product = insert(node, aten.linear.default, source, weight, bias, shape=(*shape(source)[:-1], shape(node)[-1]))
+    return insert(node, aten.reshape.default, product, list(shape(node)))
+
+
+def _norm(node: Node, x: Node, order: Any, dims: list[int] | None, keep: bool) -> Node | None:
+    """Along one dim, `linalg.norm` is the norm of vectors."""
+    if dims is None or len(dims) != 1:
+        return None
+    return insert(
+        node, aten.linalg_vector_norm.default, x, 2 if order is None else order, dims, keep, kwargs=node.kwargs
+    )
+
+
+def _getitem(node: Node, results: Any, index: int) -> Node | None:
+    """Sharding follows single tensors, so a maximum whose positions nobody wants is made one."""
+    alone = (
+        isinstance(results, Node)
+        and results.target is aten.max.dim
+        and all(x.args[1] == 0 for x in results.users if x.users)
+    )
+    return insert(node, largest, *arguments(results)) if alone and index == 0 else None
+
+
+def _arithmetic(node: Node, x: Any, y: Any) -> Node | None:
+    if node.kwargs or not isinstance(x, Node) or (shape(x), info(x).dtype) != (shape(node), info(node).dtype):
+        return None
+    return x if number(y) == _NEUTRAL[node.target] else None
+
+
+def _einsum(node: Node, equation: str, factors: list[Node]) -> Node | None:
+    """A batched matrix product, however its letters are ordered, becomes `matmul`."""
+    inputs, _, result = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if len(terms) != 2 or not result or "." in equation or any(len(set(term)) < len(term) for term in terms):
+        return None
+    left, right = map(set, terms)
+    summed, rows, columns = (left | right) - set(result), left - right, right - left
+    if not len(summed) == len(rows) == len(columns) == 1 or not summed <= left & right:
+        return None
+    lead = "".join(letter for letter in result if letter in left & right)
+    (inner,), (row,), (column,) = summed, rows, columns
+
+    def ordered(x: Node, letters: str, wanted: str) -> Node:
+        order = [letters.index(letter) for letter in wanted]
+        sizes = tuple(shape(x)[dim] for dim in order)
+        return x if letters == wanted else insert(node, aten.permute.default, x, order, shape=sizes)
+
+    sizes = tuple(shape(node)[result.index(letter)] for letter in lead + row + column)
+    a, b = ordered(factors[0], terms[0], lead + row + inner), ordered(factors[1], terms[1], lead + inner + column)
+    return ordered(insert(node, aten.matmul.default, a, b, shape=sizes), lead + row + column, result)
+
+
+_FOLDS: dict[Any, Callable[..., Node | None]] = {
+    aten.reshape.default: _reshape,
+    aten.transpose.int: _transpose,
+    aten.to.dtype: _cast,
+    aten.cat.default: _cat,
+    aten.linear.default: _linear,
+    aten.linalg_norm.default: _norm,
+    operator.getitem: _getitem,
+    aten.einsum.default: _einsum,
+    **dict.fromkeys(_NEUTRAL, _arithmetic),
+}

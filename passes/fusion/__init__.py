@@ -1,0 +1,1 @@
+"""Makes one op of several, to save time or memory."""

@@ -1,0 +1,71 @@
+"""Makes a stage's sums of gradients cheaper: the large ones run beside matrix products, and the small ones together."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from dscc.compiler.ir.dataflow import hoist
+from dscc.compiler.ir.graph import (
+    Ambient,
+    annotate,
+    arguments,
+    become_results,
+    common_scope,
+    info,
+    insert,
+    rebuild,
+    shape,
+)
+from dscc.passes.fusion.siblings import can_join, home, join
+from dscc.runtime.ops.parallel.linears import linears
+from dscc.runtime.ops.parallel.tensor import TensorGroup
+
+ENTRIES = (TensorGroup.sum_grad, TensorGroup.all_gather)
+SMALL = 2**16
+"""The sum of a gradient with no more elements than this takes about as long as starting a collective."""
+
+
+def fuse_entries(graph: Graph) -> None:
+    """An entry that only linear layers read becomes one `project` with them."""
+    for entry in [node for node in graph.nodes if node.target in ENTRIES]:
+        users, scope = sorted(entry.users), info(entry).scope
+        if any(len(home(user)) > len(scope) for user in users):
+            continue
+        group, x, *along = arguments(entry)
+        kwargs: dict[str, Any] = {"along": tuple(along[:2] if along[2] == 1 else along)} if along else {}
+        if len(users) == 1 and users[0].target is linears and arguments(users[0])[0] is entry:
+            rebuild(users[0], TensorGroup.project, group, x, *arguments(users[0])[1:], **kwargs)
+        elif all(can_join(user, entry) for user in users):
+            join(users, TensorGroup.project, group, x, scope=scope, **kwargs, join=len(users) == 1)
+        else:
+            continue
+        graph.erase_node(entry)
+
+
+def bucket_sums(graph: Graph) -> None:
+    """The small whole parameters of a layer share one all-reduce.
+
+    It lies in the graph ahead of the parameters, so ZeRO's hooks see only gradients that are summed already.
+    """
+    parents = {call for node in graph.nodes for call in info(node).scope[:-1]}
+    buckets = defaultdict[Hashable, list[Node]](list)
+    for node in (node for node in graph.nodes if node.target is TensorGroup.sum_grad):
+        scope = info(node).scope
+        if arguments(node)[1].op == "get_attr" and math.prod(shape(node)) <= SMALL:
+            around = (call for call in reversed(scope) if call.mode or (call.in_list and call in parents))
+            buckets[next(around, None), info(node).dtype].append(node)
+    for sums in (sums for sums in buckets.values() if len(sums) > 1):
+        scope, firsts = common_scope(sums), dict[Node, Node]()
+        for node in sums:
+            if (first := firsts.setdefault(arguments(node)[1], node)) is not node:
+                node.replace_all_uses_with(annotate(first, scope=scope))
+                graph.erase_node(node)
+        if len(firsts) > 1:
+            for parameter, node in firsts.items():
+                hoist(parameter, sums[0])
+                annotate(node, label=str(parameter.target).rpartition(".")[2])
+            fused = insert(sums[0], TensorGroup.sum_grads, Ambient.GROUP, *firsts, scope=scope)
+            become_results(list(firsts.values()), fused)

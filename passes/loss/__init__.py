@@ -1,0 +1,1 @@
+"""Makes a step's loss and gradients independent of how its rows are divided."""

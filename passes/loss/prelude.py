@@ -1,0 +1,69 @@
+"""Splits off what runs on each micro-batch before a step starts: the checks of its indices, and the loss's counts."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from dscc.compiler.ir.dataflow import analyse, ancestors, remove_dead
+from dscc.compiler.ir.graph import Ambient, Info, Trace, annotate, arguments, aten, info, rebuild, shape
+from dscc.passes.analysis.batch_counts import total
+from dscc.runtime.rank.block import require_indices
+
+
+def extract_prelude(trace: Trace) -> Graph:
+    """The prelude's graph, which returns the counts. In `trace`, each total is now an input."""
+    flow, counts = analyse(trace), list[Any]()
+    checks = dict.fromkeys(check for node in trace.graph.nodes if (check := _check(node)) and flow.is_fixed(check[0]))
+    for marker in trace.graph.find_nodes(op="call_function", target=total):
+        if (count := marker.args[0]) not in counts:
+            counts.append(count)
+        rebuild(marker, operator.getitem, Ambient.TOTALS, counts.index(count))
+    prelude, copies = Graph(), dict[Node, Node]()
+    needed = ancestors(x for x in (*counts, *(check[0] for check in checks)) if isinstance(x, Node))
+    for node in trace.graph.nodes:
+        if node in needed or node.op == "placeholder":
+            copies[node] = annotate(prelude.node_copy(node, copies.__getitem__), scope=())
+        # At once, because the counts may themselves index with the labels.
+        for check in (check for check in checks if check[0] is node):
+            annotate(prelude.call_function(require_indices, map_arg(check, copies.__getitem__)), Info())
+    annotate(prelude.output(map_arg(counts, copies.__getitem__)), Info())
+    remove_dead(trace.graph)
+    return prelude
+
+
+def divisors(graph: Graph) -> tuple[int, ...]:
+    """The totals that the loss divides by as they are, and which therefore must not be zero."""
+
+    def divides(node: Node) -> bool:
+        casts = (user for user in node.users if user.target is aten.to.dtype)
+        return any(user.target is aten.div.Tensor and user.args[1] is node for user in node.users) or any(
+            map(divides, casts)
+        )
+
+    totals = (
+        node
+        for node in graph.find_nodes(op="call_function", target=operator.getitem)
+        if Ambient.TOTALS in arguments(node)
+    )
+    return tuple(sorted({arguments(node)[1] for node in totals if divides(node)}))
+
+
+def ignored_label(prelude: Graph) -> int | None:
+    """The label that the loss skips, if it has classes."""
+    checks = prelude.find_nodes(op="call_function", target=require_indices)
+    return next((arguments(check)[3] for check in checks if len(check.args) > 3), None)
+
+
+def _check(node: Node) -> tuple[Any, ...] | None:
+    """The arguments of `require_indices` for a lookup or a loss."""
+    if node.target is aten.embedding.default:
+        table, indices, *_ = arguments(node)
+        return indices, shape(table)[0], info(node).path or "an embedding"
+    if node.target in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default):
+        logits, target, _, _, ignored, *_ = arguments(node)
+        if info(target).dtype is torch.int64:
+            return target, shape(logits)[:2][-1], "the loss's classes", ignored
+    return None

@@ -1,0 +1,116 @@
+"""Counts of the batch, such as `mask.sum()` and `labels.numel()`, become *totals*: sums over the whole step."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from dscc.compiler.ir.dataflow import analyse, ancestors
+from dscc.compiler.ir.graph import (
+    Ambient,
+    Trace,
+    arguments,
+    aten,
+    cast,
+    info,
+    insert,
+    operands,
+    set_operands,
+    settle,
+    shape,
+    substitute,
+    symbols,
+    wrap,
+)
+from dscc.passes.analysis.batch_counts import rows_of, spans_rows, total, total_of
+
+SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.count_nonzero.default)
+MEANS = (aten.mean.default, aten.mean.dim)
+SCALINGS = (aten.mul.Tensor, aten.div.Tensor)
+_ON_TENSORS = {
+    "Add": aten.add.Tensor,
+    "Mul": aten.mul.Tensor,
+    "Pow": aten.pow.Tensor_Tensor,
+    "Max": aten.maximum.default,
+    "Min": aten.minimum.default,
+    **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), aten.div.Tensor),
+    "ToFloat": None,
+}
+
+
+def make_totals(trace: Trace) -> None:
+    _total_reductions(trace)
+    _total_sizes(trace)
+
+
+def within_micro_batch(value: Node) -> Node:
+    """`value` with the micro-batch's own counts in place of the totals, for what is taken over that alone."""
+    copies: dict[Node, Node] = {}
+    totals = value.graph.find_nodes(op="call_function", target=total)
+    for node in sorted(ancestors([value])) if totals and min(totals) <= value else ():
+        if node.target is total and isinstance(count := node.args[0], Node):
+            copies[node] = cast(node, count, torch.float32)
+        elif node.target is total:
+            options = {"dtype": torch.float32, "device": Ambient.DEVICE}
+            copies[node] = insert(node, aten.full.default, [], node.args[0], kwargs=options)
+        elif not copies.keys().isdisjoint(node.all_input_nodes):
+            copies[node] = insert(node, node.target, *node.args, kwargs=node.kwargs)  # type: ignore[arg-type]
+            set_operands(copies[node], [copies.get(x, x) for x in operands(node)])
+    return copies.get(value, value)
+
+
+def _total_reductions(trace: Trace) -> None:
+    """The prelude runs once, so a count cannot be made from another total."""
+    flow, late = analyse(trace), set[Node]()
+    for node in list(trace.graph.nodes):
+        if not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+        elif node.target in (*SUMS, *MEANS) and flow.is_fixed(node) and not shape(node):
+            late.update(filter(None, [_total_reduction(trace, node)]))
+
+
+def _total_reduction(trace: Trace, node: Node) -> Node | None:
+    """Put the whole batch's sum or mean in the place of a micro-batch's, if `node` is one."""
+    source, dtype = arguments(node)[0], info(node).dtype
+    while node.target in SUMS and source.target in (*SUMS, aten.to.dtype) and not spans_rows(trace, source):
+        source = arguments(source)[0]
+    if not spans_rows(trace, source) or (node.target in MEANS and symbols(shape(source)) - trace.hints.keys()):
+        return None
+    whole = wrap(node, total, node, dtype=torch.float32)
+    if node.target in MEANS:
+        node.target = SUMS[MEANS.index(node.target)]
+        return wrap(whole, aten.div.Tensor, whole, total_of(whole, settle(math.prod(shape(source)))))
+    return whole if dtype and dtype.is_floating_point else wrap(whole, aten.to.dtype, whole, dtype, dtype=dtype)
+
+
+def _total_sizes(trace: Trace) -> None:
+    """Where the number of rows enters the arithmetic, as a factor or as a scalar tensor."""
+    rows = rows_of(trace)
+    for node in list(trace.graph.nodes):
+        dtype = info(node).dtype
+        scalar = node.target is aten.full.default and not shape(node)
+        factor = node.target in SCALINGS and dtype is not None and dtype.is_floating_point
+        reads_rows = (scalar or factor) and rows in symbols(node.args[1])
+        if reads_rows and (whole := _over_the_step(node, node.args[1], rows)):
+            if scalar:
+                substitute(node, cast(node, whole, dtype))
+            else:
+                node.update_arg(1, whole)
+
+
+def _over_the_step(anchor: Node, size: Any, rows: sympy.Symbol) -> Node | None:
+    """An expression of the rows as a tensor, with each part that is proportional to them made a total."""
+    if rows not in symbols(size):
+        options = {"dtype": torch.float32, "device": Ambient.DEVICE}
+        value = float(size) if size.is_number else size
+        return insert(anchor, aten.full.default, [], value, kwargs=options, shape=(), dtype=torch.float32)
+    if rows not in symbols(sympy.cancel(size / rows)):
+        return total_of(anchor, size)
+    kind = type(size).__name__
+    parts = [_over_the_step(anchor, part, rows) for part in size.args] if kind in _ON_TENSORS else [None]
+    if None in parts:
+        return None
+    return reduce(lambda left, right: insert(anchor, _ON_TENSORS[kind], left, right, like=left), parts)

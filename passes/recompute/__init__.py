@@ -1,0 +1,1 @@
+"""Chooses what backward computes again, and what `torch.compile` gets."""

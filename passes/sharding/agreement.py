@@ -1,0 +1,66 @@
+"""Has the tensor-parallel ranks make each decision once, such as which experts a token goes to.
+
+Each rank computes the replicated values for itself, and a GPU's kernels may round them differently. That is harmless
+until an op jumps at some value, as a top-k does at a tie: the ranks would then add up shards of different experts.
+"""
+
+import operator
+
+from torch.fx import Node
+
+from dscc.compiler.ir.dataflow import is_opaque
+from dscc.compiler.ir.graph import Ambient, Trace, aten, info, insert, is_data_dependent, shape, symbols, wrap
+from dscc.passes.sharding.needs import varying_dims
+from dscc.runtime.ops.experts.dispatch import row_counts
+from dscc.runtime.ops.parallel.tensor import TensorGroup
+from dscc.runtime.rank.block import Block
+
+_STEPWISE = (
+    *(aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign, aten.sgn, aten.heaviside, aten.floor_divide),
+    *(aten.bernoulli, aten.histc),
+)
+"""Their results are floats, and yet they jump."""
+_FAR_FROM_ROUNDING = (aten.isnan, aten.isinf, aten.isfinite, aten.isposinf, aten.isneginf)
+
+
+def agree_on_decisions(trace: Trace) -> None:
+    rounded = set[Node]()
+    """The floats that are computed from parameters, with no decision between."""
+    for node in list(trace.graph.nodes):
+        inputs = [x for x in node.all_input_nodes if x in rounded]
+        is_parameter = node.op == "get_attr" and trace.stored[str(node.target)].parameter
+        if (inputs or is_parameter) and not _is_discrete(node):
+            rounded.add(node)
+        if any(x.op != "get_attr" for x in inputs) and _decides(node) and not varying_dims(info(node).held or ()):
+            _agree(node, inputs)
+
+
+def _is_discrete(node: Node) -> bool:
+    dtype = info(node).dtype
+    if dtype is None:
+        return False
+    is_stepwise = getattr(node.target, "overloadpacket", None) in _STEPWISE or node.kwargs.get("rounding_mode")
+    return bool(is_stepwise) or not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _decides(node: Node) -> bool:
+    # A module that runs its own code agrees on all of its results as it returns them. Counts read only sizes.
+    if node.target in (operator.getitem, Block.call_original, row_counts):
+        return False
+    if getattr(node.target, "overloadpacket", None) in _FAR_FROM_ROUNDING:
+        return False
+    return any(map(_is_discrete, _results(node)))
+
+
+def _results(node: Node) -> list[Node]:
+    return [node] if info(node).dtype else [user for user in node.users if user.target is operator.getitem]
+
+
+def _agree(node: Node, inputs: list[Node]) -> None:
+    """A lone result is shared. Where several must fit each other, or their size is the decision, the inputs are."""
+    new_sizes = symbols([*map(shape, _results(node))]) - symbols([*map(shape, inputs)])
+    on_inputs = info(node).dtype is None or any(map(is_data_dependent, new_sizes))
+    for x in inputs if on_inputs else ():
+        node.replace_input_with(x, insert(node, TensorGroup.agree, Ambient.GROUP, x, like=x))
+    for result in _results(node) if is_opaque(node) or not on_inputs else ():  # Its own code may round anew.
+        wrap(result, TensorGroup.agree, Ambient.GROUP, result)

@@ -1,0 +1,1 @@
+"""What a user does to a graph: patterns, passes of their own, and probes."""

@@ -1,0 +1,97 @@
+"""What an engine does to save, resume and export."""
+
+from collections.abc import Container, Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dscc.runtime.checkpoint.export.export import export_dtype, write_export
+from dscc.runtime.checkpoint.export.output import Output
+from dscc.runtime.checkpoint.failures import together
+from dscc.runtime.checkpoint.format.folder import Folder
+from dscc.runtime.checkpoint.load import Loader
+from dscc.runtime.checkpoint.model.description import Description, describe
+from dscc.runtime.checkpoint.model.provenance import Provenance
+from dscc.runtime.checkpoint.save import Position, rehearse, save
+from dscc.runtime.program.compiled import CompiledProgram
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.optimizer import Named
+from dscc.runtime.rank.state import Share
+
+if TYPE_CHECKING:
+    from dscc.runtime.adapter.state import State
+
+
+def members(optimizer: torch.optim.Optimizer, named: Named) -> list[list[str]]:
+    """The names of the parameters in each group."""
+    names = {parameter: name for name, parameter in named}
+    return [[names[x] for x in group["params"] if x in names] for group in optimizer.param_groups]
+
+
+class CheckpointManager:
+    def __init__(
+        self,
+        program: CompiledProgram,
+        module: RankModule,
+        mesh: Mesh,
+        state: "State",
+        groups: Sequence[Sequence[str]],
+        read: Iterable[Path] = (),
+    ) -> None:
+        """`groups` are the `members` of the optimizer as the user made it. The starting weights lie in `read`."""
+        self._program, self._module, self._mesh, self._state, self._groups = program, module, mesh, state, groups
+        with together(mesh, "take the model's tokenizer and configs"):
+            self._provenance = Provenance(program, read) if mesh.rank == 0 else None
+
+    def save(self, folder: Folder, seed: int, state: Any, keep: int | None) -> Path:
+        position = Position(self._state.step, seed, self._state.progress(), state)
+        return save(self._share(), position, self._describe, Path(folder).expanduser(), keep=keep)
+
+    def rehearse(self, folder: Folder, state: Any, steps: Container[int]) -> None:
+        rehearse(self._share(), state, self._describe, Path(folder).expanduser(), steps)
+
+    def load(self, folder: Folder, changing: AbstractContextManager[None]) -> Position:
+        """Nothing is changed until all is checked, and then only inside `changing`."""
+        self._state.set_apart()
+        share = self._share()
+        loader = Loader(share, folder)
+        with changing, self._state.changing():
+            for layout in share.manifest.saved_buffers:
+                # One that no code has read yet is still in the memory of the user's own model.
+                share.buffers[layout.name].data = share.buffers[layout.name].clone()
+            loader.restore()
+            self._state.set_progress(loader.index.step, loader.index.progress)
+        with together(self._mesh, f"read {loader.path}"):
+            if self._provenance:
+                self._provenance.resume(loader.path, loader.index)
+        return Position(loader.index.step, loader.index.seed, loader.index.progress, loader.state)
+
+    def export(self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool) -> None:
+        """The ranks write the weights side by side, and rank 0 goes on as `dscc export` does."""
+        output, first, action = Output(folder), self._mesh.rank == 0, f"export to {folder}"
+        try:
+            with together(self._mesh, action):
+                wanted = export_dtype(dtype)
+                if first:
+                    output.begin()
+            position = Position(self._state.step, 0, {})
+            weights = save(self._share(), position, self._describe, output.scratch, weights_only=True)
+            with together(self._mesh, action):
+                if first:
+                    write_export(weights, output, wanted, merge=merge)
+                    output.clean()  # Before the others go on, and look into the folder.
+        finally:
+            if first:
+                output.clean()
+
+    def _describe(self) -> Description:
+        assert self._provenance, "only rank 0 describes"
+        return describe(self._provenance)
+
+    def _share(self) -> Share:
+        state, buffers = self._state, self._module.buffer_values
+        manifest = self._program.manifest
+        return Share(manifest, self._mesh, state.banks(), buffers, state.optimizer, self._groups, state.scheduler)

@@ -1,0 +1,1 @@
+"""What a checkpoint records of its model, so that an export needs nothing else."""

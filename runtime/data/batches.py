@@ -1,0 +1,101 @@
+"""Batches for training and verifying. The order of the rows depends on the seed alone, never on the plan."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dscc.runtime.data.rows import Padded, Rows
+from dscc.runtime.data.shuffle import shuffled
+from dscc.runtime.spec.errors import DsccError
+
+
+@dataclass(frozen=True)
+class Batches:
+    """An endless stream of rows, in which each epoch has every row once, in an order of its own."""
+
+    rows: Rows
+    seed: int
+    held_out: int = 0
+    """How many rows are kept out of the stream. Which they are does not depend on the seed."""
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    """Values that have no rows, and go into every batch."""
+
+    def take(self, position: int, count: int) -> dict[str, Tensor]:
+        """`count` rows, from the place `position` in the stream on."""
+        return self._taken(self._holding(self._indices(position, count)), position, count)
+
+    def length(self, position: int, count: int) -> int | None:
+        """The tokens in each of those rows, where that depends on which they are."""
+        rows = self._holding(self._indices(position, count))
+        return rows.length if isinstance(rows, Padded) else None
+
+    def samples(self, count: int) -> dict[int | None, dict[str, Tensor]]:
+        """A batch of `count` rows for each `length` that a step may have."""
+        rows = self.rows
+        if not isinstance(rows, Padded):
+            return {None: self.take(0, count)}
+        return {length: self._taken(rows.of_length(length), 0, count) for length in (rows.length, *rows.shorter)}
+
+    def batch(self, step: int, rows: int) -> dict[str, Tensor]:
+        """The global batch of a step, counted from 0."""
+        return self.take(step * rows, rows)
+
+    def share(self, position: int, total: int, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
+        """The `micro_batches` of `take(position, total)`, without reading the tokens of other ranks."""
+        start, size = position + dp_rank * total // dp_size, total // dp_size
+        source = self._holding(self._indices(position, total))
+        return (self._taken(source, place, rows) for place in range(start, start + size, rows))
+
+    def held_out_share(self, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
+        """This data-parallel rank's micro-batches of the rows that are held out. The very last may be short."""
+        source = self._holding(map(self._index, range(self.held_out)))
+        for start in range(dp_rank * rows, self.held_out, dp_size * rows):
+            places = range(start, min(start + rows, self.held_out))
+            yield self._stacked(source.row(self._index(place), place) for place in places)
+
+    def _holding(self, indices: Iterable[int]) -> Rows:
+        """Padding goes by all the rows of a step, never by a micro-batch's, since a loss may depend on it."""
+        return self.rows.holding(indices) if isinstance(self.rows, Padded) else self.rows
+
+    def _taken(self, source: Rows, position: int, count: int) -> dict[str, Tensor]:
+        visits = (shuffled(place % 2**32, 2**32, self.seed) for place in range(position, position + count))
+        return self._stacked(map(source.row, self._indices(position, count), visits))
+
+    def _indices(self, position: int, count: int) -> Iterator[int]:
+        size = self.rows.count - self.held_out
+        places = (divmod(place, size) for place in range(position, position + count))
+        return (self._index(self.held_out + shuffled(place, size, self.seed, epoch)) for epoch, place in places)
+
+    def _index(self, place: int) -> int:
+        # Data often comes sorted, so its first rows would be no fair sample.
+        return shuffled(place, self.rows.count) if self.held_out else place
+
+    def _stacked(self, rows: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        first, *others = rows
+        return {key: torch.stack([first[key], *(row[key] for row in others)]) for key in first} | dict(self.constants)
+
+
+def micro_batches(batch: Mapping[str, Any], *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Any]]:
+    """This data-parallel rank's contiguous share of a global batch, in micro-batches of `rows`."""
+    total = _count_rows(batch)
+    if rows < 1 or not total or total % (dp_size * rows):
+        raise DsccError(f"a batch of {total} rows does not divide into micro-batches of {rows} at dp{dp_size}")
+    share = total // dp_size
+    starts = range(dp_rank * share, (dp_rank + 1) * share, rows)
+    return (_select(batch, slice(start, start + rows), total) for start in starts)
+
+
+def _count_rows(batch: Mapping[str, Any]) -> int:
+    """The length of the first tensor that has one."""
+    return next((len(value) for value in batch.values() if isinstance(value, Tensor) and value.ndim), 0)
+
+
+def _select(batch: Mapping[str, Any], index: slice, rows: int) -> dict[str, Any]:
+    """Index the values that have a row for each of `rows`; the others, such as a flag or a scalar, stay whole."""
+    return {
+        key: value[index] if isinstance(value, Tensor) and value.shape[:1] == (rows,) else value
+        for key, value in batch.items()
+    }

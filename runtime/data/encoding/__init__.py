@@ -1,0 +1,1 @@
+"""From records to tokens and labels on disk. Nothing here imports torch."""

@@ -1,0 +1,238 @@
+"""Which files of a folder are its data, and why each of the others is not."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dscc.runtime.data.reading.cards import Card, read_card
+from dscc.runtime.data.reading.formats import (
+    Format,
+    format_of,
+    is_named_as_data,
+    is_named_as_readable,
+    start_of,
+    stem_of,
+)
+from dscc.runtime.data.reading.splits import TRAIN, is_held_out, splits_of
+from dscc.runtime.spec.errors import DsccError
+
+ALL = "all"
+"""In the place of a split, every data file."""
+_ABOUT = re.compile(
+    r"(?i:readme|licen[cs]e|copying|changelog|requirements|(md5|sha\d*|check)sums?|dataset_(infos?|dict|card))"
+    r"|(README|LICEN[CS]E)[-_.].*|NOTICE|AUTHORS|CITATION|CONTRIBUTING|VERSION|Makefile|Dockerfile|_SUCCESS"
+)
+_DESCRIPTIONS = re.compile(r"(config|info|meta|metadata|stats|state|manifest|index)\.json|metadata\.(csv|jsonl)")
+_MARKUP = (".md", ".markdown", ".rst")
+_NAMES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Selection:
+    folder: Path
+    files: Mapping[Path, Format]
+    """Those to read, in order. Like the keys of `skipped`, they are paths inside the folder."""
+    skipped: Mapping[Path, str]
+    """Why each of the others is not read."""
+    options: Mapping[str, Any]
+    """The data card's."""
+
+    def notes(self) -> list[str]:
+        return [f"from {self.folder}, reading {_listed(self.files)}", *_skipping(self.folder, self.skipped)]
+
+
+def select(folder: Path, config: str | None, split: str | None, *, settle: bool) -> Selection:
+    """With `settle`, what is ambiguous is taken in its likeliest meaning. Without it, that is refused."""
+    card = read_card(folder, config)
+    choice = _Choice(folder, settle, list(_walk(folder, Path(), set())))
+    if card.splits is None:
+        _choose_by_names(choice, card, split)
+    else:
+        _choose_by_card(choice, card.splits, split)
+    if not choice.files:
+        raise DsccError(f"the folder {folder} holds no data", *_skipping(folder, choice.skipped))
+    return Selection(folder, {file: choice.formats[file] for file in choice.files}, choice.skipped, card.options)
+
+
+def chosen_split(splits: Collection[str], wanted: str | None, name: object) -> str:
+    """By default `train`, or the only split."""
+    if wanted is None and len(splits) == 1:
+        return next(iter(splits))
+    wanted = wanted or TRAIN
+    if wanted not in splits:
+        raise DsccError(f"{name} has no split {wanted}", f"add @SPLIT to its name, with one of {', '.join(splits)}")
+    return wanted
+
+
+@dataclass
+class _Choice:
+    """The files that are still candidates, as one rule after another skips some."""
+
+    folder: Path
+    settle: bool
+    files: list[Path]
+    skipped: dict[Path, str] = field(default_factory=dict)
+    formats: dict[Path, Format] = field(default_factory=dict)
+
+    def skip(self, reason: str, test: Callable[[Path], object]) -> None:
+        self.skipped |= {file: reason for file in self.files if test(file)}
+        self.files = [file for file in self.files if file not in self.skipped]
+
+    def skip_or_refuse(self, files: Collection[Path], doubt: str, way_out: str | None = None) -> None:
+        if files and not self.settle:
+            raise DsccError(
+                f"cannot tell which files of {self.folder} to train on: {doubt}",
+                way_out,
+                f"give each file with a --data of its own, or {self.folder}@{ALL} for every data file",
+            )
+        self.skip("in doubt", set(files).__contains__)
+
+    def is_prose(self, file: Path) -> bool:
+        return self.formats[file] is Format.PROSE
+
+
+def _choose_by_card(choice: _Choice, splits: Mapping[str, list[Path]], wanted: str | None) -> None:
+    names = list(splits) if wanted == ALL else [chosen_split(splits, wanted, choice.folder)]
+    files = dict.fromkeys(file for name in names for file in splits[name])
+    for file in (file for file in files if not (choice.folder / file).is_file()):
+        raise DsccError(f"{choice.folder} lists {file} as its data, and there is no such file")
+    choice.skip(f"not listed for the split {', '.join(names)}", lambda file: file not in files)
+    choice.files = list(files)
+    _keep_data(choice)
+
+
+def _choose_by_names(choice: _Choice, card: Card, wanted: str | None) -> None:
+    choice.skip("hidden", lambda file: _is_hidden(choice.folder / file))
+    choice.skip("outside the data card's data_dir", lambda file: not file.is_relative_to(card.directory))
+    _keep_data(choice)
+    if not all(map(choice.is_prose, choice.files)):
+        choice.skip("about the data", lambda file: choice.is_prose(file) and _is_documentation(file))
+    if choice.files and wanted != ALL:
+        _keep_split(choice, card.directory, wanted)
+        _keep_one_copy(choice)
+        _keep_one_kind(choice)
+        if "field" not in card.options:
+            _keep_lists(choice)
+
+
+def _keep_data(choice: _Choice) -> None:
+    choice.skip("no data file", lambda file: not is_named_as_readable(file) or _is_special(choice.folder / file))
+    if not all(map(_is_about, choice.files)):
+        choice.skip("about the data", _is_about)
+    else:
+        choice.skip("about the data", lambda file: _ABOUT.fullmatch(stem_of(file)))
+    unreadable = set()
+    for file in choice.files:
+        try:
+            if format := format_of(choice.folder / file):
+                choice.formats[file] = format
+        except DsccError:
+            if file.suffix and not choice.settle:
+                raise
+            unreadable.add(file)
+    choice.skip("no text", unreadable.__contains__)
+    choice.skip("empty", lambda file: file not in choice.formats)
+
+
+def _keep_split(choice: _Choice, directory: Path, wanted: str | None) -> None:
+    inner = [file.relative_to(directory) for file in choice.files]
+    found = splits_of(inner, prose=all(map(choice.is_prose, choice.files)))
+    splits = {directory / file: split or found.doubtful.get(file) for file, split in found.of.items()}
+    names = dict.fromkeys(split for split in splits.values() if split)
+    unnamed = [file for file, split in splits.items() if split is None]
+    if not (for_training := [name for name in names if not is_held_out(name)]):
+        splits |= dict.fromkeys(unnamed, TRAIN)
+        names = dict.fromkeys(split for split in splits.values() if split)
+    name = chosen_split(names, wanted, choice.folder)
+    way_out = f"{choice.folder}@{name} leaves that out"
+    if wanted is None:
+        doubtful = [directory / file for file in found.doubtful]
+        choice.skip_or_refuse(doubtful, f"{_listed(doubtful)} may be meant for evaluation", way_out)
+    if wanted is None and for_training:
+        choice.skip_or_refuse(unnamed, f"some are named for the split {name}, and {_listed(unnamed)} for none", way_out)
+    for other in [*names, None]:
+        if other != name:
+            reason = f"in the split {other}" if other else "in no split"
+            choice.skip(reason, {file for file, split in splits.items() if split == other}.__contains__)
+
+
+def _keep_one_copy(choice: _Choice) -> None:
+    """Files that differ only in their format or their packing are likely to hold the same rows."""
+    first, copies = dict[Path, Path](), dict[Path, Path]()
+    for file in choice.files:
+        original = first.setdefault(file.with_name(stem_of(file)), file)
+        if original.name.lower() != file.name.lower():
+            copies[file] = original
+    choice.skip_or_refuse(copies, f"{_listed(copies)} may be a copy of {_listed(set(copies.values()))}")
+
+
+def _keep_one_kind(choice: _Choice) -> None:
+    """Beside rows, a text may be a note on them. Beside texts, rows may be their index."""
+    prose = [file for file in choice.files if choice.is_prose(file)]
+    rows = [file for file in choice.files if not choice.is_prose(file)]
+    if prose and rows:
+        smaller = min(prose, rows, key=lambda files: sum((choice.folder / file).stat().st_size for file in files))
+        choice.skip_or_refuse(smaller, f"there is prose in {_listed(prose)}, and there are rows in {_listed(rows)}")
+
+
+def _keep_lists(choice: _Choice) -> None:
+    """One JSON object over many lines may be a table of labels or some settings, or have the rows under a key."""
+    objects = [
+        file
+        for file in choice.files
+        if choice.formats[file] is Format.JSON and start_of(choice.folder / file)[0].lstrip().startswith("{\n")
+    ]
+    if len(objects) < len(choice.files):
+        way_out = "if its rows are under a key, name that as the field of a data card"
+        choice.skip_or_refuse(objects, f"{_listed(objects)} holds one JSON object, and no rows", way_out)
+
+
+def _walk(folder: Path, inner: Path, around: set[Path]) -> Iterator[Path]:
+    """In the order of their paths as texts. A hidden folder stands for all that is in it."""
+    here = folder / inner
+    if here.resolve() in around:
+        return
+    try:
+        names = sorted(os.listdir(here), key=lambda name: name + "/" * (here / name).is_dir())
+    except OSError as error:
+        raise DsccError(f"cannot read the folder {here}: {error.strerror}") from None
+    for name in names:
+        if (here / name).is_dir() and not _is_hidden(here / name):
+            yield from _walk(folder, inner / name, around | {here.resolve()})
+        else:
+            yield inner / name
+
+
+def _is_hidden(path: Path) -> bool:
+    """Also Office's lock files, and folders such as __MACOSX and __pycache__."""
+    return path.name.startswith((".", "~$")) or (path.name.startswith("__") and path.is_dir())
+
+
+def _is_special(path: Path) -> bool:
+    """Reading a pipe might never end. A link that leads nowhere is none: its data is missing."""
+    return path.exists() and not path.is_file()
+
+
+def _is_about(file: Path) -> bool:
+    return bool(_ABOUT.fullmatch(stem_of(file)) or _DESCRIPTIONS.fullmatch(file.name))
+
+
+def _is_documentation(file: Path) -> bool:
+    return file.suffix.lower() in _MARKUP or not is_named_as_data(file)
+
+
+def _skipping(folder: Path, skipped: Mapping[Path, str]) -> list[str]:
+    by_reason = defaultdict[str, list[Path]](list)
+    for file, reason in skipped.items():
+        by_reason[reason].append(file)
+    return [f"from {folder}, not reading {_listed(files)}: {reason}" for reason, files in by_reason.items()]
+
+
+def _listed(files: Iterable[Path]) -> str:
+    names: Sequence[str] = [file.as_posix() for file in files]
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,0 +1,186 @@
+"""Finds a data set, and reads it a record at a time: files, folders and hub names."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dscc.runtime.data.reading.files import DataFile
+from dscc.runtime.data.reading.folders import chosen_split, select
+from dscc.runtime.data.reading.formats import format_of, is_named_as_data
+from dscc.runtime.data.reading.hub_sets import HubSet, builder_of, hub_name, pinned, reading
+from dscc.runtime.data.reading.json_or_text import is_json
+from dscc.runtime.data.reading.row_limit import NO_LIMIT, ROW_LIMIT
+from dscc.runtime.data.reading.tables import without_filler
+from dscc.runtime.spec.errors import DsccError, nearest
+from dscc.runtime.system.text_file import read_pieces
+
+SYNTHETIC = ("random", "arange", "repeat")
+_SPELLING = re.compile(r"(?P<name>.*?)(:(?P<config>[\w.-]+))?(@(?P<split>\w+))?", re.DOTALL)
+_LAST_WORD_END = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A piece of a text file, which as a whole is one document."""
+
+    where: str
+    text: str
+    first: bool
+    last: bool
+
+
+Record = Row | Passage
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    stamp: object
+    """JSON data that changes when the records do."""
+    records: Callable[[], Iterator[Record]]
+    notes: tuple[str, ...] = ()
+    """What of it is read, and what is not."""
+
+
+Spelling = str | tuple[str, ...] | Source
+"""What one `--data` says, or several. A source is found already."""
+
+
+def find(spelling: Spelling, *, resumed: bool = False) -> Source:
+    """A file, or a folder or `NAME[@REVISION]` on the hub with an optional `:CONFIG` and `@SPLIT`; or several in turn.
+
+    A run that is `resumed` has trained on them already, so it is refused no large row and no ambiguous folder.
+    """
+    if isinstance(spelling, Source):
+        return spelling
+    if isinstance(spelling, tuple):
+        return _joined([find(each, resumed=resumed) for each in spelling])
+    whole, limit = Path(spelling).expanduser(), NO_LIMIT if resumed else ROW_LIMIT
+    if whole.is_file():
+        format = format_of(whole)
+        if format is None:
+            raise DsccError(f"the data file {spelling} is empty")
+        return _of_files(f"the data file {spelling}", [DataFile(whole, format, {}, limit)])
+    parts = _SPELLING.fullmatch(spelling)
+    assert parts
+    name, config, split = (spelling, None, None) if whole.is_dir() else parts.group("name", "config", "split")
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        selection = select(path, config, split, settle=resumed)
+        files = [DataFile(path / file, kind, selection.options, limit) for file, kind in selection.files.items()]
+        return _of_files(f"the data folder {spelling}", files, selection.notes())
+    if path.exists():
+        raise DsccError(
+            f"cannot read {spelling!r} as data", "give a plain file, or a folder with its :CONFIG or @SPLIT"
+        )
+    if _is_on_the_hub(spelling):
+        found = pinned(spelling)
+        return Source(f"the data set {spelling}", str(found), partial(_hub_set, found))
+    neighbours = (neighbour.name for neighbour in path.parent.glob(f"*{glob.escape(path.suffix)}"))
+    raise DsccError(f"the data file {spelling} does not exist", nearest(path.name, neighbours))
+
+
+def anchored(spelling: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    """A spelling that names the same data from any working folder, and on any day."""
+    return _anchored(spelling) if isinstance(spelling, str) else tuple(map(_anchored, spelling))
+
+
+def _anchored(spelling: str) -> str:
+    parts = _SPELLING.fullmatch(spelling)
+    if parts and spelling not in SYNTHETIC and any(map(os.path.exists, (spelling, parts["name"]))):
+        return os.path.abspath(spelling)
+    return str(pinned(spelling)) if _is_on_the_hub(spelling) else spelling
+
+
+def _is_on_the_hub(spelling: str) -> bool:
+    path = Path(hub_name(spelling) or "")
+    return not path.parent.exists() and not is_named_as_data(path)
+
+
+def rows_of(items: Iterable[Any], name: str) -> Iterator[Row]:
+    return _rows((f"row {number} of {name}", item) for number, item in enumerate(items, 1))
+
+
+def _rows(placed: Iterable[tuple[str, Any]]) -> Iterator[Row]:
+    for index, (where, item) in enumerate(placed):
+        if not isinstance(item, str | Mapping):
+            raise DsccError(
+                f"{where} is a value of type {type(item).__name__}",
+                'a row is a text, or has names, as in {"text": "..."}',
+            )
+        if index == 0 and isinstance(item, str):
+            require_prose(item, where)
+        yield Row(where, {"text": item} if isinstance(item, str) else item)
+
+
+def require_prose(text: str, where: str) -> None:
+    """For a text that the data does not call one."""
+    if is_json(text):
+        raise DsccError(
+            f"{where} is JSON that has not been parsed",
+            'give the row that it spells; to train on it as it is, make it the "text" of a row',
+        )
+
+
+def passages(where: str, pieces: Iterable[str]) -> Iterator[Passage]:
+    """Of one document. They end before a space, where tokenizers split anyway, so the tokens are those of the whole."""
+    held, first = "", True
+    for piece in pieces:
+        if held:
+            word_end = _LAST_WORD_END.match(held)
+            cut = word_end.end() if word_end else len(held)
+            yield Passage(where, held[:cut], first, last=False)
+            held, first = held[cut:], False
+        held += piece
+    yield Passage(where, held, first, last=True)
+
+
+def _stamp(files: Iterable[Path]) -> list[Any]:
+    states = ((file.resolve(), file.stat()) for file in files)
+    return [[str(file), state.st_size, state.st_mtime_ns, state.st_ctime_ns] for file, state in states]
+
+
+def _joined(sources: Sequence[Source]) -> Source:
+    def records() -> Iterator[Record]:
+        for source in sources:
+            rest = source.records()
+            if (first := next(rest, None)) is None:
+                raise DsccError(f"{source.name} is empty")
+            yield first
+            yield from rest
+
+    notes = tuple(note for source in sources for note in source.notes)
+    return Source(" and ".join(source.name for source in sources), [source.stamp for source in sources], records, notes)
+
+
+def _of_files(name: str, files: Sequence[DataFile], notes: Iterable[str] = ()) -> Source:
+    def records() -> Iterator[Record]:
+        for file in files:
+            if file.is_one_document:
+                yield from passages(f"the data file {file.path}", read_pieces(file.path, "data file"))
+            else:
+                yield from _rows(file.rows())
+
+    stamp = [repr(files[0].options), _stamp(file.path for file in files)]
+    return Source(name, stamp, records, (*notes, *(note for file in files for note in file.notes())))
+
+
+def _hub_set(found: HubSet) -> Iterator[Row]:
+    with reading(f"the data set {found.name}"), builder_of(found.name, found.config, found.commit) as builder:
+        splits = {str(name): rows for name, rows in builder.as_streaming_dataset().items()}
+        rows = splits[chosen_split(splits, found.split, found.name)]
+        if builder.name == "text":
+            yield from rows_of((row["text"] for row in rows), found.name)
+        else:
+            yield from rows_of((without_filler(row, rows.features) for row in rows), found.name)

@@ -1,0 +1,157 @@
+"""The kinds of rows that a run trains on. Each can be read in any order, and on any rank."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dscc.runtime.data.encoding.classes import Classes
+from dscc.runtime.data.encoding.store import Corpus, Examples
+from dscc.runtime.data.encoding.tokens import IGNORED
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.manifest.token_format import TokenFormat
+
+LOSS_MASK = "loss_mask"
+
+
+class Rows(Protocol):
+    """Picklable."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def identity(self) -> str:
+        """Equal for equal data, on any machine."""
+
+    def row(self, index: int, visit: int) -> dict[str, Tensor]:
+        """One row of a batch. `visit` seeds whatever the user's own code draws for it."""
+
+
+def row_width(format: TokenFormat, length: int) -> int:
+    """The tokens that a row takes: one more than its length where the data supplies the targets."""
+    shortest = 1 if format.shift else 2
+    if length < shortest:
+        raise DsccError(f"a sequence length of {length} leaves no token to predict", f"use {shortest} or more")
+    if format.max_length is not None and length > format.max_length:
+        raise DsccError(
+            f"a sequence length of {length} is above the model's limit of {format.max_length}",
+            f"use --seq-len {format.max_length} or less",
+        )
+    return length + format.overlap
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """Uniform random tokens, tokens that count up from a random one, or a random token repeated."""
+
+    identity: str
+    format: TokenFormat
+    width: int
+    count: int = 2**48
+
+    def row(self, index: int, visit: int) -> dict[str, Tensor]:
+        tokens = np.random.default_rng(index).integers(self.format.vocab, size=self.width)
+        if self.identity != "random":
+            tokens = (tokens[0] + np.arange(self.width) * (self.identity == "arange")) % self.format.vocab
+        return _whole(torch.from_numpy(tokens), self.format)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Where the data supplies the targets, a row's last is the next row's first input, so no token is skipped."""
+
+    corpus: Corpus
+    format: TokenFormat
+    width: int
+
+    @property
+    def count(self) -> int:
+        return (self.corpus.tokens - self.format.overlap) // (self.width - self.format.overlap)
+
+    @property
+    def identity(self) -> str:
+        return self.corpus.digest
+
+    def row(self, index: int, visit: int) -> dict[str, Tensor]:
+        tokens = self.corpus.stream(index * (self.width - self.format.overlap), self.width)
+        return _whole(torch.from_numpy(tokens), self.format)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """An example in each row, padded on the right."""
+
+    examples: Examples
+    identity: str
+    format: TokenFormat
+    shorter: tuple[int, ...] = ()
+    """The lengths below the longest example's that rows may have, in rising order."""
+
+    @property
+    def count(self) -> int:
+        return self.examples.count
+
+    @property
+    def length(self) -> int:
+        return self.examples.width - self.format.overlap
+
+    def of_length(self, length: int) -> "Padded":
+        return replace(self, examples=replace(self.examples, width=length + self.format.overlap), shorter=())
+
+    def holding(self, indices: Iterable[int]) -> "Padded":
+        """With rows of the first length that holds each of these examples."""
+        if not self.shorter:
+            return self
+        needed = max(map(self.examples.size, indices), default=0) - self.format.overlap
+        return self.of_length(next((length for length in self.shorter if length >= needed), self.length))
+
+    def row(self, index: int, visit: int) -> dict[str, Tensor]:
+        format, width = self.format, self.examples.width
+        ids, labels = map(torch.from_numpy, self.examples.example(index))
+        present = torch.arange(width) < len(ids)
+        ids = torch.nn.functional.pad(ids, (0, width - len(ids)))
+        labels = torch.nn.functional.pad(labels, (0, width - len(labels)), value=IGNORED)
+        if format.shift:
+            ids, present, labels = ids[:-1], present[:-1], labels[1:]
+        wanted = labels != IGNORED
+        row = {format.ids: ids} | {key: (wanted if key == LOSS_MASK else present).long() for key in format.ones}
+        if format.labels:
+            # A loss that takes a mask may know no label to ignore.
+            row[format.labels] = labels.masked_fill(~wanted, 0 if LOSS_MASK in format.ones else format.ignored)
+        return _completed(row, format)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classified(Padded):
+    """A text in each row, padded on the right, with one label."""
+
+    classes: Classes
+
+    def row(self, index: int, visit: int) -> dict[str, Tensor]:
+        format, width = self.format, self.examples.width
+        ids, label = self.examples.example(index)
+        present = torch.arange(width) < len(ids)
+        padded = torch.nn.functional.pad(torch.from_numpy(ids), (0, width - len(ids)), value=self.classes.padding)
+        row = {format.ids: padded, str(format.labels): torch.from_numpy(self.classes.label(label))}
+        return _completed(row | dict.fromkeys(format.ones, present), format)
+
+
+def _whole(tokens: Tensor, format: TokenFormat) -> dict[str, Tensor]:
+    ids, labels = (tokens[:-1], tokens[1:]) if format.shift else (tokens, tokens)
+    row = {format.ids: ids} | ({format.labels: labels} if format.labels else {})
+    return _completed(row | {key: torch.ones_like(ids) for key in format.ones}, format)
+
+
+def _completed(row: dict[str, Tensor], format: TokenFormat) -> dict[str, Tensor]:
+    """With the keys that follow from its length, and in the example's dtypes."""
+    places = torch.arange(len(row[format.ids]))
+    row |= {key: places + first for key, first in format.positions.items()}
+    row |= {key: torch.zeros_like(places) for key in format.zeros}
+    for key, (past, future, dims) in format.triangles.items():
+        values = torch.tensor([past, future], dtype=torch.float64)
+        row[key] = values[(places > places[:, None]).long()].view(*(1,) * (dims - 3), len(places), len(places))
+    return {key: x.to(getattr(torch, format.dtypes.get(key, "int64"))) for key, x in row.items()}

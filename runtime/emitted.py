@@ -1,0 +1,75 @@
+"""All that emitted source may import. Saved programs rely on these names and their signatures.
+
+To change or remove one, raise the manifest's version and add a step to `spec/manifest/migration.py`.
+"""
+
+from dscc.runtime.ops.accumulation import embedding
+from dscc.runtime.ops.attention.kernels import flex
+from dscc.runtime.ops.attention.masked import attend, hides_a_row, is_causal
+from dscc.runtime.ops.attention.sdpa import scaled_dot_product_attention
+from dscc.runtime.ops.autocast import UnderAutocast
+from dscc.runtime.ops.boundary import pack, unpack
+from dscc.runtime.ops.device_kernels import CausalConvolution, ChunkScan, GatedDeltaRule, KimiDeltaRule, SelectiveScan
+from dscc.runtime.ops.experts.dispatch import (
+    combine,
+    count_in_bins,
+    dispatch,
+    group_sizes,
+    join_rows,
+    row_counts,
+    split_rows,
+)
+from dscc.runtime.ops.fused import rms_norm, rotate
+from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.ops.looping import Looping
+from dscc.runtime.ops.outputs import hand_out, hand_out_as
+from dscc.runtime.ops.parallel.linears import linear, linears
+from dscc.runtime.ops.portable import grouped_linear, largest
+from dscc.runtime.ops.probes import watch
+from dscc.runtime.rank.block import Block, require_indices
+from dscc.runtime.rank.own_code.true_gradients import ScaledGradient, ScaledShardGradient, SideLoss
+from dscc.runtime.spec.layout import Assignment
+from dscc.runtime.tensors.counts import count_true, nonzero
+
+__all__ = [
+    "Assignment",
+    "Block",
+    "CausalConvolution",
+    "ChunkScan",
+    "GatedDeltaRule",
+    "KimiDeltaRule",
+    "Looping",
+    "ScaledGradient",
+    "ScaledShardGradient",
+    "SelectiveScan",
+    "SideLoss",
+    "UnderAutocast",
+    "attend",
+    "combine",
+    "count_in_bins",
+    "count_true",
+    "dispatch",
+    "embedding",
+    "flex",
+    "group_sizes",
+    "grouped_linear",
+    "hand_out",
+    "hand_out_as",
+    "hides_a_row",
+    "is_causal",
+    "join_rows",
+    "largest",
+    "linear",
+    "linear_cross_entropy",
+    "linears",
+    "nonzero",
+    "pack",
+    "require_indices",
+    "rms_norm",
+    "rotate",
+    "row_counts",
+    "scaled_dot_product_attention",
+    "split_rows",
+    "unpack",
+    "watch",
+]

@@ -1,0 +1,1 @@
+"""The ways to train a program on a rank: `Engine`, and the module for a plain loop."""

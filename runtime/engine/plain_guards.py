@@ -1,0 +1,65 @@
+"""What a user's own loop may do to a module, and that would train a rank's shards wrongly."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from dscc.runtime.rank.optimizer import refusal_of
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.layout import Layout
+from dscc.runtime.spec.plan import Plan
+
+ASKED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+"""DDP looks for this before it copies rank 0's parameters over the others'."""
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def refusal_of_ddp(plan: Plan) -> DsccError:
+    return DsccError(
+        f"at {plan} each rank has its own shards, and DistributedDataParallel copies rank 0's over them",
+        "call the module as it is, which averages its gradients itself; transformers' Trainer wraps it in DDP too",
+    )
+
+
+def require_no_ddp(plan: Plan) -> None:
+    """For a module inside another that DDP has wrapped."""
+    if DistributedDataParallel._get_active_ddp_module() is not None:
+        raise refusal_of_ddp(plan)
+
+
+def require_untouched(root: nn.Module, held: Mapping[str, nn.Parameter], layouts: Mapping[str, Layout]) -> None:
+    """The parts of `root` only give the parameters their names, so the code would not see a change to one."""
+    present = dict(root.named_parameters(remove_duplicate=False))
+    for name, parameter in held.items():
+        if any(present.get(alias) is not parameter for alias in layouts[name].names):
+            raise DsccError(
+                f"{name} has been replaced, and the compiled code still reads the old one",
+                "change it in place, or change the model and compile it again",
+            )
+        if parameter.requires_grad and not layouts[name].trainable:
+            raise DsccError(f"{name} was frozen or unused when it was compiled", "unfreeze it, and compile again")
+    for path, part in root.named_modules():
+        if path and (any(getattr(part, hooks) for hooks in _HOOKS) or "forward" in vars(part)):
+            raise DsccError(
+                f"{path} has been given a hook or a forward, and the compiled code never calls that module",
+                "put it on the model, and compile that",
+            )
+
+
+def watch_optimizers(owner: object, shards: Iterable[nn.Parameter]) -> None:
+    """While `owner` lives, an optimizer that would update `shards` otherwise than their whole cannot step."""
+    split, passed = {id(shard) for shard in shards}, weakref.WeakSet[Optimizer]()
+
+    def before_step(optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in passed and any(id(x) in split for group in optimizer.param_groups for x in group["params"]):
+            if refusal := refusal_of(optimizer, shards=True, stages=False):
+                raise DsccError(refusal, "use an element-wise optimizer such as AdamW, or a plan with tp1")
+            passed.add(optimizer)
+
+    if split:
+        weakref.finalize(owner, register_optimizer_step_pre_hook(before_step).remove)

@@ -1,0 +1,1 @@
+"""Measures this machine: the speed of its kernels and links, and the memory of tensors."""

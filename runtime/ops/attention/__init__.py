@@ -1,0 +1,1 @@
+"""Attention, on the quickest kernel that its mask and its device allow."""

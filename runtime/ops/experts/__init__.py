@@ -1,0 +1,1 @@
+"""Takes tokens to their experts and back."""

@@ -1,0 +1,72 @@
+"""Ops that emitted code calls where torch has none, or none for every device and dtype."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn import functional as F
+
+from dscc.runtime.ops.derivatives import first_order
+from dscc.runtime.tensors.counts import on_host
+
+ALIGNMENT = 16
+"""The bytes to which `grouped_mm` needs the start of each row aligned."""
+
+
+def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """The rows of `x` up to `ends[e]` times `weight[e].T`. The last end is the number of rows."""
+    if _has_grouped_kernel(x, weight):
+        return F.grouped_mm(_aligned(x.contiguous()), _aligned(weight).mT, offs=ends)
+    return _GroupedLinear.apply(x, weight, [0, *on_host(ends)[:-1], len(x)])  # type: ignore[no-any-return]
+
+
+def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
+    """On other GPUs and dtypes, `grouped_mm` is a loop too, which waits for `ends` in each call and in backward."""
+    if not (x.is_cuda and x.dtype is torch.bfloat16 and x.size(0) > 0):
+        return False
+    rows_align = all(size * x.itemsize % ALIGNMENT == 0 for size in weight.shape[1:])
+    return rows_align and _is_hopper_or_blackwell(x.device)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_hopper_or_blackwell(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """A parameter may lie anywhere in one of ZeRO's flat buffers. Inductor aligns its inputs itself."""
+    is_aligned = torch.compiler.is_compiling() or x.data_ptr() % ALIGNMENT == 0
+    return x if is_aligned else x.clone()
+
+
+class _GroupedLinear(Function):
+    """A loop whose products are written where they belong, so that nothing is copied to join them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bounds: list[int]) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.groups = [slice(*ends) for ends in pairwise(bounds)]
+        return _matmuls(x, weight.mT, ctx.groups)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight), grad = ctx.saved_tensors, grad.contiguous()
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for rows, matrix in zip(ctx.groups, () if grad_weight is None else grad_weight, strict=False):
+            torch.mm(grad[rows].T, x[rows], out=matrix)
+        return _matmuls(grad, weight, ctx.groups) if ctx.needs_input_grad[0] else None, grad_weight, None
+
+
+def _matmuls(x: Tensor, matrices: Tensor, groups: list[slice]) -> Tensor:
+    result = x.new_empty(len(x), matrices.size(2))
+    for rows, matrix in zip(groups, matrices, strict=True):
+        torch.mm(x[rows], matrix, out=result[rows])
+    return result
+
+
+def largest(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """Unlike `amax`, this gives the whole gradient to one of several equal elements."""
+    return x.max(dim, keepdim).values

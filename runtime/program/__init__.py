@@ -1,0 +1,1 @@
+"""A compiled program, in memory and as a folder."""

@@ -1,0 +1,74 @@
+"""Puts the original model's tensors together again, from the ranks' parts."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.spec.layout import Layout, Place, Selection, selected_shape
+from dscc.runtime.spec.manifest.manifest import Manifest
+from dscc.runtime.tensors.dtypes import dtype_of
+from dscc.runtime.tensors.parts import put, select
+
+BATCH_BYTES = 2**28
+"""Rank 0 puts about so much together at a time, while the others wait on their hosts and not in a send."""
+
+
+def assemble(layouts: Iterable[Layout], part_for: Callable[[Layout], Tensor], mesh: Mesh) -> dict[str, Tensor]:
+    """Whole tensors on rank 0's CPU, from their owners' parts. Every rank calls it, and the others get nothing.
+
+    All ranks that hold a part of a tensor call `part_for`, a tensor at a time, so it may be a collective.
+    """
+    wholes: dict[str, Tensor] = {}
+    for batch in _batches(layouts):
+        received = [(layout, _parts_on_rank_0(layout, part_for, mesh)) for layout in batch]
+        with mesh.hosts.patiently():
+            for layout, parts in received if mesh.rank == 0 else ():
+                wholes[layout.name] = torch.empty(layout.shape, dtype=dtype_of(layout.dtype))
+                for owned, part in parts:
+                    put(wholes[layout.name], owned, part)
+    return wholes
+
+
+def _batches(layouts: Iterable[Layout]) -> Iterator[list[Layout]]:
+    batch, size = list[Layout](), 0
+    for layout in layouts:
+        batch.append(layout)
+        size += math.prod(layout.shape) * dtype_of(layout.dtype).itemsize
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _parts_on_rank_0(
+    layout: Layout, part_for: Callable[[Layout], Tensor], mesh: Mesh
+) -> list[tuple[Selection, Tensor]]:
+    dtype, ranks = dtype_of(layout.dtype), layout.spread.ranks if layout.spread else 1
+    held = torch.empty(0) if layout.held(mesh.place) is None else part_for(layout)
+    parts = []
+    for place in (Place(layout.stages[0], tp, ep) for ep in range(ranks) for tp in range(mesh.plan.tp)):
+        owner, owned = mesh.rank_at(stage=place.stage, dp_rank=place.ep, tp_rank=place.tp), layout.owned(place)
+        if owned is None or mesh.rank not in (0, owner):
+            continue
+        if mesh.rank == owner:
+            part = select(held, layout.owned_locally(place) or {})
+        else:
+            part = torch.empty(selected_shape(layout.shape, owned), dtype=dtype, device=mesh.device)
+            dist.recv(part, owner)
+        if mesh.rank == 0:
+            parts.append((owned, part.cpu()))
+        else:
+            dist.send(part.to(mesh.device, dtype).contiguous(), 0)
+    return parts
+
+
+def state_dict(manifest: Manifest, part_for: Callable[[Layout], Tensor], mesh: Mesh) -> dict[str, Tensor]:
+    """`assemble` for the original model's state dict, with each tied name."""
+    layouts = [*manifest.parameters, *(layout for layout in manifest.buffers if layout.name in manifest.persistent)]
+    wholes = assemble(layouts, part_for, mesh)
+    return {name: wholes[layout.name] for layout in layouts if wholes for name in layout.names}

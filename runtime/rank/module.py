@@ -1,0 +1,217 @@
+"""A rank's share of a program, as the module that DeepSpeed trains."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dscc.runtime.ops.inductor import require_compiler
+from dscc.runtime.ops.outputs import LOSS, is_receiving
+from dscc.runtime.program.changes import require_no_effect
+from dscc.runtime.program.compiled import CompiledProgram
+from dscc.runtime.rank.block import Block
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.own_code.originals import Originals
+from dscc.runtime.rank.own_code.true_gradients import Scaling, as_totals, refusal_of_parts
+from dscc.runtime.rank.parameter_hooks import adopt_hooks
+from dscc.runtime.rank.replicas import equalize
+from dscc.runtime.rank.routing import Tally
+from dscc.runtime.rank.store import Store
+from dscc.runtime.rank.usage import Passage, Usage, result_gate
+from dscc.runtime.rank.weights import part_of, partition_of, parts_of, require_same_commits
+from dscc.runtime.spec.layout import Layout
+from dscc.runtime.spec.manifest.manifest import Code
+from dscc.runtime.tensors.dtypes import dtype_of
+
+Batch = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One source file, bound to this rank's tensors."""
+
+    code: Code
+    prelude: Block
+    stage: Block
+
+
+class RankModule(nn.Module):
+    """Each call runs the next queued micro-batch through this rank's stage."""
+
+    def __init__(
+        self,
+        program: CompiledProgram,
+        weights: Mapping[str, Tensor],
+        mesh: Mesh,
+        store: Store | None = None,
+        *,
+        apart: bool = False,
+    ) -> None:
+        """With `apart`, no parameters share a storage, which users' tools may take for tied weights."""
+        super().__init__()
+        self._program, self._mesh, self.store = program, mesh, store or Store()
+        manifest = program.manifest
+        require_same_commits(manifest, mesh)
+        if manifest.recipe.tuning.torch_compile:
+            require_compiler(mesh.device)
+        self.dtype = dtype_of(manifest.dtype)
+        self.layouts = {layout.name: layout for layout in manifest.parameters if layout.held(mesh.place) is not None}
+        self.held = self._partitioned(weights) if self.store.partitions else self._replicated(weights, apart)
+        # Buffers reach the device when some code reads them.
+        self.buffer_values = {layout.name: weights[layout.name] for layout in manifest.buffers}
+        self._placed: set[str] = set()
+        self._variants: dict[tuple[str, str], Variant] = {}
+        self.originals = Originals(manifest, mesh)
+        self.usage = Usage()
+        self.parts = mesh.dp.size
+        """In how many a step's gradient is computed: one for each micro-batch of each dp rank."""
+        self.scaling = Scaling(mesh.dp.size, 1.0, 1 / mesh.dp.size)
+        """Of the coming calls. Both are a plain loop's, until an engine sets them."""
+        self.tally = Tally(manifest.training[0].experts, mesh.device)
+        self.model: nn.Module = self.bind(program, manifest.training[0]).stage
+        self.spares = nn.ParameterList()
+        self._queue = deque[tuple[Variant, Batch]]()
+        self._totals: Sequence[Tensor] = ()
+        self._scale, self._fillers = 1, 0
+        self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        """The sum of the losses since `load`."""
+
+    def variant(self, batch: Batch, *, training: bool) -> Variant:
+        """The code for `batch`. The model is compiled again if no code so far is valid for it."""
+        if (code := self._program.find(batch, training=training)) is None:
+            self._program = self._program.covering(batch, training=training)
+            code = (self._program.manifest.training if training else self._program.manifest.evaluation)[-1]
+        if training:
+            self.require_divisible(code)
+        return self.bind(self._program, code)
+
+    def require_divisible(self, code: Code) -> None:
+        if code.needs_whole_step and self.parts > 1:
+            raise refusal_of_parts(code.needs_whole_step, self.parts)
+
+    def require_current(self) -> None:
+        """Refuses to go on with code that is no longer the user's model."""
+        self._program.model.require_unchanged(partial(require_no_effect, self._program, self.buffer_values))
+
+    def bind(self, program: CompiledProgram, code: Code) -> Variant:
+        """`code` on this rank's tensors. `program` may be another than the module's, with the same layouts."""
+        key = code.file, program.sources[code.file]
+        if key not in self._variants:
+            self.buffer_values = dict(program.buffers) | self.buffer_values
+            self._variants[key] = self._bind(program, code)
+        return self._variants[key]
+
+    def value_of(self, layout: Layout) -> Tensor:
+        """This rank's part of a parameter or a buffer. Under ZeRO-3, all data-parallel ranks ask together."""
+        if layout.name in self.held:
+            return self.store.gathered(self.held[layout.name])
+        return self.buffer_values[layout.name]
+
+    def load(self, work: Sequence[tuple[Variant, Batch]], totals: Tensor, scale: int, fillers: int = 0) -> None:
+        """Queue a step's micro-batches. The losses that DeepSpeed gets are multiplied by `scale`.
+
+        The last `fillers` of them only keep this rank's collectives in step with the others, and count for nothing.
+        """
+        self._queue, self._scale, self._fillers = deque(work), scale, fillers
+        self._totals = (*totals.unbind(), *as_totals(self.scaling, totals.device, totals.dtype))
+        adopt_hooks(self.held, self.scaling.factor, lambda name: self.parts > 1 or bool(self.layouts[name].assignment))
+        self.tally.values.zero_()
+        self.loss.zero_()
+
+    def forward(self, received: Tensor | tuple[Tensor, ...] | None = None) -> Any:
+        """The loss, or what goes to the next stage."""
+        variant, batch = self._queue.popleft()
+        self.tally.passage = passage = Passage(variant.code.gates)
+        if torch.is_grad_enabled() and not is_receiving():  # Else it is up to the caller what backward starts from.
+            passage.report(result_gate(LOSS), True)
+            self.usage.add(passage)
+        with self.store.running():
+            result = variant.stage(batch, self._totals, received)
+        if self._mesh.is_last_stage:
+            self.loss += result.detach() if len(self._queue) >= self._fillers else 0
+            result = result * self._scale
+        return result.contiguous() if isinstance(result, Tensor) else result
+
+    def average_buffers(self) -> None:
+        """Each dp rank has updated its running statistics from its own rows; keep the replicas one model."""
+        manifest, mesh = self._program.manifest, self._mesh
+        names = self._placed.intersection(manifest.training[0].updated)
+        updated = [(layout, self.buffer_values[layout.name]) for layout in manifest.buffers if layout.name in names]
+        updated += self.originals.updated_buffers({name: self.buffer_values[name] for name in self._placed - names})
+        for layout, buffer in updated:
+            replicas = mesh.replicas(layout)
+            if buffer.is_floating_point() and replicas.size > 1:
+                dist.all_reduce(buffer, group=replicas.processes)
+                buffer.div_(replicas.size)
+        equalize(updated, mesh)
+        self.originals.settle(updated)
+
+    def spare(self) -> nn.Parameter:
+        """A new parameter that nothing uses."""
+        self.spares.append(nn.Parameter(torch.zeros(1, dtype=self.dtype, device=self._mesh.device)))
+        return self.spares[-1]  # type: ignore[no-any-return]
+
+    def _partitioned(self, weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
+        held = {}
+        with self._mesh.hosts.patiently():
+            for name, layout in self.layouts.items():
+                parameter = nn.Parameter(partition_of(layout, weights[name], self._mesh), layout.trainable)
+                held[name] = self.store.keep(layout, parameter)
+        return held
+
+    def _replicated(self, weights: Mapping[str, Tensor], apart: bool) -> dict[str, nn.Parameter]:
+        runs = list(_runs(self.layouts, () if apart else self._program.manifest.neighbours))
+        read = parts_of([layout for run in runs for layout in run], weights, self._mesh)
+        held = {}
+        for run in runs:
+            parts = [next(read) for _ in run]
+            parts = [*torch.cat(parts).split([len(part) for part in parts])] if len(run) > 1 else parts
+            for layout, part in zip(run, parts, strict=True):
+                held[layout.name] = nn.Parameter(part.data, layout.trainable)
+        return held
+
+    def _bind(self, program: CompiledProgram, code: Code) -> Variant:
+        names, mesh = program.names(code), self._mesh
+        stage, prelude = (names[kind](mesh, self.tally, store=self.store) for kind in (f"Stage{mesh.stage}", "Prelude"))
+        for path, kind in sorted(code.blocks[mesh.stage].items()):
+            *parents, name = path.split(".")
+            _block_at(stage, parents).child(name, names[kind])
+        for path in code.originals[mesh.stage]:
+            _block_at(stage, path.split(".")).stand_for(self.originals.of(path, program.model))
+        for name, parameter in self.held.items():
+            for alias in self.layouts[name].names_in_code:
+                _attach(stage, alias, parameter)
+        for layout in program.manifest.buffers:
+            others = layout.spread and layout.held(mesh.place) is None
+            if layout.name in code.buffers[mesh.stage] and not others:
+                if layout.name not in self._placed:
+                    self._placed.add(layout.name)
+                    self.buffer_values[layout.name] = part_of(layout, self.buffer_values[layout.name], mesh)
+                for root in (stage, prelude):
+                    for alias in layout.names_in_code:
+                        _attach(root, alias, self.buffer_values[layout.name])
+        self.originals.track({name: self.buffer_values[name] for name in self._placed})
+        return Variant(code, prelude, stage)
+
+
+def _runs(layouts: Mapping[str, Layout], neighbours: Sequence[Sequence[str]]) -> Iterator[list[Layout]]:
+    """The parameters in the model's order, but with neighbours together, as ZeRO will then keep them too."""
+    slots = {layout.names_in_code[0]: layout for layout in layouts.values()}
+    together = {name: run for run in neighbours if slots.keys() >= set(run) for name in run}
+    for name in list(slots):
+        if run := [slots.pop(other) for other in together.get(name, [name]) if other in slots]:
+            yield run
+
+
+def _block_at(root: Block, names: Sequence[str]) -> Block:
+    return reduce(Block.child, names, root)
+
+
+def _attach(root: Block, path: str, value: Any) -> None:
+    *parents, name = path.split(".")
+    _block_at(root, parents).attach(name, value)

@@ -1,0 +1,61 @@
+"""A rank's share of a run's state, in terms that depend on neither the plan nor the ZeRO stage."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, optim
+
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.spec.boxes import Box, box_of, flat_boxes, sizes, volume
+from dscc.runtime.spec.layout import Layout
+from dscc.runtime.spec.manifest.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Span:
+    """Of what the rank holds of a parameter, flattened, `count` elements from `start`. They lie at `offset`."""
+
+    name: str
+    start: int
+    offset: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Bank:
+    """A tensor that keeps parameters at their best precision: a parameter itself, or a partition of ZeRO's."""
+
+    tensor: Tensor
+    spans: Sequence[Span]
+    """There is one for each parameter that the partitions serve together, even if this one has none of it."""
+    replicated: bool
+    """Whether the data-parallel replicas have the same elements."""
+    group: dict[str, Any] | None = None
+    """The optimizer's group that steps it."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """The tensors are the live ones, so loading writes into them."""
+
+    manifest: Manifest
+    mesh: Mesh
+    banks: Sequence[Bank]
+    buffers: Mapping[str, Tensor]
+    """Each is whole, or the part that the rank holds."""
+    optimizer: optim.Optimizer
+    groups: Sequence[Sequence[str]]
+    """The names of the parameters in each of the groups that the user made, which are the optimizer's first."""
+    scheduler: Any
+
+    def views(self, layout: Layout, span: Span, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
+        """A span of a bank's tensor, or of one like it, as boxes of the original."""
+        flat, offset = tensor.detach().view(-1), span.offset
+        held = box_of(layout.shape, layout.held(self.mesh.place))
+        for box in flat_boxes(held, span.start, span.start + span.count):
+            yield box, flat[offset : (offset := offset + volume(box))].view(sizes(box))
+
+    def buffer_box(self, layout: Layout) -> Box:
+        is_whole = self.buffers[layout.name].shape == layout.shape
+        return box_of(layout.shape, None if is_whole else layout.held(self.mesh.place))

@@ -1,0 +1,1 @@
+"""Plans, layouts, the manifest and errors, as plain data. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""What a saved program records, and the migration of its earlier formats."""

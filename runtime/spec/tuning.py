@@ -1,0 +1,68 @@
+"""How a program trades time, memory and compiling. None of it changes a result beyond rounding."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypeVar
+
+from dscc.runtime.spec.errors import DsccError, nearest
+
+_Name = TypeVar("_Name", bound=StrEnum)
+
+
+class Rewrite(StrEnum):
+    """What makes a program quicker or smaller, and can be switched off."""
+
+    SHARING = "sharing"
+    ATTENTION = "attention"
+    HEAD = "head"
+    ROUTES = "routes"
+    NORMS = "norms"
+    ROTARY = "rotary"
+    INNER_CUTS = "inner-cuts"
+    SIBLINGS = "siblings"
+    OVERLAP = "overlap"
+    BUCKETS = "buckets"
+    SPLITS = "splits"
+    ACCUMULATION = "accumulation"
+    SHARED_MEMORY = "shared-memory"
+
+    @property
+    def at_run_time(self) -> bool:
+        """Whether it acts on a program whose source it leaves as it is."""
+        return self in (Rewrite.ACCUMULATION, Rewrite.SHARED_MEMORY)
+
+
+class Recompute(StrEnum):
+    """What of each layer runs again in backward, so that it need not be kept."""
+
+    NONE = "none"
+    SELECTIVE = "selective"
+    FULL = "full"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    recompute: Recompute = Recompute.NONE
+    torch_compile: bool = False
+    disabled: tuple[Rewrite, ...] = ()
+
+    @classmethod
+    def of(cls, recompute: str = "none", torch_compile: bool = False, disabled: str | Iterable[str] = ()) -> "Tuning":
+        """From a user's words. An item of `disabled` may be several names with commas between them, or "all"."""
+        if not isinstance(torch_compile, bool):
+            raise DsccError(f"torch_compile is True or False, not {torch_compile!r:.80}")
+        items = [disabled] if isinstance(disabled, str) or not isinstance(disabled, Iterable) else disabled
+        names = {name.strip().lower().replace("_", "-") for item in items for name in str(item).split(",")} - {""}
+        named = {_member(Rewrite, name, "rewrite") for name in sorted(names - {"all"})}
+        off = tuple(rewrite for rewrite in Rewrite if rewrite in named or "all" in names)
+        return cls(_member(Recompute, recompute, "recomputation"), torch_compile, off)
+
+    def enabled(self, rewrite: Rewrite) -> bool:
+        return rewrite not in self.disabled
+
+
+def _member(kind: type[_Name], name: object, what: str) -> _Name:
+    if name not in list(kind):
+        raise DsccError(f"there is no {what} {name!r:.80}", nearest(str(name), kind), f"there are {', '.join(kind)}")
+    return kind(str(name))

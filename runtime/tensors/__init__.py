@@ -1,0 +1,1 @@
+"""Small tools for tensors: their parts, files, dtypes and random numbers."""

@@ -1,0 +1,1 @@
+"""The loop of `dscc train`, with its reports and its folder."""

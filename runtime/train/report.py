@@ -1,0 +1,123 @@
+"""What `dscc train` says of each step: on the terminal, in the run's folder and to DeepSpeed's monitors."""
+
+import math
+import resource
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from dscc.runtime.engine.engine import Engine
+from dscc.runtime.spec.terminal import say
+
+Metrics = dict[str, Any]
+
+_TIMED_STEPS = 1000
+
+
+@dataclass
+class Meter:
+    rows: int
+    flops: Mapping[int | None, float]
+    """Of a step, for each device, by the length of its rows."""
+    _seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED_STEPS))
+    _warm: bool = False
+
+    def measure(
+        self,
+        engine: Engine,
+        length: int | None,
+        *,
+        epoch: float | None,
+        loss: float,
+        lr: float,
+        seconds: float,
+        memory: int,
+        eval_loss: float | None,
+    ) -> Metrics:
+        # A process's first step also pays for allocations and kernels, so it counts only until there is another.
+        if self._warm:
+            self._seconds.append(seconds)
+        self._warm, times = True, np.array(self._seconds or [seconds])
+        metrics: Metrics = {
+            "step": engine.global_step,
+            "epoch": epoch,
+            "loss": loss,
+            "grad_norm": engine.grad_norm,
+            "lr": lr,
+            "samples_per_second": self.rows / seconds,
+            "tokens_per_second": length and self.rows * length / seconds,
+            "tflops_per_device": self.flops[length] / seconds / 1e12,
+            "peak_memory_bytes": memory,
+            "step_seconds": seconds,
+            "step_seconds_mean": float(times.mean()),
+            "step_seconds_p50": float(np.percentile(times, 50)),
+            "step_seconds_p99": float(np.percentile(times, 99)),
+        }
+        metrics |= ({} if eval_loss is None else {"eval_loss": eval_loss}) | (
+            asdict(engine.routing) if engine.routing else {}
+        )
+        # JSON has no infinity, which is the norm of a step that fp16 skipped.
+        return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()}
+
+
+def peak_memory(device: torch.device) -> int:
+    """Of the tensors on an accelerator, or of the whole process on a CPU."""
+    if device.type != "cpu":
+        return int(torch.get_device_module(device).max_memory_allocated(device))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def scalars(metrics: Metrics) -> dict[str, float]:
+    """The numbers of a step, under the names that trackers show."""
+    totals = metrics | ({"dropped": sum(metrics["dropped"].values())} if "dropped" in metrics else {})
+    return {f"dscc/{key}": x for key, x in totals.items() if key != "step" and isinstance(x, int | float)}
+
+
+def monitor(engine: Engine, metrics: Metrics) -> None:
+    if engine.deepspeed.monitor.enabled:
+        engine.deepspeed.monitor.write_events([(key, x, metrics["step"]) for key, x in scalars(metrics).items()])
+
+
+@contextmanager
+def display(start: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    """A line for each step, and on a terminal a progress bar below them."""
+    console, last = Console(), list[Metrics]()
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("steps"), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=steps, completed=start)
+
+        def show(metrics: Metrics) -> None:
+            say(f"step {metrics['step']}/{steps}  {_line(metrics)}")
+            progress.update(task, completed=metrics["step"])
+            last[:] = [metrics]
+
+        yield show
+    for metrics in last:
+        times = ", ".join(f"{name} {metrics[f'step_seconds_{name}']:.3g} s" for name in ("mean", "p50", "p99"))
+        say(f"step time: {times}; peak memory {metrics['peak_memory_bytes'] / 2**30:.2f} GiB a device")
+
+
+def _line(metrics: Metrics) -> str:
+    dropped = sum(metrics.get("dropped", {}).values())
+    forms = {
+        "loss": "loss {:.4f}",
+        "eval_loss": "eval loss {:.4f}",
+        "epoch": "epoch {:.2f}",
+        "balancing_loss": "balancing loss {:.4f}",
+        "dropped": "{:,} tokens dropped",
+        "grad_norm": "grad norm {:.3f}",
+        "lr": "lr {:.2e}",
+        "tokens_per_second": "{:,.0f} tokens/s",
+        "samples_per_second": "{:,.1f} samples/s",
+        "tflops_per_device": "{:.3g} TFLOP/s",
+    }
+    values = metrics | {"dropped": dropped or None, "balancing_loss": metrics.get("balancing_loss") or None}
+    return "  ".join(form.format(values[key]) for key, form in forms.items() if values.get(key) is not None)

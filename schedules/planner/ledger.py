@@ -1,0 +1,267 @@
+"""What one rank computes, keeps and sends for a micro-batch, op by op. A stage's work is a span of that."""
+
+import operator
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import sympy
+from numpy.typing import NDArray
+from torch.fx import Node
+
+from dscc.compiler.ir.dataflow import analyse
+from dscc.compiler.ir.graph import Call, Info, Mode, Trace, arguments, info
+from dscc.passes.analysis.collectives import Collective, collective, is_gathered_twice
+from dscc.passes.analysis.cost import Costs, backward_matmuls
+from dscc.passes.analysis.footprint import Footprint, Footprints
+from dscc.passes.recompute.selective import cheap_stretches
+from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.spec.tuning import Recompute
+
+Array = NDArray[np.float64]
+"""Its last dim has an entry for each size of micro-batch."""
+FLOPS, BYTES, OPS = range(3)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    collective: Collective
+    place: Info
+    payload: Array
+    """The bytes of the whole tensor."""
+    backward: bool
+    """Whether a gradient passes it."""
+    twice: bool
+    """Whether backward repeats what forward sent."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    elements: int
+    itemsize: int
+    trainable: bool
+    expert: bool
+    """Whether it is spread over the expert-parallel ranks."""
+    readers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one stage, for one micro-batch."""
+
+    parameters: tuple[Parameter, ...]
+    tied: int
+    """The bytes of the trainable parameters that other stages hold too."""
+    forward: Array
+    backward: Array
+    """FLOPs, bytes read and written, and ops. Recomputation belongs to backward."""
+    messages: Mapping[tuple[str, str, bool], Array]
+    """The count and the bytes, by axis, kind and whether it is in backward."""
+    kept: Array
+    """What backward needs."""
+    live: Array
+    """The activations and their gradients at each op."""
+    terms: Array
+    """At each op, the bytes of the gradients that it makes for parameters."""
+    late: Array
+    """More of those, for each size of micro-batch, which it makes once ZeRO-3 has released the parameter."""
+    unread: Array
+    """At each op, the bytes of the trainable parameters that backward has left behind."""
+    sent: Array
+    """The bytes that cross to the next stage."""
+
+
+@dataclass
+class _Memory:
+    """A tensor and its views. Ops are named by their positions."""
+
+    born: int
+    size: Any
+    learns: bool
+    readers: list[int] = field(default_factory=list)
+    savers: list[int] = field(default_factory=list)
+
+
+class Ledger:
+    """It holds no node, so the graph can be dropped."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        batches: Sequence[Mapping[sympy.Symbol, int]],
+        experts: Collection[str],
+        layers: Collection[Call],
+        *,
+        accelerator: bool,
+    ) -> None:
+        cost, flow = Costs(trace, batches), analyse(trace)
+        footprints = Footprints(cost, flow.differentiable, accelerator=accelerator)
+        nodes = [node for node in trace.graph.nodes if node.op != "output"]
+        self._shape = len(nodes) + 1, len(batches)
+        self._scopes = [() if node.op != "call_function" or flow.is_fixed(node) else info(node).scope for node in nodes]
+        self._ends = {call: index + 1 for index, scope in enumerate(self._scopes) for call in scope}
+        self._forward, self._backward = np.zeros((2, len(nodes), 3, len(batches)))
+        self._scratch, self._gradients, self._terms, self._late, self._crossing = np.zeros((5, *self._shape))
+        self._memories: list[_Memory] = []
+        self._timelines: dict[Recompute, tuple[Array, Array, Array]] = {}
+        self.transfers: dict[int, Transfer] = {}
+        homes, prints = dict[Node, _Memory](), dict[Node, Footprint]()
+        for index, node in enumerate(nodes):
+            found = prints[node] = footprints.of(node)
+            inputs, learns = node.all_input_nodes, node in flow.differentiable
+            if node.target is operator.getitem and inputs:  # It takes over its part of the op's results.
+                found = prints[inputs[0]]
+                found = Footprint(None if found.view_of is None else 0, saves_result=found.saves_result)
+            homes[node] = (
+                _Memory(index, cost.bytes(node), learns) if found.view_of is None else homes[inputs[found.view_of]]
+            )
+            if found.view_of is None and node.op == "call_function":
+                self._memories.append(homes[node])
+            for x in inputs:
+                homes[x].readers.append(index)
+            for x in (*(inputs[position] for position in found.saves), *[node] * found.saves_result):
+                homes[x].savers.append(index)
+            if np.any(found.hidden):
+                self._memories.append(_Memory(index, found.hidden, False, savers=[index]))
+            if node.op == "call_function":
+                self._count(index, node, found, cost, flow.differentiable)
+        self._parameters = _parameters(trace, homes, cost, experts)
+        self._weight_uses = sorted(index for parameter in self._parameters for index in parameter.readers)
+        self._add_gradients(nodes, {homes[node].born for node in nodes if not flow.is_fixed(node)})
+        self._layers, self._stretches = set(layers), dict[int, tuple[int, bool]]()
+        """For the ops in a stretch of selective recomputation: its number, and whether they run again."""
+        places = {node: index for index, node in enumerate(nodes)}
+        for number, (cheap, products) in enumerate(cheap_stretches(trace, layers, prints, cost)):
+            self._stretches |= {places[node]: (number, node in cheap) for node in (*cheap, *products)}
+
+    def stages(self, cuts: Sequence[Call], recompute: Recompute) -> list[Work]:
+        """`recompute` is for the layers, beside what the graph marks."""
+        if recompute not in self._timelines:
+            self._timelines[recompute] = self._timeline(recompute)
+        ends = [0, *map(self._cut_after, cuts), len(self._scopes)]
+        return [self._work(start, stop, *self._timelines[recompute]) for start, stop in pairwise(ends)]
+
+    def _cut_after(self, call: Call) -> int:
+        """Where the least crosses before the next use of a weight, as in `split_stages`."""
+        first = self._ends[call]
+        following = bisect_left(self._weight_uses, first)
+        last = self._weight_uses[following] if following < len(self._weight_uses) else first
+        return first + int(self._crossing[first : last + 1, 0].argmin())
+
+    def _count(self, index: int, node: Node, found: Footprint, cost: Costs, learning: Collection[Node]) -> None:
+        inputs, learns = node.all_input_nodes, node in learning
+        forward, backward, flops = self._forward[index], self._backward[index], cost.flops(node)
+        forward[OPS], backward[OPS], self._scratch[index], self._late[index] = 1, learns, found.scratch, found.late
+        if found.view_of is None:
+            forward[FLOPS], backward[FLOPS] = flops, flops * backward_matmuls(node, learning)
+            forward[BYTES] = sum(map(cost.bytes, inputs), cost.bytes(node))
+            backward[BYTES] = 2 * learns * forward[BYTES]
+        if kind := collective(node):
+            payload = np.maximum(cost.bytes(node), sum(map(cost.bytes, inputs))) + np.zeros(self._shape[1])
+            if node.target is linear_cross_entropy:
+                payload[:] = 8 * cost.elements(arguments(node)[3]) * len(node.kwargs["assignment"].runs)  # type: ignore[union-attr]
+            self.transfers[index] = Transfer(kind, info(node), payload, learns, is_gathered_twice(node))
+
+    def _add_gradients(self, nodes: list[Node], varying: set[int]) -> None:
+        """A value's gradient lives from its last reader's backward to its own. Each reader makes a weight's term."""
+        for memory in (memory for memory in self._memories if memory.readers):
+            if memory.learns:
+                _during(self._gradients, memory.born, memory.readers[-1], memory.size)
+            if memory.born in varying:
+                _during(self._crossing, memory.born + 1, memory.readers[-1], memory.size)
+        for parameter in (parameter for parameter in self._parameters if parameter.trainable):
+            for index in (index for index in parameter.readers if nodes[index].target is not linear_cross_entropy):
+                self._terms[index] += parameter.elements * parameter.itemsize
+        self._gradients, self._crossing = self._gradients.cumsum(0), self._crossing.cumsum(0)
+
+    def _regions(self, recompute: Recompute) -> list[Hashable]:
+        """For each op, the recomputed call or stretch that it is in, if any."""
+        chosen = self._layers if recompute is Recompute.FULL else ()
+        around = {
+            scope: next((call for call in scope if call.mode is Mode.RECOMPUTED or call in chosen), None)
+            for scope in set(self._scopes)
+        }
+        stretches = self._stretches if recompute is Recompute.SELECTIVE else {}
+        return [stretches[index][:1] if index in stretches else around[x] for index, x in enumerate(self._scopes)]
+
+    def _timeline(self, recompute: Recompute) -> tuple[Array, Array, Array]:
+        """For each op: what it adds to the memory kept for backward, what else is alive, and whether it repeats."""
+        regions = self._regions(recompute)
+        ends = {region: index for index, region in enumerate(regions)}
+        kept, passing, again = np.zeros((3, *self._shape))
+        last_saver: dict[Hashable, int] = {}
+        for memory in self._memories:
+            home = regions[memory.born]
+            # A recomputed call keeps its inputs, and has the rest only during its own backward.
+            keepers = [index for index in memory.savers if not regions[index]]
+            keepers += (index for index in memory.readers if regions[index] and regions[index] != home)
+            if keepers:
+                kept[min(keepers)] += memory.size
+            elif home and memory.savers:
+                _during(again, memory.savers[0], ends[home], memory.size)
+            if memory.savers:
+                last_saver[home] = max(last_saver.get(home, 0), memory.savers[-1])
+            until = min(keepers or memory.savers, default=0) - 1 if keepers or memory.savers else None
+            _during(passing, memory.born, max(memory.readers, default=0) if until is None else until, memory.size)
+        # `checkpoint` stops repeating a call once it has all that backward needs.
+        repeats = [
+            index < last_saver.get(region, 0)
+            if isinstance(region, Call)
+            else bool(region and self._stretches[index][1])
+            for index, region in enumerate(regions)
+        ]
+        alive = again.cumsum(0) + np.maximum(passing.cumsum(0), self._gradients) + self._scratch
+        return kept, alive, np.array(repeats, dtype=np.float64)
+
+    def _work(self, start: int, stop: int, kept: Array, alive: Array, repeats: Array) -> Work:
+        span, unread, tied = slice(start, stop), np.zeros((stop - start + 1, 1)), 0
+        held = [] if start else [parameter for parameter in self._parameters if not parameter.readers]
+        for parameter in self._parameters:
+            first, last = bisect_left(parameter.readers, start), bisect_left(parameter.readers, stop)
+            if first < last:
+                held.append(parameter)
+                size = parameter.elements * parameter.itemsize * parameter.trainable
+                _during(unread, 0, parameter.readers[last - 1] - start - 1, size)
+                tied += size * (last - first < len(parameter.readers))
+        messages = defaultdict[tuple[str, str, bool], Array](lambda: np.zeros((2, self._shape[1])))
+        for index, transfer in self.transfers.items():
+            for kind, backward in _kinds(transfer, bool(repeats[index])) if start <= index < stop else ():
+                entry = messages[transfer.collective.axis, kind, backward]
+                entry[0] += 1
+                entry[1] += transfer.payload
+        forward, so_far = self._forward[span], kept[span].cumsum(0)
+        backward = self._backward[span].sum(0) + np.tensordot(repeats[span], forward, 1)
+        sent = self._crossing[stop] * (stop < len(self._scopes))
+        live, behind = so_far + alive[span], unread.cumsum(0)[:-1, 0]
+        terms = self._terms[span, 0], self._late[span]
+        return Work(tuple(held), tied, forward.sum(0), backward, messages, so_far[-1], live, *terms, behind, sent)
+
+
+def _kinds(transfer: Transfer, repeats: bool) -> list[tuple[str, bool]]:
+    forward, backward = transfer.collective.forward, transfer.collective.backward
+    runs = ((forward, False, True), (forward, True, repeats), (backward, True, transfer.backward))
+    again = ((forward, True, transfer.twice),)
+    return [(kind, in_backward) for kind, in_backward, happens in runs + again if kind and happens]
+
+
+def _parameters(trace: Trace, homes: Mapping[Node, _Memory], cost: Costs, experts: Collection[str]) -> list[Parameter]:
+    """A parameter that the graph never reads is held all the same, unless it is another rank's expert."""
+    nodes, found = {str(node.target): node for node in trace.graph.find_nodes(op="get_attr")}, []
+    for name, stored in trace.stored.items():
+        if (node := nodes.get(name)) and stored.parameter:
+            form = int(cost.elements(node)), stored.dtype.itemsize, stored.trainable
+            found.append(Parameter(*form, name in experts, tuple(homes[node].readers)))
+        elif stored.parameter and name not in experts:
+            found.append(Parameter(int(np.prod(stored.shape)), stored.dtype.itemsize, False, False, ()))
+    return found
+
+
+def _during(changes: Array, first: int, last: int, size: Any) -> None:
+    """Add `size` to the running sum of `changes`, from `first` to `last`."""
+    if first <= last:
+        changes[first] += size
+        changes[last + 1] -= size

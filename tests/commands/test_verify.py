@@ -1,0 +1,128 @@
+"""`dscc verify` finds by itself what the compiler's own checks have missed."""
+
+import contextlib
+import random
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from dscc.commands.request import Request
+from dscc.commands.verify import run
+from dscc.compiler.capture import model as capturing
+from dscc.compiler.capture.tracer import Tracer
+from dscc.compiler.ir.graph import Trace
+from dscc.runtime.comm.hosts import rank_and_world
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.tuning import Recompute
+from tests.models.grammar import model_source
+from tests.support.harness import run_ranks
+
+PLANS, A_LAUNCH = ("tp2", "pp2", "dp2", "dp2zero1", "dp2zero2", "dp2zero3", "tp2sp"), 16
+MODEL = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(64, 16), nn.Linear(16, 64)
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+        {setup}
+
+    def forward(self, input_ids, labels):
+        x = self.experts[0](self.embed(input_ids)) if {dense} else self.embed(input_ids)
+        {body}
+        return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+{more}
+"""
+SKIPS_IDLE = """for number, expert in enumerate(self.experts):
+            if (mine := input_ids % 2 == number).any():
+                x = x.index_put((mine,), expert(x[mine]))"""
+ADAM = "def optimizer(named):\n    return torch.optim.AdamW([p for _, p in named], lr=0.01, weight_decay=0.1)"
+CLAMPS = """
+class Clamps(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-2e-4, 2e-4))
+"""
+UNREHEARSED = Tracer, "require_repeatable"
+KINDS = {
+    "state in Python": (
+        {"setup": "self.heat = 2.0", "body": "self.heat *= 0.7; x = x / self.heat"},
+        UNREHEARSED,
+        "step 2",
+    ),
+    "state that evaluation reads": (
+        {"setup": "self.calls = 1", "body": "self.calls += self.training; x = x if self.training else x * self.calls"},
+        UNREHEARSED,
+        "evaluation",
+    ),
+    "a tie by storage": (
+        {"setup": "self.head.weight.data = self.embed.weight.data"},
+        (capturing, "require_apart"),
+        "the update of embed.weight",
+    ),
+    "rows that mix": ({"body": "x = x + x.roll(1, 0)"}, (Trace, "pool"), "the gradient of"),
+}
+
+
+def verified(folder, source, plan, patched=(), **options):
+    """The verdict and what was said. It runs on a rank, so that what is patched out stays so for all that runs."""
+    file, said = Path(folder, f"rank{rank_and_world()[0]}_{abs(hash(source))}.py"), []
+    file.write_text(source)
+    with contextlib.ExitStack() as stack:
+        for module in ("verify", "judge"):
+            stack.enter_context(patch(f"dscc.commands.{module}.say", said.append))
+        if patched:
+            stack.enter_context(patch.object(*patched, lambda *_, **__: None))
+        try:
+            same = run.run(Request.of(str(file), plan, None, None, True, **options), steps=3, length=8, seed=0)
+        except DsccError as refusal:
+            return "refused", str(refusal)
+    return "same" if same else "differs", "\n".join(said)
+
+
+def source(**parts):
+    return MODEL.format(**{"setup": "", "body": "", "more": "", "dense": True} | parts)
+
+
+def verify_kinds(folder):
+    found = {name: verified(folder, source(**parts), "dp2", patched) for name, (parts, patched, _) in KINDS.items()}
+    return found | {"control": verified(folder, source(body=SKIPS_IDLE, dense=False, more=ADAM), "dp2")}
+
+
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    return run_ranks(partial(verify_kinds, tmp_path_factory.mktemp("verify")), 2, timeout=600)[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_is_found_with_its_fix_patched_out(verdicts, kind):
+    verdict, said = verdicts[kind]
+    assert verdict == "differs" and KINDS[kind][2] in said, said
+
+
+def test_the_files_optimizer_and_an_evaluation_are_compared(verdicts):
+    verdict, said = verdicts["control"]
+    assert verdict == "same" and "evaluation: loss" in said, said
+
+
+def verify_random_models(folder, seeds):
+    found = []
+    for seed in seeds:
+        rng = random.Random(seed)
+        plan, recompute = rng.choice(PLANS), rng.choice([None, None, Recompute.FULL, Recompute.SELECTIVE])
+        verdict, said = verified(folder, model_source(rng), plan, recompute=recompute)
+        found.append((verdict, f"seed {seed} at {plan}, recomputing {recompute}:\n{said}"))
+    return found
+
+
+def test_random_models_train_alike_or_are_refused(tmp_path, pytestconfig):
+    count, found = pytestconfig.getoption("--random-models"), []
+    for start in range(0, count, A_LAUNCH):
+        seeds = range(start, min(start + A_LAUNCH, count))
+        found += run_ranks(partial(verify_random_models, tmp_path, seeds), 2, timeout=900)[0]
+    assert not [said for verdict, said in found if verdict == "differs"]
+    assert sum(verdict == "same" for verdict, _ in found) >= count / 2, found

@@ -1,5 +1,0 @@
-"""Importing this installs the stand-in, for a process that can only be told what to import."""
-
-from tests.cuda_standin import install
-
-install()
