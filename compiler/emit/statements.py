@@ -31,7 +31,7 @@ class Statement:
         line = cst.SimpleStatementLine([small], trailing_whitespace=comment(self.remark))
         if not self.own_rng:
             return line
-        return cst.With([cst.WithItem(call(dotted("self.tp.own_chance"), []))], cst.IndentedBlock([line]))
+        return cst.With([cst.WithItem(call(dotted("self.tp.own_rng"), []))], cst.IndentedBlock([line]))
 
 
 def wrapped(value: Expression, beside: int) -> Expression:

@@ -46,9 +46,9 @@ def test_a_run_goes_on_under_other_plans_with_the_same_samples_and_recipe(dscc):
     assert "eval loss" in out and "TFLOP/s" in out and "p99" in out
     assert metrics("whole", "lr") == pytest.approx([0.01, 0.02, 0.02, 0.015, 0.01, 0.005])
     assert saved("whole") == ["step-6"]
-    transport = EventAccumulator("board/DeepSpeedJobName").Reload()
+    board = EventAccumulator("board/DeepSpeedJobName").Reload()
     for key in ("loss", "grad_norm", "lr", "tflops_per_device", "peak_memory_bytes", "step_seconds_p99"):
-        assert [x.value for x in transport.Scalars(f"dscc/{key}")] == pytest.approx(metrics("whole", key), rel=1e-6)
+        assert [x.value for x in board.Scalars(f"dscc/{key}")] == pytest.approx(metrics("whole", key), rel=1e-6)
 
     # It stops inside the second epoch, and a kill has left a later line and half of another.
     dscc("train", TINY, "--plan", "tp2pp2", *options, "--steps", 3, "--out", "run", "--save-every", 1, "--keep", 2)
