@@ -30,6 +30,7 @@ from dscc.commands.request import Request
 from dscc.runtime.engine.program import Program
 from dscc.runtime.launch.local import warm_up
 from dscc.runtime.launch.rank_process import silence
+from dscc.runtime.spec.dtypes import full_name
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.tuning import Recompute
 from dscc.schedules.planner.devices import read_device
@@ -82,7 +83,7 @@ PUBLISHED = [  # model, its arguments, length, rows a GPU, recompute, tokens a s
 
 def request_for(model: str, dtype: str) -> Request:
     file, args, moe = MODELS[model]
-    return Request.of(str(ROOT / file), None, args.split(), dtype, True, moe=moe)
+    return Request(str(ROOT / file), args=tuple(args.split()), dtype=full_name(dtype), moe=moe)
 
 
 def memory() -> None:
@@ -162,7 +163,7 @@ def speed() -> None:
 def published() -> None:
     rows, device = [], replace(read_device("a100"), memory=float("inf"))
     for name, args, length, micro_batch, recompute, rate in PUBLISHED:
-        schedule = Request.of(BIG, None, args.split(), "bf16", True).schedule()
+        schedule = Request(BIG, args=tuple(args.split()), dtype="bfloat16").schedule()
         job = Job(device, "bfloat16", 64 * micro_batch, length)
         predicted = Planner(schedule, job, Fixed(micro_batch, recompute)).best_for(Plan(dp=64, zero=3))
         ours = micro_batch * length / predicted.seconds

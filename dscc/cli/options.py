@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -7,10 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
+from dscc.commands.plan.target import Target
+from dscc.commands.request import Request
+from dscc.commands.settings import Settings
 from dscc.runtime.data.reading.records import SYNTHETIC
 from dscc.runtime.spec import limits
+from dscc.runtime.spec.dtypes import full_name
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.spec.tuning import Recompute, Rewrite
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Recompute, Rewrite, Tuning
 
 
 class Dtype(StrEnum):
@@ -23,59 +29,107 @@ def in_panel(panel: str, text: str, *names: str, default: str | bool = False, **
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=default, **limits)
 
 
+data_option = partial(in_panel, "Data")
+planning_option = partial(typer.Option, rich_help_panel="Planning")
+_speed_option = partial(typer.Option, rich_help_panel="Speed and memory")
+
 Model = Annotated[str, typer.Argument(help="A Python file, file.py:NAME, a transformers name or folder, or a program.")]
 PlanText = Annotated[str | None, typer.Option("--plan", help="How many ranks on each axis, such as tp4pp2, or auto.")]
 Args = Annotated[list[str] | None, typer.Option("--arg", metavar="K=V", help="A constructor argument or config field.")]
-Derive = Annotated[bool, typer.Option(help="Derive what the file's schedule leaves open.")]
-Precision = Annotated[Dtype | None, typer.Option("--dtype", help="What to train in.", show_default="the model's")]
-Moe = Annotated[
-    list[str] | None,
-    typer.Option(metavar="K=V,...", help="Turn the feed-forward layers into experts, such as experts=8,top_k=2."),
-]
-Lora = Annotated[list[str] | None, typer.Option(metavar="K=V,...", help="Train LoRA adapters only, such as r=16.")]
 Length = Annotated[int | None, typer.Option("--seq-len", min=1, max=limits.TOKENS, help="Tokens in a row.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Fixes the data, the initial weights and dropout.")]
-Steps = Annotated[int, typer.Option(min=1, help="The step to end at.")]
-_speed = partial(typer.Option, rich_help_panel="Speed and memory")
-Repeats = Annotated[Recompute | None, _speed(help="What of each layer runs again in backward: the cheap ops, or all.")]
-TorchCompile = Annotated[bool, _speed("--torch-compile", help="Run each layer through torch.compile.")]
-Disable = Annotated[
-    list[str] | None, _speed(metavar="NAME", help=f"Leave a rewrite out: {', '.join(Rewrite)}, or all.")
-]
-planning_option = partial(typer.Option, rich_help_panel="Planning")
-Devices = Annotated[
-    int | None, planning_option(min=1, max=65_536, help="How many to plan for.", show_default="those here")
-]
-Profile = Annotated[str | None, planning_option("--device", help="a100, h100, h200, mi300x, cpu, local, or a file.")]
-Memory = Annotated[str | None, planning_option(help="What tensors may take on a device, such as 70GB.")]
 Rows = Annotated[int | None, typer.Option("--batch", min=1, max=limits.ROWS, help="Rows in a step, over all ranks.")]
 MicroRows = Annotated[
     int | None, typer.Option("--micro-batch", min=1, max=limits.MICRO_ROWS, help="Rows in one forward pass.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Traceback = Annotated[bool, typer.Option("--traceback", help="Show the traceback of an error.")]
-RunFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="TOML or YAML with train's flags as keys. Flags win.")
-]
-data_option = partial(in_panel, "Data")
-Data = Annotated[
-    list[str] | None,
-    data_option(
-        "A file, a folder or a hub name, each with its own --data; or random, arange or repeat.",
-        metavar="D",
-        default="the file's dataset(), or random",
-    ),
-]
-Tokenizer = Annotated[str | None, data_option("A hub name, a folder, or bytes.", default="the model's")]
-ChatTemplate = Annotated[
-    str | None, data_option("A Jinja file, or a tokenizer that has one.", default="the tokenizer's")
-]
-RowLength = Annotated[
-    int | None, data_option("Tokens in a row.", min=1, max=limits.TOKENS, default="whole examples; 128 of a text")
-]
 
 
-def joined(settings: list[str] | None) -> str | None:
+@dataclass(frozen=True)
+class ModelOptions:
+    """Which model, and how it is compiled."""
+
+    model: Model
+    arg: Args = None
+    dtype: Annotated[Dtype | None, typer.Option(help="What to train in.", show_default="the model's")] = None
+    moe: Annotated[
+        list[str] | None,
+        typer.Option(metavar="K=V,...", help="Turn the feed-forward layers into experts, such as experts=8,top_k=2."),
+    ] = None
+    lora: Annotated[
+        list[str] | None, typer.Option(metavar="K=V,...", help="Train LoRA adapters only, such as r=16.")
+    ] = None
+    derive: Annotated[bool, typer.Option(help="Derive what the file's schedule leaves open.")] = True
+    recompute: Annotated[
+        Recompute | None, _speed_option(help="What of each layer runs again in backward: the cheap ops, or all.")
+    ] = None
+    torch_compile: Annotated[bool, _speed_option("--torch-compile", help="Run each layer through torch.compile.")] = (
+        False
+    )
+    disable: Annotated[
+        list[str] | None, _speed_option(metavar="NAME", help=f"Leave a rewrite out: {', '.join(Rewrite)}, or all.")
+    ] = None
+
+    def request(self, plan: str | None) -> Request:
+        """Reads the plan at once, so that a mistake in it is reported before torch is imported."""
+        auto = plan is not None and plan.strip().lower() == "auto"
+        return Request(
+            self.model,
+            plan=None if plan is None or auto else Plan.parse(plan),
+            auto=auto,
+            args=tuple(self.arg or ()),
+            dtype=self.dtype and full_name(self.dtype),
+            derive=self.derive,
+            moe=_joined(self.moe),
+            lora=_joined(self.lora),
+            recompute=self.recompute,
+            tuning=Tuning.of("none", self.torch_compile, self.disable or ()),
+        )
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    """What a plan is chosen for."""
+
+    devices: Annotated[
+        int | None, planning_option(min=1, max=65_536, help="How many to plan for.", show_default="those here")
+    ] = None
+    device: Annotated[str | None, planning_option(help="a100, h100, h200, mi300x, cpu, local, or a file.")] = None
+    memory: Annotated[str | None, planning_option(help="What tensors may take on a device, such as 70GB.")] = None
+
+    def target(self) -> Target:
+        return Target(self.devices, self.device, self.memory)
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Which rows, and how they become tokens."""
+
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="TOML or YAML with train's flags as keys. Flags win.")
+    ] = None
+    """`parsing` has read it already."""
+    data: Annotated[
+        list[str] | None,
+        data_option(
+            "A file, a folder or a hub name, each with its own --data; or random, arange or repeat.",
+            metavar="D",
+            default="the file's dataset(), or random",
+        ),
+    ] = None
+    tokenizer: Annotated[str | None, data_option("A hub name, a folder, or bytes.", default="the model's")] = None
+    chat_template: Annotated[
+        str | None, data_option("A Jinja file, or a tokenizer that has one.", default="the tokenizer's")
+    ] = None
+    seq_len: Annotated[
+        int | None, data_option("Tokens in a row.", min=1, max=limits.TOKENS, default="whole examples; 128 of a text")
+    ] = None
+
+    def settings(self) -> Settings:
+        data = spelled("--data", self.data)
+        return Settings(data=data, tokenizer=self.tokenizer, chat_template=self.chat_template, length=self.seq_len)
+
+
+def _joined(settings: list[str] | None) -> str | None:
     """The `K=V,K=V` of a flag that was given several times, as one."""
     return ",".join(text.strip().removesuffix(",") for text in settings) if settings else None
 

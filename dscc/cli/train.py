@@ -1,39 +1,12 @@
 """The options of `dscc train`."""
 
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from dscc.cli.errors import reporting
-from dscc.cli.options import (
-    Args,
-    ChatTemplate,
-    Data,
-    Derive,
-    Devices,
-    Disable,
-    Lora,
-    Memory,
-    Model,
-    Moe,
-    PlanText,
-    Precision,
-    Profile,
-    Repeats,
-    RowLength,
-    RunFile,
-    Tokenizer,
-    TorchCompile,
-    Traceback,
-    data_option,
-    in_panel,
-    joined,
-    spelled,
-)
-from dscc.commands.plan.target import Target
-from dscc.commands.request import Request
-from dscc.commands.settings import Settings
+from dscc.cli.options import DataOptions, DeviceOptions, ModelOptions, PlanText, data_option, in_panel, spelled
 from dscc.runtime.spec import limits
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.init import Init
@@ -49,13 +22,9 @@ _recipe, _evaluation, _run = (partial(in_panel, panel) for panel in ("Recipe", "
 
 
 def train(
-    model: Model,
+    *,
     plan: PlanText = None,
-    config: RunFile = None,
-    data: Data = None,
-    tokenizer: Tokenizer = None,
-    chat_template: ChatTemplate = None,
-    seq_len: RowLength = None,
+    data: DataOptions,
     batch: Annotated[
         int | None, data_option("Rows in a step, over all ranks.", min=1, max=limits.ROWS, default="8")
     ] = None,
@@ -90,55 +59,39 @@ def train(
         list[str] | None, _run(f"Send the metrics to {', '.join(TRACKERS)}, or none.", metavar="NAME")
     ] = None,
     timeout: Annotated[int | None, _run("Seconds that a rank waits for the others.", min=1, default="600")] = None,
-    dtype: Precision = None,
-    arg: Args = None,
-    moe: Moe = None,
-    lora: Lora = None,
-    derive: Derive = True,
-    recompute: Repeats = None,
-    torch_compile: TorchCompile = False,
-    disable: Disable = None,
-    devices: Devices = None,
-    device: Profile = None,
-    memory: Memory = None,
-    traceback: Traceback = False,
+    model: ModelOptions,
+    devices: DeviceOptions,
 ) -> None:
     """Train on local ranks, or on those that torchrun, deepspeed, srun or mpirun started."""
-    with reporting(traceback):
-        request = Request.of(
-            model, plan, arg, dtype, derive, joined(moe), joined(lora), recompute, torch_compile, disable
-        )
-        if steps and epochs is not None:
-            raise DsccError("--steps and --epochs both say where the run ends", "drop one")
-        settings = Settings(
-            data=spelled("--data", data),
-            tokenizer=tokenizer,
-            chat_template=chat_template,
-            steps=steps,
-            epochs=epochs,
-            length=seq_len,
-            batch=batch,
-            micro_batch=micro_batch,
-            seed=seed,
-            init=init and init.value,
-            lr=lr,
-            weight_decay=weight_decay,
-            warmup=warmup,
-            decay=decay and decay.value,
-            decay_steps=decay_steps,
-            config=ds_config,
-            eval_data=spelled("--eval-data", eval_data),
-            eval_every=eval_every,
-            eval_rows=eval_rows,
-            out=out,
-            no_save=no_save,
-            save_every=save_every,
-            keep=keep,
-            resume=resume,
-            report_to=tracker_names(report_to) if report_to else None,
-            timeout=timeout,
-        )
-        target = Target(devices, device, memory, here=True).only_for(request)
-        from dscc.commands.train import run
+    request = model.request(plan)
+    if steps and epochs is not None:
+        raise DsccError("--steps and --epochs both say where the run ends", "drop one")
+    settings = replace(
+        data.settings(),
+        steps=steps,
+        epochs=epochs,
+        batch=batch,
+        micro_batch=micro_batch,
+        seed=seed,
+        init=init and init.value,
+        lr=lr,
+        weight_decay=weight_decay,
+        warmup=warmup,
+        decay=decay and decay.value,
+        decay_steps=decay_steps,
+        config=ds_config,
+        eval_data=spelled("--eval-data", eval_data),
+        eval_every=eval_every,
+        eval_rows=eval_rows,
+        out=out,
+        no_save=no_save,
+        save_every=save_every,
+        keep=keep,
+        resume=resume,
+        report_to=tracker_names(report_to) if report_to else None,
+        timeout=timeout,
+    )
+    target = replace(devices.target(), here=True).only_for(request)
+    from dscc.commands.train.run import run
 
-        run.run(request, settings, target)
+    run(request, settings, target)

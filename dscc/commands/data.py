@@ -14,7 +14,7 @@ from rich.text import Text
 
 from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
 from dscc.commands.request import Request
-from dscc.commands.settings import LENGTH
+from dscc.commands.settings import LENGTH, Settings
 from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, is_byte_vocabulary, load_tokenizer, template_source
 from dscc.runtime.data.encoding.tokens import IGNORED, Ids
@@ -38,24 +38,15 @@ class Shown:
     labels: np.ndarray[Any, Any]
 
 
-def run(
-    request: Request,
-    spelling: Spelling | None,
-    *,
-    tokenizer: str | None,
-    chat_template: str | None,
-    length: int | None,
-    rows: int | None,
-    as_json: bool,
-) -> None:
+def run(request: Request, settings: Settings, *, rows: int | None, as_json: bool) -> None:
     out = sys.stdout
     with redirect_stdout(sys.stderr if as_json else out):  # The model's file and its libraries may print.
         program = (request if is_program(request.model) else replace(request, plan=Plan.parse("tp1"))).program()
-        program = with_tokenizer(program, tokenizer) if tokenizer else program
-        data, format = _opened(program, spelling, chat_template, length)
+        program = with_tokenizer(program, settings.tokenizer) if settings.tokenizer else program
+        data, format = _opened(program, settings.data, settings.chat_template, settings.length)
         for note in data.notes:
             say(f"note: {note}")
-        source, is_packed = data.batches.rows, length is not None
+        source, is_packed = data.batches.rows, settings.length is not None
         is_endless = isinstance(source, Synthetic)
         usual = None if as_json and not is_endless else _ROWS
         shown = islice(_in_order(source, format, is_packed=is_packed), usual if rows is None else rows)

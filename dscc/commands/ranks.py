@@ -10,6 +10,7 @@ from dscc import api
 from dscc.models import SavedModel
 from dscc.runtime.engine.program import Program
 from dscc.runtime.launch.local import launch
+from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.system.launchers import current_task, launched
 from dscc.runtime.system.peers import naming_lost_peers
@@ -17,7 +18,7 @@ from dscc.runtime.system.peers import naming_lost_peers
 T = TypeVar("T")
 
 
-def fitted_plan(program: Program) -> Plan:
+def fitted_plan(program: CompiledProgram) -> Plan:
     task = current_task()
     return program.plan.fit(task.world if task else program.plan.world)
 

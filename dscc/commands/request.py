@@ -1,13 +1,11 @@
 """The options that say which program a command works on."""
 
-import logging
-import os
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from dscc.runtime.spec.credentials import without_credentials
-from dscc.runtime.spec.dtypes import FULL_NAMES, full_name
+from dscc.runtime.spec.dtypes import FULL_NAMES
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.origin import Origin
 from dscc.runtime.spec.moe_options import MoeOptions
@@ -22,10 +20,11 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Request:
     model: str
-    plan: Plan | None
-    args: tuple[str, ...]
-    dtype: str | None
-    derive: bool
+    _: KW_ONLY
+    plan: Plan | None = None
+    args: tuple[str, ...] = ()
+    dtype: str | None = None
+    derive: bool = True
     moe: str | None = None
     lora: str | None = None
     recompute: Recompute | None = None
@@ -37,30 +36,7 @@ class Request:
     recorded: Origin | None = None
     """That of the run which is to go on, whose commits on the hub then hold."""
 
-    @classmethod
-    def of(
-        cls,
-        model: str,
-        plan: str | None,
-        args: list[str] | None,
-        dtype: str | None,
-        derive: bool,
-        moe: str | None = None,
-        lora: str | None = None,
-        recompute: Recompute | None = None,
-        torch_compile: bool = False,
-        disable: list[str] | None = None,
-    ) -> "Request":
-        """Reads the plan at once, so that a mistake in it is reported before torch is imported."""
-        logging.getLogger("dscc").setLevel(logging.ERROR)  # The commands print the notes themselves.
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        auto = plan is not None and plan.strip().lower() == "auto"
-        parsed = None if plan is None or auto else Plan.parse(plan)
-        name, tuning = dtype and full_name(dtype), Tuning.of("none", torch_compile, disable or ())
-        return cls(model, parsed, tuple(args or ()), name, derive, moe, lora, recompute, tuning, auto)
-
-    def words(self) -> list[str]:
+    def arguments(self) -> list[str]:
         """The arguments that give this model again."""
         dtype = next((short for short, name in FULL_NAMES.items() if name == self.dtype), None)
         options = [

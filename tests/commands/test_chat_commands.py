@@ -14,6 +14,7 @@ from dscc.commands.request import Request
 from dscc.runtime.data.encoding import cache, tokenizer
 from dscc.runtime.data.encoding.chat import Chat
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.plan import Plan
 from tests.commands.test_cli import dscc, metrics  # noqa: F401
 from tests.runtime.data.test_chat import DATED, INPUTS, PLAIN, chat, plain, save_tokenizer
 from tests.runtime.data.test_data import X, lines, write
@@ -128,7 +129,7 @@ def test_text_with_a_label_trains_a_classifier(dscc):
 def test_a_label_is_what_the_classifier_takes(dscc, args, label, expected):
     transformers.BertConfig(**SIZES, architectures=["BertForSequenceClassification"]).save_pretrained("model")
     words, file = save_tokenizer(None, "model"), lines({"text": "a", "label": label}, {"text": "abcd", "label": label})
-    program = Request.of("model", "tp1", args, None, True).program()
+    program = Request("model", plan=Plan(), args=tuple(args or ())).program()
     if isinstance(expected, str):
         with pytest.raises(DsccError, match=expected):
             open_data(program, file, 3, 0, usual_length=8)

@@ -15,6 +15,7 @@ from dscc.compiler.capture.tracer import Tracer
 from dscc.compiler.ir.graph import Trace
 from dscc.runtime.comm.hosts import rank_and_world
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.tuning import Recompute
 from tests.models.grammar import model_source
 from tests.support.harness import run_ranks
@@ -73,12 +74,12 @@ def verified(folder, source, plan, patched=(), **options):
     file, said = Path(folder, f"rank{rank_and_world()[0]}_{abs(hash(source))}.py"), []
     file.write_text(source)
     with contextlib.ExitStack() as stack:
-        for module in ("verify", "judge"):
-            stack.enter_context(patch(f"dscc.commands.{module}.say", said.append))
+        for module in ("run", "judge"):
+            stack.enter_context(patch(f"dscc.commands.verify.{module}.say", said.append))
         if patched:
             stack.enter_context(patch.object(*patched, lambda *_, **__: None))
         try:
-            same = run.run(Request.of(str(file), plan, None, None, True, **options), steps=3, length=8, seed=0)
+            same = run.run(Request(str(file), plan=Plan.parse(plan), **options), steps=3, length=8, seed=0)
         except DsccError as refusal:
             return "refused", str(refusal)
     return "same" if same else "differs", "\n".join(said)

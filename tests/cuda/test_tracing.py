@@ -13,6 +13,7 @@ import dscc
 from dscc.commands.request import Request
 from dscc.commands.verify import run
 from dscc.models import LiveModel, open_source, schedule_of
+from dscc.runtime.spec.plan import Plan
 from tests.cuda.comparing import assert_same_steps, counting_compiles, engine_step, lone_step, original_step
 from tests.models import on_device as ways
 from tests.models import routed
@@ -269,7 +270,7 @@ def test_a_transformers_model_has_one_code_for_both_devices(tmp_path):
 
 
 def verifying(model):
-    return run.run(Request.of(str(model), "tp1", None, None, True), steps=1, length=None, seed=0)
+    return run.run(Request(str(model), plan=Plan()), steps=1, length=None, seed=0)
 
 
 def test_verify_compares_with_the_original_on_the_gpu(tmp_path):

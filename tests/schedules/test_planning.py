@@ -69,7 +69,7 @@ def peak_of(micro_batch, folder):
 )
 def test_predicted_memory_is_that_of_real_ranks(gpt, plan, micro_batch, recompute, tmp_path):
     prediction = predicted(gpt, plan, micro_batch, recompute)
-    compiled(Request.of(str(GPT), None, None, None, True), gpt, JOB, prediction.choice).save(tmp_path)
+    compiled(Request(str(GPT)), gpt, JOB, prediction.choice).save(tmp_path)
     assert prediction.peak == pytest.approx(run_ranks(partial(peak_of, micro_batch, tmp_path), 2)[0], rel=0.1)
 
 

@@ -132,10 +132,10 @@ def command(request: Request, job: Job, choice: Choice) -> str:
     each = job.device.ranks_a_node(world)
     nodes = world // each
     hosts = f"torchrun --nnodes {nodes} --nproc-per-node {each} --rdzv-backend c10d --rdzv-endpoint HOST"
-    words = ["train", *request.words(), "--plan", str(choice.plan), "--batch", str(job.batch)]
-    words += ["--micro-batch", str(choice.micro_batch), *["--seq-len", str(job.length)] * bool(job.length)]
-    words += _flag(choice)
-    return f"{f'{hosts} -m ' * (nodes > 1)}dscc {shlex.join(words)}"
+    arguments = ["train", *request.arguments(), "--plan", str(choice.plan), "--batch", str(job.batch)]
+    arguments += ["--micro-batch", str(choice.micro_batch), *["--seq-len", str(job.length)] * bool(job.length)]
+    arguments += _flag(choice)
+    return f"{f'{hosts} -m ' * (nodes > 1)}dscc {shlex.join(arguments)}"
 
 
 def describe_job(job: Job, devices: int) -> str:

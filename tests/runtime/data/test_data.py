@@ -291,7 +291,7 @@ def test_a_chat_predicts_the_assistants_turns_alone(template):
         ("a.txt", b"ab", "has 3 tokens, and one row needs 4"),
         ("a.txt", "a\ncafé b".encode("latin-1"), "not UTF-8 text: byte 0xe9 on line 2"),
         ("a.txt", "plain words".encode("utf-16-le"), "NUL bytes"),
-        ("a.txt.gz", gzip.compress(b"plain words")[:-9], "cannot read the data file"),
+        ("a.txt.gz", gzip.compress(b"plain words", mtime=0)[:-9], "cannot read the data file"),
         ("a.parquet", b"PAR1 and no more", "cannot read the data file a.parquet"),
         ("a.jsonl", b"", "is empty"),
         ("a.jsonl", b'{"text": " "}', "is empty"),

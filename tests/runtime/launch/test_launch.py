@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from dscc.runtime.launch import local as launcher
-from dscc.runtime.launch.local import launch, launched
+from dscc.runtime.launch.local import launch
 from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.system.launchers import launched
 
 TIMEOUT = 120
 SLEEPERS = """
