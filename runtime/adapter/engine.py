@@ -8,10 +8,11 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from torch import Tensor
 
 from dscc.runtime.adapter.experts import Experts
+from dscc.runtime.adapter.grid import GridTopology, mesh_of
 from dscc.runtime.adapter.norm import measure_partitions, measure_whole
 from dscc.runtime.adapter.pipeline import Pipeline, tied_groups
 from dscc.runtime.adapter.precision import dtypes_left_alone, fp32_apart, require_fp32_on_device, sum_in_fp32
@@ -19,7 +20,7 @@ from dscc.runtime.adapter.replicas import equalize_after_updates
 from dscc.runtime.adapter.schedulers import needs_a_metric, scheduler_from
 from dscc.runtime.adapter.streams import order_on_device
 from dscc.runtime.adapter.transfers import leave_in_place
-from dscc.runtime.adapter.world import join_world, mesh_of, quietly, require_one_plan
+from dscc.runtime.adapter.world import join_world, quietly, require_one_plan
 from dscc.runtime.adapter.zero3 import Partitioned
 from dscc.runtime.config.precision import OTHER_FLAGS
 from dscc.runtime.config.resolve import Resolved
@@ -44,7 +45,7 @@ class Adapter:
         with quietly():
             device = join_world()
             require_one_plan(plan)
-            topology = PipeModelDataParallelTopology(num_pp=plan.pp, num_mp=plan.tp, num_dp=plan.dp)
+            topology = GridTopology(plan.topology)
             self._pipeline = Pipeline(topology) if plan.pp > 1 else None
             self._grid = self._pipeline.mpu() if self._pipeline else PipelineParallelGrid(topology)
         self.mesh = mesh_of(plan, self._grid, device, tuning)
@@ -102,14 +103,14 @@ class Adapter:
         equalize_after_updates(self.engine, module, tied, self.mesh)
         if config.sums_wider and config.zero < 2:
             sum_in_fp32(self.engine.optimizer)
-        if self.engine.zero_optimization_stage() in (1, 2) and self.mesh.dp.size == 1:
+        if self.engine.zero_optimization_stage() in (1, 2) and self.mesh.replicas.size == 1:
             leave_in_place(self.engine.optimizer)
         if self.engine.zero_optimization():
             measure_partitions(self.engine, gradients)
         else:
             measure_whole(self.engine, gradients)
             experts.spare_copies(self.engine)
-            if self.mesh.dp.size == 1:  # It would copy all gradients twice for an all-reduce with itself.
+            if self.mesh.replicas.size == 1:  # It would copy all gradients twice for an all-reduce with itself.
                 self.engine.enable_backward_allreduce = self.engine.pipeline_enable_backward_allreduce = False
         if not self._pipeline:
             self._prepare_backward, self.engine._backward_prologue = self.engine._backward_prologue, lambda: None
@@ -169,7 +170,7 @@ def _engine_config(config: Resolved, mesh: Mesh) -> dict[str, Any]:
         # At ZeRO-0, its bf16 wrapper takes a hidden optimizer step when it starts, and its fp16 one has its own norm.
         zero["stage"] = max(config.zero, 1)
     # The default bucket is allocated in full, 2 GB in fp32, on every step.
-    zero.setdefault("reduce_bucket_size", default_bucket(mesh.dp.size))
+    zero.setdefault("reduce_bucket_size", default_bucket(mesh.replicas.size))
     if mesh.device.type != "cpu":
         # ZeRO-1 and 2 would lay the parameters end to end, and a GPU's fastest products need aligned weights.
         zero.setdefault("parameter_alignment", True)

@@ -21,7 +21,7 @@ class Experts:
         self._name = f"dscc_{len(groups._EXPERT_PARALLEL_GROUP)}"
         if self._parameters:
             groups._EXPERT_PARALLEL_GROUP[self._name] = mesh.ep.processes
-            groups._EXPERT_DATA_PARALLEL_GROUP[self._name] = mesh.expert_dp.processes
+            groups._EXPERT_DATA_PARALLEL_GROUP[self._name] = mesh.expert_replicas.processes
             module.add_module("marker", _Marker())
         for parameter in self._parameters:
             vars(parameter).update(allreduce=False, group_name=self._name)
@@ -43,9 +43,9 @@ class Experts:
 
         def average(gradients: dict[str, list[torch.Tensor]], _: int) -> None:
             for gradient in gradients[self._name]:
-                gradient.div_(self._mesh.dp.size)
+                gradient.div_(self._mesh.loss_factor)
 
-        if self._parameters and self._mesh.expert_dp.size == 1:
+        if self._parameters and self._mesh.expert_replicas.size == 1:
             engine._reduce_expert_gradients = average
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from deepspeed.runtime.pipe.module import PipelineModule
 from torch import Tensor
 
+from dscc.runtime.adapter.grid import connect_stages
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.spec.manifest.manifest import Manifest
@@ -70,9 +70,6 @@ def _with_first(message: Tensor | tuple[Tensor, ...], first: Tensor) -> Tensor |
 def tied_groups(module: RankModule, manifest: Manifest, mesh: Mesh) -> list[tuple[Tensor, Any]]:
     """Each parameter that other stages hold too, with the group of its holders."""
     shared = [layout for layout in manifest.parameters if layout.trainable and len(layout.stages) > 1]
-    groups = {}
-    for stages in sorted({layout.stages for layout in shared}):
-        places = [(dp_rank, tp_rank) for dp_rank in range(mesh.dp.size) for tp_rank in range(mesh.plan.tp)]
-        teams = [[mesh.rank_at(stage=stage, dp_rank=d, tp_rank=t) for stage in stages] for d, t in places]
-        groups[stages], _ = dist.new_subgroups_by_enumeration(teams)
+    holders = sorted({layout.stages for layout in shared})
+    groups = {stages: connect_stages(mesh.topology, stages) for stages in holders}
     return [(module.held[layout.name], groups[layout.stages]) for layout in shared if layout.name in module.held]

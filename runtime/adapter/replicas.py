@@ -41,7 +41,7 @@ def _equalize_partitions(zero: Any, module: RankModule, trained: Sequence[tuple[
         for layout, parameter in partly:  # Its partitions hold other elements on each tensor-parallel rank.
             whole, size = module.store.gathered(parameter), parameter.partition_numel()
             equalize([(layout, whole)], mesh)
-            mine = whole.view(-1)[mesh.dp.rank * size :][:size]
+            mine = whole.view(-1)[mesh.replicas.rank * size :][:size]
             parameter.ds_tensor.data[: len(mine)] = mine
         original(timers)
 

@@ -17,15 +17,10 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch.distributed import distributed_c10d
 
-from dscc.runtime.comm.group import Group
 from dscc.runtime.comm.hosts import hosts, meeting, rank_and_world
 from dscc.runtime.comm.rendezvous import keep_to_loopback
-from dscc.runtime.comm.shared_memory import SharedMemory
-from dscc.runtime.ops.parallel.tensor import TensorGroup
-from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
-from dscc.runtime.spec.tuning import Rewrite, Tuning
 from dscc.runtime.system.launchers import current_task, local_rank, require_no_peers
 from dscc.runtime.system.timeout import timeout
 
@@ -38,23 +33,6 @@ def require_one_plan(plan: Plan) -> None:
             f"the ranks have different plans: {', '.join(sorted(set(plans)))}",
             "give all the same; --plan auto on unlike devices needs --device",
         )
-
-
-def mesh_of(plan: Plan, grid: Any, device: torch.device, tuning: Tuning) -> Mesh:
-    """The groups of DeepSpeed's `grid`, and those of the experts. Its own would mix tensor-parallel ranks."""
-    processes, shares = grid.get_slice_parallel_group(), device.type == "cpu" and tuning.enabled(Rewrite.SHARED_MEMORY)
-    transport = SharedMemory.shared_by(processes) if shares and plan.tp > 1 else None
-    tp = TensorGroup(grid.get_slice_parallel_rank(), plan.tp, processes, device, transport=transport)
-    dp = Group(grid.get_data_parallel_rank(), plan.dp or 1, grid.get_data_parallel_group())
-    if plan.ep == 1:
-        return Mesh(plan, dist.get_rank(), device, tp, dp, expert_dp=dp, hosts=hosts())
-    ranks = torch.arange(plan.world).view(plan.pp, -1, plan.ep, plan.tp)
-
-    def along(axis: int) -> Group:
-        group, _ = dist.new_subgroups_by_enumeration(ranks.movedim(axis, -1).flatten(0, -2).tolist())
-        return Group(dist.get_rank(group), ranks.size(axis), group)
-
-    return Mesh(plan, dist.get_rank(), device, tp, dp, along(2), along(1), hosts=hosts())
 
 
 def join_world() -> torch.device:

@@ -53,7 +53,9 @@ class Partitioned(Store):
         self._at_hand: list[nn.ParameterList] = []
         self._coordinator: Any = None
         # Without the group it would partition over the tensor-parallel ranks too.
-        self._init = deepspeed.zero.Init(data_parallel_group=mesh.dp.processes, config_dict_or_path=settings, mpu=grid)
+        self._init = deepspeed.zero.Init(
+            data_parallel_group=mesh.replicas.processes, config_dict_or_path=settings, mpu=grid
+        )
 
     def keep(self, layout: Layout, parameter: nn.Parameter) -> nn.Parameter:
         # DeepSpeed's usual way would put the whole parameter on the device, and broadcast the first replica's.
@@ -71,7 +73,7 @@ class Partitioned(Store):
 
     def connect(self, zero: Any) -> None:
         self._coordinator = zero.parameter_offload.get_param_coordinator()
-        move_directly(zero, self._block_of, self._mesh.dp, self._mesh.device)
+        move_directly(zero, self._block_of, self._mesh.replicas, self._mesh.device)
         for parameter in self._block_of:
             if parameter.requires_grad:
                 # Autograd makes `grad` after the parameter's shape, which is no reason to gather its values.
@@ -85,8 +87,8 @@ class Partitioned(Store):
 
     def gathered(self, parameter: Any) -> Tensor:
         mine = parameter.ds_tensor.to(self._mesh.device)
-        whole: Tensor = mine.new_empty(self._mesh.dp.size * len(mine))
-        all_gather_single(whole, mine, group=self._mesh.dp.processes)
+        whole: Tensor = mine.new_empty(self._mesh.replicas.size * len(mine))
+        all_gather_single(whole, mine, group=self._mesh.replicas.processes)
         return whole[: parameter.ds_numel].view(parameter.ds_shape)
 
     @contextmanager

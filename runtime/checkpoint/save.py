@@ -133,7 +133,7 @@ def _write(share: Share, draft: Path, frozen: Collection[str], *, weights_only: 
     layouts = {layout.name: layout for layout in manifest.parameters if layout.name not in frozen}
     writer = Writer(draft, f"weights-{mesh.rank}", contents.files)
     for layout in manifest.saved_buffers:
-        if mesh.replicas(layout).rank == 0:
+        if mesh.replicas_of(layout).rank == 0:
             for box, values in _owned(share, layout, [(share.buffer_box(layout), share.buffers[layout.name])]):
                 if layout.name in manifest.training[0].updated and _is_spoilt(values, infinities=True):
                     raise RunError(f"{layout.name} is not finite")
@@ -193,7 +193,7 @@ def _own_spans(share: Share, layouts: Mapping[str, Layout]) -> Iterator[tuple[Ba
     turns = {name: number for number, name in enumerate(layouts)}
     for bank in share.banks:
         for span in (span for span in bank.spans if span.name in layouts):
-            replicas = share.mesh.replicas(layouts[span.name])
+            replicas = share.mesh.replicas_of(layouts[span.name])
             if span.count and (not bank.replicated or turns[span.name] % replicas.size == replicas.rank):
                 yield bank, span
 

@@ -21,6 +21,8 @@ class Group:
     rank: int = 0
     size: int = 1
     processes: dist.ProcessGroup | None = None
+    number: int = field(default=0, kw_only=True)
+    """Which of the groups along its axes it is."""
     transport: SharedMemory | None = field(default=None, kw_only=True)
 
     def summed(self, term: Tensor, *, overlap: bool = False) -> Pending:
@@ -49,16 +51,14 @@ class Group:
         return _pending(work, parts)
 
     def _transport_for(self, x: Tensor) -> SharedMemory | None:
-        return (
-            None
-            if torch.compiler.is_compiling() or not self.transport or not self.transport.takes(x)
-            else self.transport
-        )
+        if self.transport is None or torch.compiler.is_compiling():
+            return None
+        return self.transport if self.transport.takes(x) else None
 
 
 @torch.library.custom_op("dscc::sum_in_shared_memory", mutates_args=())
 def _sum_in_shared_memory(term: Tensor, name: str) -> Tensor:
-    """For `torch.compile`, which cannot look into a board."""
+    """For `torch.compile`, which cannot look into the transport."""
     transport, total = SharedMemory.named[name], term.new_empty(term.shape)
     if transport.takes(term):
         return transport.send(term, lambda terms: _add_up(terms, total))()

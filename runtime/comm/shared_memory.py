@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 SLOT = 2**25
-"""The most bytes that a rank can post. Pages that are never written take no memory."""
+"""The most bytes that a rank can send. Pages that are never written take no memory."""
 
 
 class SharedMemory:
-    """Each rank has two slots, and posts to them in turn.
+    """Each rank has two slots, and sends through them in turn.
 
-    A rank reads one round before it posts the next. So whoever has passed a round's barrier knows that all have
+    A rank reads one round before it sends the next. So whoever has passed a round's barrier knows that all have
     read the round before, and may write over it.
     """
 

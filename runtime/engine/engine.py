@@ -105,11 +105,11 @@ class Engine:
 
     @property
     def dp_rank(self) -> int:
-        return self._mesh.dp.rank
+        return self._mesh.data_rank
 
     @property
     def dp_size(self) -> int:
-        return self._mesh.dp.size
+        return self._mesh.data_size
 
     @property
     def device(self) -> torch.device:

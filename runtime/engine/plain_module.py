@@ -30,6 +30,7 @@ from dscc.runtime.rank.routing import Routing
 from dscc.runtime.rank.weights import agreed
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.init import Init
+from dscc.runtime.spec.topology import Axes
 from dscc.runtime.tensors.rng import seeded
 
 
@@ -69,11 +70,11 @@ class PlainModule(nn.Module):
 
     @property
     def dp_rank(self) -> int:
-        return self._rank.mesh.dp.rank
+        return self._rank.mesh.data_rank
 
     @property
     def dp_size(self) -> int:
-        return self._rank.mesh.dp.size
+        return self._rank.mesh.data_size
 
     @property
     def device(self) -> torch.device:
@@ -92,7 +93,7 @@ class PlainModule(nn.Module):
         if rank.mesh.plan.world > 1:
             require_no_late_hooks(rank.module.held, [rank.reduce_afterwards])
         rank.turn += 1
-        with seeded(self.device, rank.seed, rank.turn, self.dp_rank, 0):
+        with seeded(self.device, rank.seed, rank.turn, *rank.mesh.rng_key):
             return rank.calls.run(rank.module, args, kwargs, self.training)
 
     def keep_logits(self) -> None:
@@ -102,7 +103,7 @@ class PlainModule(nn.Module):
     def routing(self) -> Routing | None:
         """What the routers of all ranks did in the last call."""
         mesh, tally = self._rank.mesh, self._rank.module.tally
-        totals = mesh.sum(tally.values * (mesh.tp.rank == 0))
+        totals = mesh.total(tally.values)
         totals[0] /= self.dp_size
         return tally.read(totals)
 
@@ -121,7 +122,7 @@ class _Rank:
     def __init__(self, program: CompiledProgram, module: RankModule, mesh: Mesh, seed: int) -> None:
         self.program, self.module, self.mesh, self.seed, self.turn = program, module, mesh, seed, 0
         self.calls, self.gradients = Calls(program, module, mesh, mesh.ep), Gradients(module.held, module.layouts, mesh)
-        self.is_split, self._last_backward = mesh.plan.tp * mesh.plan.ep > 1, -1
+        self.is_split, self._last_backward = mesh.size(Axes.TP | Axes.EP) > 1, -1
         self._last_start, self._fresh = -1, set[str]()
         """The parameters that had no gradient when that backward pass started."""
         self.calls.on_backward = self._note_start
@@ -157,7 +158,7 @@ class _Rank:
         layouts, alike = self.module.layouts, defaultdict[Group, list[Tensor]](list)
         grads = [(layouts[name], x.grad) for name, x in self.module.held.items() if x.grad is not None]
         for layout, grad in grads:
-            if (replicas := self.mesh.replicas(layout)).size > 1:
+            if (replicas := self.mesh.replicas_of(layout)).size > 1:
                 alike[replicas].append(grad)
         for replicas, members in alike.items():
             in_buckets(partial(_average, replicas), members, self.mesh.device)

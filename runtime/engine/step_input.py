@@ -17,6 +17,7 @@ from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import Batch, RankModule, Variant
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.spec.manifest.manifest import Code
+from dscc.runtime.spec.topology import DATA
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,12 @@ def draw(
                     counts[index] += value
     except Exception as error:  # The other ranks must hear of it, or they would wait for this one.
         failure = error
-    copies = mesh.plan.tp * mesh.plan.pp  # So many ranks count each batch.
+    copies = mesh.size(~DATA)  # So many ranks count each batch.
     codes = [variant.code for variant, _ in work]
     on_host = [
         failure is not None,
         len(work),
-        deviation(order_of(codes, code, mesh.dp.rank // in_step.size), is_first=in_step.rank == 0, ranks=in_step.size),
+        deviation(order_of(codes, code, in_step.number), is_first=in_step.rank == 0, ranks=in_step.size),
         sum(own.totals < code.totals for own in codes),
     ]
     tally = torch.cat([counts.new_tensor(on_host), _measures(work, mesh, copies), counts])
@@ -75,7 +76,7 @@ def draw(
         raise DsccError(
             "the loss is a mean over nothing: every label is ignored, or the mask is all zero", "skip this batch"
         )
-    sharers = mesh.dp if module.store.partitions else mesh.ep
+    sharers = mesh.replicas if module.store.partitions else mesh.ep
     fillers = 0 if count or sharers.size == 1 else _most(len(work), sharers, mesh.device) - len(work)
     if fillers:
         filler = work[-1][1] if work else {key: x.to(mesh.device) for key, x in example_like(code).items()}
@@ -88,8 +89,8 @@ def _measures(work: list[tuple[Variant, Batch]], mesh: Mesh, copies: int) -> Ten
     """This rank's term for whether its copies have its batches; the sum of the loss's scales; that of their squares."""
     measures = torch.zeros(3, dtype=torch.float64, device=mesh.device)
     if copies > 1:
-        digest = checksum((batch for _, batch in work), mesh.dp.rank, mesh.device)
-        measures[0] = deviation(digest, is_first=mesh.tp.rank == mesh.stage == 0, ranks=copies)
+        digest = checksum((batch for _, batch in work), mesh.data_rank, mesh.device)
+        measures[0] = deviation(digest, is_first=mesh.index(~DATA) == 0, ranks=copies)
     for variant, batch in (item for item in work if item[0].code.scales):
         scale = sum(number * batch[key].double().sum() for number, key in enumerate(variant.code.scales, 1))
         measures[1] += scale

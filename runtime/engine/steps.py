@@ -34,7 +34,7 @@ class Steps:
         self._mesh, self._micro_batches = adapter.mesh, int(adapter.engine.gradient_accumulation_steps())
         in_place = program.manifest.recipe.tuning.enabled(Rewrite.ACCUMULATION)
         self._accumulated = list(module.held.values()) if in_place else []
-        module.parts = self._micro_batches * self._mesh.dp.size
+        module.parts = self._micro_batches * self._mesh.loss_factor
         module.require_divisible(program.manifest.training[0])
         gradients.watch(module.usage, program.manifest.parameters)
         self.seed = seed
@@ -43,10 +43,10 @@ class Steps:
         self.training = True
         """The mode of `call`."""
         engine, mesh = adapter.engine, self._mesh
-        self._in_forward = mesh.dp if module.store.partitions else mesh.ep
+        self._in_forward = mesh.replicas if module.store.partitions else mesh.ep
         """The ranks with which this one exchanges weights or tokens as it meets each module."""
         reduces_early = engine.zero_optimization_partition_gradients() or engine.zero_overlap_comm()
-        self._in_backward = mesh.dp if reduces_early else self._in_forward
+        self._in_backward = mesh.replicas if reduces_early else self._in_forward
         self._calls, self._broken = Calls(program, module, mesh, self._in_forward), False
         self._called: list[Code] = []
         """The code of each call since the last `backward`."""
@@ -81,7 +81,7 @@ class Steps:
         count = self._load(batches, None)
         with self._rng(-1):
             self._adapter.evaluate(count)
-        return self._summed(self._module.loss).float()
+        return self._mesh.total(self._module.loss).float()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._require_no_pipeline()
@@ -135,7 +135,7 @@ class Steps:
             self._adapter.engine.step()
         self._stepped += 1
         if self._stepped == self._micro_batches:
-            self._tallied[0] /= self._stepped * self._mesh.dp.size  # Each call had the routers' terms as its own mean.
+            self._tallied[0] /= self._stepped * self._mesh.data_size  # Each call had its own mean of this term.
             self._finish(self._loss, self._tallied)
 
     def _load(self, batches: Batches, count: int | None) -> int:
@@ -149,12 +149,12 @@ class Steps:
         return len(step.work)
 
     def _scale_for(self, weight: float) -> None:
-        self._module.scaling = Scaling(self._mesh.dp.size, self._adapter.loss_scale, weight)
+        self._module.scaling = Scaling(self._mesh.loss_factor, self._adapter.loss_scale, weight)
 
     def _finish(self, loss: Tensor, tallied: Tensor) -> Tensor:
         """Close a step, and return the sum of the ranks' `loss`."""
         self._module.average_buffers()
-        sums = self._summed(torch.cat([loss[None], tallied]))
+        sums = self._mesh.total(torch.cat([loss[None], tallied]))
         self.routing = self._module.tally.read(sums[1:])
         self._calls_made = self._backwards = self._stepped = 0
         self._loss.zero_()
@@ -162,13 +162,9 @@ class Steps:
         self._balancing.clear()
         return sums[0].float()
 
-    def _summed(self, values: Tensor) -> Tensor:
-        """Over all ranks. Tensor-parallel ranks have the same values, so only the first one's count."""
-        return self._mesh.sum(values * (self._mesh.tp.rank == 0))
-
     def _rng(self, step: int, *call: int) -> AbstractContextManager[None]:
         """Ranks that hold the same values draw the same dropout masks for them."""
-        return seeded(self._mesh.device, self.seed, step, self._mesh.dp.rank, self._mesh.stage, *call)
+        return seeded(self._mesh.device, self.seed, step, *self._mesh.rng_key, *call)
 
     @contextmanager
     def changing(self) -> Iterator[None]:

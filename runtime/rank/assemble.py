@@ -18,19 +18,19 @@ BATCH_BYTES = 2**28
 
 
 def assemble(layouts: Iterable[Layout], part_for: Callable[[Layout], Tensor], mesh: Mesh) -> dict[str, Tensor]:
-    """Whole tensors on rank 0's CPU, from their owners' parts. Every rank calls it, and the others get nothing.
+    """Unsharded tensors on rank 0's CPU, from their owners' parts. Every rank calls it, and the others get nothing.
 
     All ranks that hold a part of a tensor call `part_for`, a tensor at a time, so it may be a collective.
     """
-    wholes: dict[str, Tensor] = {}
+    unsharded: dict[str, Tensor] = {}
     for batch in _batches(layouts):
         received = [(layout, _parts_on_rank_0(layout, part_for, mesh)) for layout in batch]
         with mesh.hosts.patiently():
             for layout, parts in received if mesh.rank == 0 else ():
-                wholes[layout.name] = torch.empty(layout.shape, dtype=dtype_of(layout.dtype))
+                unsharded[layout.name] = torch.empty(layout.shape, dtype=dtype_of(layout.dtype))
                 for owned, part in parts:
-                    put(wholes[layout.name], owned, part)
-    return wholes
+                    put(unsharded[layout.name], owned, part)
+    return unsharded
 
 
 def _batches(layouts: Iterable[Layout]) -> Iterator[list[Layout]]:
@@ -52,7 +52,7 @@ def _parts_on_rank_0(
     held = torch.empty(0) if layout.held(mesh.place) is None else part_for(layout)
     parts = []
     for place in (Place(layout.stages[0], tp, ep) for ep in range(ranks) for tp in range(mesh.plan.tp)):
-        owner, owned = mesh.rank_at(stage=place.stage, dp_rank=place.ep, tp_rank=place.tp), layout.owned(place)
+        owner, owned = mesh.first_rank_at(place), layout.owned(place)
         if owned is None or mesh.rank not in (0, owner):
             continue
         if mesh.rank == owner:
@@ -70,5 +70,5 @@ def _parts_on_rank_0(
 def state_dict(manifest: Manifest, part_for: Callable[[Layout], Tensor], mesh: Mesh) -> dict[str, Tensor]:
     """`assemble` for the original model's state dict, with each tied name."""
     layouts = [*manifest.parameters, *(layout for layout in manifest.buffers if layout.name in manifest.persistent)]
-    wholes = assemble(layouts, part_for, mesh)
-    return {name: wholes[layout.name] for layout in layouts if wholes for name in layout.names}
+    unsharded = assemble(layouts, part_for, mesh)
+    return {name: unsharded[layout.name] for layout in layouts if unsharded for name in layout.names}

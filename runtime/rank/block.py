@@ -100,7 +100,7 @@ class Block(nn.Module):
             tensors = [through_door([x, anchor], [0, 1])[0] if x.is_floating_point() else x for x in tensors]
             for x in (x for x in tensors if x.is_floating_point()):
                 if has_own_backward:
-                    scale_between(anchor, x, self._mesh.dp.size if factor is None else factor)
+                    scale_between(anchor, x, self._mesh.loss_factor if factor is None else factor)
                 # For the same reason as above, ZeRO-3 cannot wait to see which parameters backward reads.
                 self._store.lend_in_backward(x, leaves)
         return [self.tp.agree(x) if self.tp.size > 1 else x for x in tensors]

@@ -49,7 +49,7 @@ class Gradients:
 
     def unpartitioned(self) -> list[Piece]:
         """Without ZeRO each replica has whole gradients, and the first one's count."""
-        first = (p for p, layout in self._layouts.items() if self._mesh.replicas(layout).rank == 0)
+        first = (p for p, layout in self._layouts.items() if self._mesh.replicas_of(layout).rank == 0)
         return [Piece(p, 0, p.grad.flatten()) for p in first if p.grad is not None]
 
     def measure(self, pieces: Iterable[Piece], *, scale: float = 1.0, may_overflow: bool = False) -> Tensor:
@@ -101,7 +101,7 @@ class Gradients:
         parameter = self._held[layout.name]
         piece = self._kept.get(parameter) or Piece(parameter, 0, torch.zeros(0))
         part = self._padded(piece).to(self._mesh.device, dtype_of(layout.dtype), copy=True)
-        if (replicas := self._mesh.replicas(layout)).size > 1:
+        if (replicas := self._mesh.replicas_of(layout)).size > 1:
             dist.all_reduce(part, group=replicas.processes)
         return part
 

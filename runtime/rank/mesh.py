@@ -1,63 +1,100 @@
-"""Where a rank sits among the others."""
+"""One rank's view of the topology: where it sits, and the groups that it is in."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from dscc.runtime.comm.group import Group
 from dscc.runtime.comm.hosts import Hosts
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.spec.layout import Layout, Place
 from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.topology import DATA, RNG_KEY, Axes, Topology
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks count through tp first, so that its frequent collectives stay within a machine; then dp; then pp."""
+    """A plan's dp has four meanings, kept apart here: `data_rank`, `replicas`, `loss_factor` and `rng_key`."""
 
     plan: Plan
     rank: int
     device: torch.device
     tp: TensorGroup
-    dp: Group = field(default_factory=Group)
+    replicas: Group = field(default_factory=Group)
+    """The ranks that hold the same parameters, the experts' aside. It is ZeRO's group."""
     ep: Group = field(default_factory=Group)
-    """Neighbours in dp that together hold one copy of the experts."""
-    expert_dp: Group = field(default_factory=Group)
-    """The ranks in dp that hold the same experts."""
+    """The ranks that together hold one copy of the experts."""
+    expert_replicas: Group = field(default_factory=Group)
+    """The ranks that hold the same experts."""
     hosts: Hosts = field(default_factory=Hosts, kw_only=True)
 
     @classmethod
     def alone(cls, device: torch.device) -> "Mesh":
         return cls(Plan(), 0, device, TensorGroup(device=device))
 
-    @property
-    def place(self) -> Place:
-        return Place(self.stage, self.tp.rank, self.ep.rank)
+    @cached_property
+    def topology(self) -> Topology:
+        return self.plan.topology
 
-    def replicas(self, layout: Layout) -> Group:
-        """The data-parallel ranks that hold the same part of a tensor as this one."""
-        return self.expert_dp if layout.spread else self.dp
+    def index(self, axes: Axes) -> int:
+        return self.topology.index(self.rank, axes)
+
+    def size(self, axes: Axes) -> int:
+        return self.topology.size(axes)
+
+    @property
+    def data_rank(self) -> int:
+        """Which shard of the global batch this rank is given. Users know it as `dp_rank`."""
+        return self.index(DATA)
+
+    @property
+    def data_size(self) -> int:
+        return self.size(DATA)
+
+    @property
+    def loss_factor(self) -> int:
+        """What a rank's term of the loss is multiplied by, so that the mean of the replicas' gradients is their sum."""
+        return self.replicas.size
+
+    @cached_property
+    def rng_key(self) -> tuple[int, ...]:
+        """Equal on the ranks that hold the same activations, which must draw the same dropout masks for them."""
+        return tuple(self.index(axes) for axes in RNG_KEY)
+
+    @cached_property
+    def place(self) -> Place:
+        return Place(stage=self.index(Axes.PP), tp=self.index(Axes.TP), ep=self.index(Axes.EP))
+
+    def first_rank_at(self, place: Place) -> int:
+        return self.topology.rank_at({Axes.PP: place.stage, Axes.TP: place.tp, Axes.EP: place.ep})
 
     @property
     def stage(self) -> int:
-        return self.rank // (self.plan.tp * self.dp.size)
+        return self.place.stage
 
     @property
     def is_last_stage(self) -> bool:
         return self.stage == self.plan.pp - 1
 
-    def rank_at(self, *, stage: int, dp_rank: int, tp_rank: int) -> int:
-        return (stage * self.dp.size + dp_rank) * self.plan.tp + tp_rank
+    def replicas_of(self, layout: Layout) -> Group:
+        """The ranks that hold the same part of a tensor as this one."""
+        return self.expert_replicas if layout.spread else self.replicas
 
-    def sum(self, values: torch.Tensor) -> torch.Tensor:
+    def sum(self, values: Tensor) -> Tensor:
         """Add `values` up over all ranks, in place."""
-        if self.plan.world > 1:
+        if self.topology.world > 1:
             dist.all_reduce(values)
         return values
+
+    def total(self, terms: Tensor) -> Tensor:
+        """The sum of the ranks' `terms` of a loss or a count. Tensor-parallel ranks have the same, which count once."""
+        return self.sum(terms * (self.tp.rank == 0))
 
     def share(self, value: T) -> list[T]:
         """Every rank's `value`."""

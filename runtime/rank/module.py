@@ -68,9 +68,9 @@ class RankModule(nn.Module):
         self._variants: dict[tuple[str, str], Variant] = {}
         self.originals = Originals(manifest, mesh)
         self.usage = Usage()
-        self.parts = mesh.dp.size
+        self.parts = mesh.loss_factor
         """In how many a step's gradient is computed: one for each micro-batch of each dp rank."""
-        self.scaling = Scaling(mesh.dp.size, 1.0, 1 / mesh.dp.size)
+        self.scaling = Scaling(mesh.loss_factor, 1.0, 1 / mesh.data_size)
         """Of the coming calls. Both are a plain loop's, until an engine sets them."""
         self.tally = Tally(manifest.training[0].experts, mesh.device)
         self.model: nn.Module = self.bind(program, manifest.training[0]).stage
@@ -144,7 +144,7 @@ class RankModule(nn.Module):
         updated = [(layout, self.buffer_values[layout.name]) for layout in manifest.buffers if layout.name in names]
         updated += self.originals.updated_buffers({name: self.buffer_values[name] for name in self._placed - names})
         for layout, buffer in updated:
-            replicas = mesh.replicas(layout)
+            replicas = mesh.replicas_of(layout)
             if buffer.is_floating_point() and replicas.size > 1:
                 dist.all_reduce(buffer, group=replicas.processes)
                 buffer.div_(replicas.size)

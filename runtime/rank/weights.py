@@ -182,7 +182,7 @@ def parts_of(layouts: Sequence[Layout], weights: Mapping[str, Tensor], mesh: Mes
     """`part_of` for each, on all ranks together. Replicas share the reading, and gather what the others have read."""
 
     def is_shared(layout: Layout) -> bool:
-        has_replicas = mesh.replicas(layout).size > 1 and layout.elements_held(mesh.place) > 0
+        has_replicas = mesh.replicas_of(layout).size > 1 and layout.elements_held(mesh.place) > 0
         return has_replicas and isinstance(weights[layout.name], Lazy)
 
     with mesh.hosts.patiently():
@@ -194,7 +194,7 @@ def partition_of(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
     """`part_of` on the CPU, with only this replica's slice set. The rest is never touched, so it takes no memory."""
     part = torch.empty(_held_shape(layout, mesh), dtype=dtype_of(layout.dtype), device="cpu")
     size = _slice_size(layout, mesh)
-    start = size * mesh.replicas(layout).rank
+    start = size * mesh.replicas_of(layout).rank
     _read_slice(layout, whole, mesh, start, part.view(-1)[start : start + size])
     return part
 
@@ -205,12 +205,12 @@ def _held_shape(layout: Layout, mesh: Mesh) -> tuple[int, ...]:
 
 def _slice_size(layout: Layout, mesh: Mesh) -> int:
     """ZeRO-3's: a rank's part, flattened, is cut into equal slices, of which the last may end in padding."""
-    return -(-layout.elements_held(mesh.place) // mesh.replicas(layout).size)
+    return -(-layout.elements_held(mesh.place) // mesh.replicas_of(layout).size)
 
 
 def _own_slice(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
     values = torch.zeros(_slice_size(layout, mesh), dtype=dtype_of(layout.dtype), device="cpu")
-    _read_slice(layout, whole, mesh, len(values) * mesh.replicas(layout).rank, values)
+    _read_slice(layout, whole, mesh, len(values) * mesh.replicas_of(layout).rank, values)
     return values.to(mesh.device)
 
 
@@ -230,5 +230,5 @@ def _read_slice(layout: Layout, whole: Tensor, mesh: Mesh, start: int, values: T
 
 def _gathered(layout: Layout, own: Tensor, mesh: Mesh) -> Tensor:
     shape = _held_shape(layout, mesh)
-    slices = mesh.replicas(layout).gathered(own.view(torch.uint8))().view(own.dtype).view(-1)
+    slices = mesh.replicas_of(layout).gathered(own.view(torch.uint8))().view(own.dtype).view(-1)
     return (slices if len(slices) == math.prod(shape) else slices[: math.prod(shape)].clone()).view(shape)

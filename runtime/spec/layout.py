@@ -87,7 +87,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Spread:
-    """How a tensor of the experts lies on `ranks` expert-parallel ranks. By default dim 0 is dealt evenly."""
+    """How a tensor of the experts lies on `ranks` expert-parallel ranks. By default dim 0 is sharded evenly."""
 
     ranks: int
     holder: int | None = None
@@ -109,7 +109,7 @@ class Layout:
     trainable: bool = False
     dim: int = 0
     assignment: Assignment | None = None
-    """How `dim` is dealt. Without a deal every rank of a stage holds it all, and the first owns it."""
+    """How `dim` is sharded. Without an assignment every rank of a stage holds it all, and the first owns it."""
     spread: Spread | None = None
 
     @property

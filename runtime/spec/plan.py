@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.topology import DATA, Axes, Topology
 
 MAX_DEGREE = 65_536
 _PART = re.compile(r"(tp|pp|dp|ep|zero)[-_\s]*([0-9]+)[-_,\s]*|(sp)[-_,\s]*")
@@ -66,13 +67,19 @@ class Plan:
         return cls(**degrees, sp=sp)
 
     @property
+    def topology(self) -> Topology:
+        """The grid of its ranks. An open `dp` counts as the least that it can be."""
+        dp = self.dp or self.ep
+        return Topology({Axes.PP: self.pp, Axes.EXPERT_DP: dp // self.ep, Axes.EP: self.ep, Axes.TP: self.tp})
+
+    @property
     def world(self) -> int:
         """The number of ranks that dscc starts when it is the launcher."""
-        return self.tp * self.pp * (self.dp or self.ep)
+        return self.topology.world
 
     def fit(self, world: int) -> "Plan":
         """This plan with `dp` filled in for `world` launched ranks."""
-        dp, spare = divmod(world, self.tp * self.pp)
+        dp, spare = divmod(world, self.topology.size(~DATA))
         if spare or dp % self.ep or self.dp not in (None, dp):
             wanted = f"{self.world} ranks" if self.dp else f"a multiple of {self.world} ranks"
             raise DsccError(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dscc.passes.analysis.collectives import EXCHANGE, GATHER, REDUCE, SCATTER, SEND, sent_share
 from dscc.runtime.config.zero import default_bucket, least_alone
 from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.topology import EXPERT_REPLICAS, REPLICAS, Axes
 from dscc.runtime.spec.tuning import Recompute
 from dscc.schedules.planner.devices import Device
 from dscc.schedules.planner.ledger import BYTES, FLOPS, OPS, Array, Work
@@ -17,6 +18,7 @@ from dscc.schedules.planner.ledger import BYTES, FLOPS, OPS, Array, Work
 _PLAIN_BUCKET, _REUSED, _PREFETCHED, _SUB_GROUP = 5e8, 1e9, 5e7, 1e9
 _HOOK_OPS = 20
 """About how many ops' time ZeRO takes to reduce, gather or release one parameter."""
+_AXES = {"tp": Axes.TP, "ep": Axes.EP, "dp": REPLICAS, "expert dp": EXPERT_REPLICAS, "pp": Axes.PP}
 _ADAM_TRAFFIC = 32
 """The bytes read and written for each element by the norm and by a fused update."""
 
@@ -188,10 +190,9 @@ class _Rank:
 
     def _group(self, axis: str) -> tuple[int, int]:
         """How many ranks it has, and how far apart their numbers are."""
-        tp, dp, ep = self._plan.tp, self._dp, self._plan.ep
-        return {"tp": (tp, 1), "ep": (ep, tp), "dp": (dp, tp), "expert dp": (dp // ep, tp * ep), "pp": (2, tp * dp)}[
-            axis
-        ]
+        topology, axes = self._plan.topology, _AXES[axis]
+        ranks = 2 if axes is Axes.PP else topology.size(axes)  # A stage talks to one neighbour at a time.
+        return ranks, topology.stride(axes)
 
     def _send(self, axis: str, kind: str, payload: float, count: float, times: int) -> float:
         """The seconds of `count` collectives over `payload` bytes in all, which happen so many `times` in a step."""

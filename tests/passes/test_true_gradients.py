@@ -178,7 +178,7 @@ def gradients_in_parts(build, batch, sizes, loss_scale=1.0):
     program, ranks = compiled(build, "tp1"), len(sizes)
     module = lone_rank(program, noisy(build).state_dict())
     module.parts, module.scaling = ranks, Scaling(ranks, loss_scale, 1.0)
-    object.__setattr__(module._mesh.dp, "size", ranks)
+    object.__setattr__(module._mesh.replicas, "size", ranks)
     parts = [dict(zip(batch, x, strict=True)) for x in zip(*(x.split(sizes) for x in batch.values()), strict=True)]
     work = [(module.variant(x, training=True), x) for x in parts]
     module.load(work, sum(torch.tensor([*map(float, code.prelude(x))]) for code, x in work), ranks * loss_scale)

@@ -13,6 +13,7 @@ from dscc.compiler.ir.graph import Line, Trace, info
 from dscc.passes.sharding.reasons import why_whole
 from dscc.runtime.engine.program import Program
 from dscc.runtime.spec.layout import Layout
+from dscc.runtime.spec.topology import Axes
 from dscc.schedules.planner.ledger import Transfer
 from dscc.schedules.planner.prediction import Prediction
 from dscc.schedules.planner.search import Planner
@@ -22,7 +23,7 @@ Entry = dict[str, Any]
 
 def explanation(planner: Planner, prediction: Prediction, program: Program) -> Entry:
     job, plan, manifest = planner.job, prediction.choice.plan, program.manifest
-    cuts, ranks = [path for path, _ in manifest.recipe.cuts], plan.world // plan.pp
+    cuts, ranks = [path for path, _ in manifest.recipe.cuts], plan.topology.size(~Axes.PP)
     stages = [
         {
             "first_rank": index * ranks,

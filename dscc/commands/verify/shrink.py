@@ -14,6 +14,7 @@ from dscc.runtime.engine.program import Program
 from dscc.runtime.program.device import local_device
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.terminal import say
+from dscc.runtime.spec.topology import REPLICAS
 
 COPIES = 12
 """For the original and for the program: weights, gradients, a copy of each, and two moments. A replica adds four."""
@@ -50,7 +51,7 @@ def _free_bytes(program: Program) -> float:
     host, device = float(psutil.virtual_memory().available), local_device()
     if device.type != "cuda":
         return host
-    on_first = 4 + 5 / (program.plan.tp * program.plan.pp)  # The copies for comparing are on the host.
+    on_first = 4 + 5 / program.plan.topology.size(~REPLICAS)  # The copies for comparing are on the host.
     return min(host, float(torch.cuda.get_device_properties(device).total_memory) * COPIES / on_first)
 
 
@@ -58,5 +59,5 @@ def _bytes(program: Program) -> int:
     """Each rank loads only its share, but may compute one whole parameter on the way to it."""
     sizes = [math.prod(layout.shape) for layout in program.manifest.parameters]
     plan = program.plan
-    replicas = plan.world // (plan.tp * plan.pp)
+    replicas = plan.topology.size(REPLICAS)
     return 4 * (sum(sizes) * (COPIES + 4 * (replicas - 1)) + max(sizes) * plan.world)

@@ -14,6 +14,7 @@ from dscc.runtime.rank.own_code.saved_state import decoded_state, encoded_state
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.layout import Layout
 from dscc.runtime.spec.manifest.manifest import Manifest
+from dscc.runtime.spec.topology import Axes
 
 
 class Originals:
@@ -23,7 +24,7 @@ class Originals:
         self._unbound: dict[str, Any] = {}
         """What a checkpoint has for modules that no code of this rank has called yet."""
         inside = tuple(f"{path}." for stage in manifest.training[0].originals for path in stage)
-        is_alone = mesh.dp.size * mesh.tp.size == 1
+        is_alone = mesh.size(~Axes.PP) == 1
         self._buffers = [] if is_alone else [x for x in manifest.buffers if x.name.startswith(inside)]
         """Those that the ranks must keep equal."""
         self._settled: dict[str, Tensor] = {}
@@ -65,7 +66,7 @@ class Originals:
     def saved(self) -> dict[str, Any]:
         """By its path, what each module of any stage has changed, on its first rank. All ranks ask together."""
         mine: dict[str, Any] | DsccError = {}
-        if self._mesh.dp.rank == self._mesh.tp.rank == 0:
+        if self._mesh.index(~Axes.PP) == 0:
             try:
                 mine = {path: encoded_state(path, original.changes()) for path, original in self._stateful().items()}
             except DsccError as refusal:
