@@ -244,6 +244,8 @@ class _Run:
         read_state = Snapshot([*reads.values()], self._outside)
         if any(map(read_state.reaches, self._parts)):  # It may have looked itself up in something that blocks share.
             return None
+        if read_state.has_unreadable:  # Nothing would show that it has moved an iterator on.
+            return None
         return _Template(
             recorder.scope,
             reads,

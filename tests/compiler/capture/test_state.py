@@ -168,6 +168,20 @@ def test_state_that_a_later_run_would_see_is_refused_and_put_back(way, message):
     assert model.python.random() == random.Random(0).random() and model.array.tolist() == [1, 1]
 
 
+class Ticking(MLP):
+    def __init__(self):
+        super().__init__()
+        self.ticks = itertools.count(1)
+
+    def forward(self, x):
+        return super().forward(x) / next(self.ticks)
+
+
+def test_an_iterator_in_a_repeated_block_is_refused():
+    with pytest.raises(dscc.DsccError, match="something else on each run"):
+        compiled(LM(mlp=Ticking), "tp1")
+
+
 @pytest.mark.parametrize("way", ["logged", "table", "for_evaluation_only", "frozen_for_a_call"])
 def test_state_that_settles_or_is_never_read_is_harmless(way):
     assert_computes_alike(partial(Stateful, way), [tokens(2)])
