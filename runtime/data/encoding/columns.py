@@ -1,7 +1,7 @@
 """Tells what a row is by its columns, in any letter case."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -105,13 +105,13 @@ def _ends_with(whole: Any, part: Any) -> bool:
     return type(whole) is type(part) and isinstance(part, str | list) and whole[len(whole) - len(part) :] == part
 
 
-def shape_of(columns: Columns, *, has_template: bool) -> Shape | None:
-    """Of a row that is not tokens. None for a blank text."""
+def shape_of(columns: Columns, *, has_template: Callable[[], bool]) -> Shape | None:
+    """Of a row that is not tokens. None for a blank text. A row of no known shape is refused without a tokenizer."""
     where = columns.where
     if columns.first(*_TURNS):
         return _conversation(columns, [], listed_turns(columns.take(*_TURNS), where))
     # Without a template, an instruction's own `text` is the better joining of its parts.
-    is_joined = not has_template and columns.first(*TEXTS) and not columns.first("completion")
+    is_joined = columns.first(*TEXTS) and not columns.first("completion") and not has_template()
     if columns.first(*_QUESTIONS) and columns.first(*_ANSWERS) and not is_joined:
         return _completion(columns)
     if columns.first(*TEXTS) is None and columns.names_any(*_QUESTIONS) and columns.names_any(*_ANSWERS):

@@ -165,7 +165,7 @@ class Encoder:
             sequences = given_tokens(columns, key, causal=self.causal)
             tally.fates.update(["pack several sequences, which get a row each"] * (len(sequences) > 1))
             return sequences
-        shape = shape_of(columns, has_template=bool(self._chat.sources))
+        shape = shape_of(columns, has_template=lambda: bool(self._chat.sources))
         if shape is None or isinstance(shape, LeftOut):
             return shape or []
         if isinstance(shape, Passage):
