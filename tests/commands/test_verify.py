@@ -13,6 +13,8 @@ from dscc.commands.verify import run
 from dscc.compiler.capture import model as capturing
 from dscc.compiler.capture.tracer import Tracer
 from dscc.compiler.ir.graph import Trace
+from dscc.passes.loss import own_backward
+from dscc.passes.loss.gates import Gating
 from dscc.runtime.comm.hosts import rank_and_world
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
@@ -30,7 +32,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Embedding(64, 16), nn.Linear(16, 64)
-        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(2))
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
         {setup}
 
     def forward(self, input_ids, labels):
@@ -40,7 +42,7 @@ class Net(nn.Module):
 {more}
 """
 SKIPS_IDLE = """for number, expert in enumerate(self.experts):
-            if (mine := input_ids % 2 == number).any():
+            if (mine := input_ids % 3 == number).any():
                 x = x.index_put((mine,), expert(x[mine]))"""
 ADAM = "def optimizer(named):\n    return torch.optim.AdamW([p for _, p in named], lr=0.01, weight_decay=0.1)"
 CLAMPS = """
@@ -66,6 +68,16 @@ KINDS = {
         "the update of embed.weight",
     ),
     "rows that mix": ({"body": "x = x + x.roll(1, 0)"}, (Trace, "pool"), "the gradient of"),
+    "a backward that sees a scaled gradient": (
+        {"body": "x = Clamps.apply(x)", "more": CLAMPS},
+        (own_backward, "_may_have_own_backward"),
+        "the gradient of embed.weight",
+    ),
+    "an idle expert that is decayed": (
+        {"body": SKIPS_IDLE, "dense": False, "more": ADAM},
+        (Gating, "named"),
+        "the update of experts.",
+    ),
 }
 
 
@@ -77,7 +89,7 @@ def verified(folder, source, plan, patched=(), **options):
         for module in ("run", "judge"):
             stack.enter_context(patch(f"dscc.commands.verify.{module}.say", said.append))
         if patched:
-            stack.enter_context(patch.object(*patched, lambda *_, **__: None))
+            stack.enter_context(patch.object(*patched, lambda *_, **__: {}))
         try:
             same = run.run(Request(str(file), plan=Plan.parse(plan), **options), steps=3, length=8, seed=0)
         except DsccError as refusal:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from dscc.runtime.engine.program import Program
 from dscc.runtime.ops.experts.layer import MoE
 from dscc.runtime.ops.experts.parallel import OwnDispatch
 from dscc.runtime.rank.optimizer import Named, OptimizerFactory
+from dscc.runtime.rank.own_code.true_gradients import runs_functions
 
 Batch = dict[str, Tensor]
 CLIP = 1.0
@@ -84,7 +86,7 @@ class Original:
         loss = 0.0
         with blamed("run the original model"):
             for term in self._terms(batch):
-                term.backward()
+                self._backward(term, batch)
                 loss += term.item()
         named = self._model.named_parameters()
         gradients = {name: p.grad.to_dense().to("cpu", copy=True) for name, p in named if p.grad is not None}
@@ -109,6 +111,17 @@ class Original:
         with blamed("evaluate the original model"), torch.no_grad():
             return sum(term.item() for term in self._terms(batch))
 
+    def _backward(self, term: Tensor, batch: Batch) -> None:
+        """A side loss that own backward code adds counts once in a step, so each micro-batch keeps its share of it."""
+        parts = max(len(x) for x in batch.values() if x.ndim) // self._division.rows if self._division else 1
+        may_add = parts > 1 and runs_functions([term])
+        term.backward(retain_graph=may_add)
+        if may_add:
+            with ExitStack() as hooks:
+                for parameter in (x for x in self._model.parameters() if x.requires_grad):
+                    hooks.enter_context(parameter.register_hook(lambda grad: grad * (1 / parts - 1)))
+                term.backward(torch.zeros_like(term))  # What flows from a gradient of zero is the side loss's.
+
     def _terms(self, batch: Batch) -> Iterator[Tensor]:
         """They add up to the step's loss. Each replica starts from the step's buffers, which are averaged after it."""
         if self._division is None:
@@ -121,7 +134,8 @@ class Original:
             parts = [*micro_batches(batch, dp_rank=replica, dp_size=replicas, rows=rows)]
             yield from (self._forward(part) / (len(parts) * replicas) for part in parts)
             ends.append(self._buffers())
-        changed = [name for name, x in start.items() if replicas > 1 and not torch.equal(x, ends[0][name])]
+        lasting = start.keys() & ends[0].keys() if replicas > 1 else ()
+        changed = [name for name in lasting if not torch.equal(start[name], ends[0][name])]
         stacked = {name: torch.stack([end[name] for end in ends]) for name in changed}
         self._set_buffers({name: x.mean(0) if x.is_floating_point() else x[0] for name, x in stacked.items()})
 
@@ -130,11 +144,20 @@ class Original:
             return loss_of(self._model, {key: x.to(self._device) for key, x in batch.items()}, self._loss)
 
     def _buffers(self) -> dict[str, Tensor]:
-        return {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+        return {name: buffer.clone() for name, buffer in self._kept_tensors().items()}
 
     def _set_buffers(self, values: Mapping[str, Tensor]) -> None:
-        for name, value in values.items():
-            self._model.get_buffer(name).data = value.clone()
+        kept = self._kept_tensors()
+        for name in values.keys() & kept.keys():
+            kept[name].data = values[name].clone()
+
+    def _kept_tensors(self) -> dict[str, Tensor]:
+        """The buffers, and the tensors that are plain attributes."""
+        kept = dict(self._model.named_buffers())
+        for path, module in self._model.named_modules():
+            plain = {name: x for name, x in vars(module).items() if isinstance(x, Tensor) and not x.requires_grad}
+            kept |= {f"{path}.{name}".lstrip("."): x for name, x in plain.items()}
+        return kept
 
 
 class _Precision(TorchFunctionMode):

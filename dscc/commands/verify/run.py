@@ -62,7 +62,7 @@ def _verify(program: Program, steps: int, length: int | None, seed: int) -> bool
 
 
 def _batches(program: Program, steps: int, rows: int, length: int | None, seed: int) -> list[Batch]:
-    """Their lengths change. Every third has one token throughout, so that most experts get none."""
+    """Their lengths change. Every third has two tokens, so that most experts get none and no variance is zero."""
     longest, tokens = open_data(program, None, length, seed, usual_length=LENGTH).length, program.manifest.recipe.tokens
     batches = []
     for step in range(steps):
@@ -70,7 +70,7 @@ def _batches(program: Program, steps: int, rows: int, length: int | None, seed: 
         batches.append(open_data(program, None, varied, seed, usual_length=LENGTH).batches.batch(step, rows))
         if tokens and step % 3 == 2:
             ids = batches[-1][tokens.ids]
-            batches[-1][tokens.ids] = torch.full_like(ids, int(ids[0, 0]))
+            batches[-1][tokens.ids] = torch.where(ids % 2 == 0, ids.min(), ids.max())
     return batches
 
 
