@@ -16,14 +16,18 @@ from torch import Tensor
 
 from dscc.runtime.program.edits import manifest_with_digests, source_to_run, sources_with_edits
 from dscc.runtime.program.folder import BUFFERS, WEIGHTS, publish
+from dscc.runtime.program.rejection import described, has_inputs_of, why_rejected
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.init import Init
 from dscc.runtime.spec.manifest.device_use import DeviceUse
 from dscc.runtime.spec.manifest.manifest import Code, Manifest
 from dscc.runtime.spec.plan import Plan
-from dscc.runtime.tensors.dtypes import dtype_name, dtype_of
+from dscc.runtime.tensors.dtypes import dtype_of
 
 Weights = Mapping[str, Tensor] | str | os.PathLike[str]
+
+_log = logging.getLogger("dscc.program")
+_log.setLevel(logging.WARNING)  # The commands silence "dscc" to print a program's notes, which these are not among.
 
 
 class Model(Protocol):
@@ -87,31 +91,37 @@ class CompiledProgram:
 
     def find(self, batch: Mapping[str, Tensor], *, training: bool) -> Code | None:
         """The code that is valid for `batch`."""
-        form = {key: (dtype_name(x.dtype), x.ndim) for key, x in batch.items()}
-        for code in self.manifest.training if training else self.manifest.evaluation:
-            fits = form == {key: (entry.dtype, len(entry.shape)) for key, entry in code.inputs.items()}
-            if fits and self.names(code)["accepts"](batch):
+        for code in self._codes(training):
+            if has_inputs_of(code, batch) and self.names(code)["accepts"](batch):
                 return code
         return None
+
+    def _codes(self, training: bool) -> tuple[Code, ...]:
+        return self.manifest.training if training else self.manifest.evaluation
 
     def flops(self, batch: Mapping[str, Tensor]) -> float:
         """Of the matrix products in training on `batch`, forwards and backwards, over all ranks."""
         code = self.find(batch, training=True) or self.manifest.training[0]
         return float(self.names(code)["flops"](batch))
 
-    def covering(self, batch: Mapping[str, Tensor], *, training: bool = True) -> Self:
-        """This program, with more code for the same layouts if it has none for `batch`."""
+    def covering(self, batch: Mapping[str, Tensor], *, training: bool = True, announce: bool = True) -> Self:
+        """This program, with more code for the same layouts if it has none for `batch`.
+
+        That code is not what was saved, so with `announce` a warning says why it was needed.
+        """
         if self.find(batch, training=training):
             return self
         try:
-            program = self._with_own_digests()._joined(
-                self.model.compile_again(self.manifest, batch, self.manifest.dtype)
-            )
-            program.names((program.manifest.training if training else program.manifest.evaluation)[-1])
-            return self._noting(program)
+            again = self.model.compile_again(self.manifest, batch, self.manifest.dtype)
+            program = self._with_own_digests()._joined(again)
+            program.names(program._codes(training)[-1])  # This refuses edits that the new code cannot take.
         except DsccError as error:
-            sizes = ", ".join(f"{key} {dtype_name(x.dtype)}{list(x.shape)}" for key, x in batch.items())
-            raise DsccError(f"the program cannot take a batch of {sizes}", str(error)) from error
+            raise DsccError(f"the program cannot take a batch of {described(batch)}", str(error)) from error
+        if announce:
+            first = self._codes(training)[0]
+            reason = why_rejected(first, source_to_run(self, first), self.names(first), batch)
+            _log.warning("dscc: compiled the model again for a batch of %s, as %s", described(batch), reason)
+        return self._noting(program)
 
     def for_calls(self, batch: Mapping[str, Tensor], *, keep_logits: bool) -> Self:
         """A program with the same layouts that stands in for `forward`, on arguments like `batch`."""
@@ -185,16 +195,16 @@ class CompiledProgram:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the program to a new or empty folder, or over an earlier program."""
-        publish(Path(folder), self._self_contained()._write)
+        publish(Path(folder), self._with_code_for_one_row()._write)
 
-    def _self_contained(self) -> Self:
-        """A program that cannot be compiled again once it is saved gets its code for single rows now."""
+    def _with_code_for_one_row(self) -> Self:
+        """For a model that branches on having one row, and that cannot be compiled again once it is saved."""
         recipe = self.manifest.recipe
         if recipe.origin is None or recipe.steps is None:
+            example = example_like(self.manifest.training[0])
+            one_row = {key: x[:1] for key, x in example.items() if x.ndim}
             with suppress(DsccError):
-                return self.covering(
-                    {key: x[:1] for key, x in example_like(self.manifest.training[0]).items() if x.ndim}
-                )
+                return self.covering(one_row, announce=False)
         return self
 
     def _write(self, folder: Path) -> Manifest:

@@ -84,7 +84,8 @@ class RankModule(nn.Module):
     def variant(self, batch: Batch, *, training: bool) -> Variant:
         """The code for `batch`. The model is compiled again if no code so far is valid for it."""
         if (code := self._program.find(batch, training=training)) is None:
-            self._program = self._program.covering(batch, training=training)
+            speaks = self._mesh.stage == 0 and self._mesh.tp.rank == 0  # For the ranks that share this batch.
+            self._program = self._program.covering(batch, training=training, announce=speaks)
             code = (self._program.manifest.training if training else self._program.manifest.evaluation)[-1]
         if training:
             self.require_divisible(code)

@@ -69,6 +69,23 @@ def test_compile_says_what_was_split_cut_and_left_whole(dscc):
     assert Path("build/LM-tp2pp2/model.py").is_file()
 
 
+BRANCHES_ON_ONE_ROW = """
+class Branches(LM):
+    def body(self, x):
+        return super().body(x.sin() if x.size(0) == 1 else x)
+
+def build_model():
+    return Branches()
+"""
+
+
+def test_train_says_once_that_it_compiles_again(dscc):
+    model = variation(TINY, BRANCHES_ON_ONE_ROW)
+    err = dscc("train", model, "--plan", "tp2", "--micro-batch", 1, "--no-save", *SHORT).err
+    (message,) = (line for line in err.splitlines() if "compiled the model again" in line)
+    assert "input_ids int64[1, 8]" in message and "needs rows != 1" in message
+
+
 def test_the_hand_written_llama_schedule_verifies(dscc):
     assert "LlamaForCausalLM at tp4pp2 trains like the original" in dscc("verify", LLAMA, "--plan", "tp4pp2").out
 

@@ -269,7 +269,7 @@ class SqueezesOneRow(Logits):
     def forward(self, input_ids):
         places = torch.arange(input_ids.size(1))[None]
         if input_ids.size(0) != places.size(0):
-            places = places.expand(input_ids.size(0), -1)
+            places = places.repeat(input_ids.size(0), 1)
         return (places / 10)[..., None] * super().forward(input_ids).unsqueeze(1).squeeze(1)
 
 

@@ -35,7 +35,7 @@ class TensorMethods(TorchFunctionMode):
             raise Untraceable("forward turns a tensor into Python numbers", KEEP_A_TENSOR)
         if getattr(func, "__name__", "") == "__set__" and func.__self__ is vars(torch._C.TensorBase)["data"]:
             raise Untraceable("forward assigns to a tensor's .data")
-        with self._world.unguarded() if func in (Tensor.contiguous, Tensor.is_contiguous) else nullcontext():
+        with self._world.unguarded() if func is Tensor.is_contiguous else nullcontext():
             return func(*args, **(kwargs or {}))
 
 

@@ -1,6 +1,7 @@
 """Tensors with symbolic sizes and no memory. The private parts of torch that capture needs are all named here."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -26,8 +27,9 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dscc.compiler.capture.tensors.aliasing import NumberEscapes
+from dscc.compiler.capture.tensors.broadcasts import only_broadcasts
 from dscc.compiler.capture.tensors.custom_functions import intercept_functions
-from dscc.compiler.ir.frames import Place, user_place
+from dscc.compiler.ir.frames import Place, is_library_file, user_place
 from dscc.compiler.ir.graph import ROWS, Size, aten, settle
 from dscc.compiler.ir.shape_functions import SHAPE_FUNCTIONS
 from dscc.runtime.tensors import compat
@@ -58,7 +60,8 @@ class _Sizes(ShapeEnv):
         self.fixed: list[Fixed] = []
         self.rows: sympy.Symbol | None = None
         self.rows_escaped = False
-        self.secret_guards: list[sympy.Basic] = []
+        self.hidden_guards: list[sympy.Basic] = []
+        """The guards that torch must not learn of."""
         self.has_rows: Callable[[sympy.Symbol], bool] | None = None
         self.numbers: dict[sympy.Symbol, tuple[sympy.Expr, sympy.Expr] | None] = {}
         """The symbols for values that the model has taken from tensors, each with its bounds if it has any."""
@@ -67,25 +70,54 @@ class _Sizes(ShapeEnv):
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
         if self.numbers and (numbers := orig_expr.free_symbols & self.numbers.keys()):
             return self._decided_by_bounds(orig_expr, numbers)
-        # An op that asks whether a size is 0 or 1 runs again on the real size, so the answer does not limit the graph.
-        idle = self.inside_op and isinstance(orig_expr, sympy.Eq | sympy.Ne) and bool({0, 1} & set(orig_expr.args))
-        if idle and not orig_expr.free_symbols <= self.backed_var_to_val.keys():
+        if not self.inside_op and self._only_chooses_to_broadcast(orig_expr):
+            return sympy.true
+        if self.inside_op and _asks_for_0_or_1(orig_expr) and not self._has_example(orig_expr):
             return sympy.sympify(isinstance(orig_expr, sympy.Ne))
-        idle |= self.inside_op and isinstance(orig_expr, sympy.Lt) and orig_expr.rhs == 2
         has_fallback = kwargs.get("fallback_value", args[3] if len(args) > 3 else None) is not None
         if self.has_rows and not (self.inside_op or has_fallback) and (size := self._tested_for_zero(orig_expr)):
             return orig_expr.xreplace({size: sympy.Integer(self.has_rows(size))})
+        needs_no_guard = self.inside_op and self._only_picks_a_special_case(orig_expr)
         # Once torch knew that there is one row, it would write 1 for the rows' symbol, which the loss is weighed by.
-        secret = self.rows in orig_expr.free_symbols and self.backed_var_to_val[self.rows] == 1
-        with self.suppress_guards() if idle or secret else nullcontext():
+        hidden = self.rows in orig_expr.free_symbols and self.backed_var_to_val[self.rows] == 1
+        with self.suppress_guards() if needs_no_guard or hidden else nullcontext():
             answer = super().evaluate_expr(orig_expr, *args, **kwargs)
-        if secret and not idle and not self._suppress_guards_tls():
-            is_number = isinstance(answer, sympy.Number)
-            self.secret_guards.append(sympy.Eq(orig_expr, answer) if is_number else orig_expr if answer else ~orig_expr)
+        if hidden and not needs_no_guard and not self._suppress_guards_tls():
+            self.hidden_guards.append(_guard_for(orig_expr, answer))
         if not self.inside_op and isinstance(answer, sympy.Number) and orig_expr.free_symbols:
             self.fixed += [Fixed(int(answer), user_place())] if answer.is_Integer else []
             self.rows_escaped |= self.rows in orig_expr.free_symbols
         return answer
+
+    def _has_example(self, test: Any) -> bool:
+        """Whether no size in `test` depends on values."""
+        return bool(test.free_symbols <= self.backed_var_to_val.keys())
+
+    def _only_picks_a_special_case(self, test: Any) -> bool:
+        """Whether an op's shape function asks if a size is 0 or 1. The op itself will ask again, of the real size."""
+        if _asks_for_0_or_1(test) or (isinstance(test, sympy.Lt) and test.rhs == 2):
+            return True
+        if not isinstance(test, sympy.Eq | sympy.Ne) or self.rows not in test.free_symbols:
+            return False
+        # It may ask by comparing two strides, such as `24*rows` and 24.
+        compares_strides = test.lhs == test.rhs * self.rows or test.rhs == test.lhs * self.rows
+        return bool(compares_strides and self.backed_var_to_val[self.rows] > 1)
+
+    def _only_chooses_to_broadcast(self, test: Any) -> bool:
+        """Whether the model asks if there are several rows, in a branch that may as well be taken for one."""
+        rows = self.rows
+        if rows is None or not test.is_Relational or test.free_symbols != {rows}:
+            return False
+        if test.canonical not in (sympy.Ne(rows, 1), sympy.Gt(rows, 1)):
+            return False
+
+        def at_one_row(size: Any) -> Any:
+            size = expression(size)
+            return settle(size.xreplace({rows: sympy.S.One})) if isinstance(size, sympy.Basic) else size
+
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        asker = next((frame for frame in frames if not is_library_file(frame.f_code.co_filename)), None)
+        return asker is not None and only_broadcasts(asker, at_one_row)
 
     def _decided_by_bounds(self, test: Any, numbers: set[sympy.Symbol]) -> Any:
         """An inequality that is linear in one number holds for all its values if it does for the two extremes."""
@@ -104,7 +136,7 @@ class _Sizes(ShapeEnv):
 
     def _tested_for_zero(self, test: Any) -> sympy.Symbol | None:
         """The size that depends on values, if `test` asks only whether that is zero."""
-        if not test.is_Relational or len(test.free_symbols) != 1 or test.free_symbols <= self.backed_var_to_val.keys():
+        if not test.is_Relational or len(test.free_symbols) != 1 or self._has_example(test):
             return None
         (size,) = test.free_symbols
         none, one, many = (test.xreplace({size: sympy.Integer(rows)}) for rows in (0, 1, 2**40))
@@ -117,6 +149,17 @@ class _Sizes(ShapeEnv):
         # The loss is weighed by following the rows, so they keep their symbol even when only one count is valid.
         if not (symbol is self.rows and value.is_Integer):
             super()._set_replacement(symbol, value, reason)
+
+
+def _asks_for_0_or_1(test: Any) -> bool:
+    return isinstance(test, sympy.Eq | sympy.Ne) and not {0, 1}.isdisjoint(test.args)
+
+
+def _guard_for(question: Any, answer: Any) -> Any:
+    """The condition under which a test, or a size, has this answer."""
+    if isinstance(answer, sympy.Number):
+        return sympy.Eq(question, answer)
+    return question if answer else ~question
 
 
 class FakeWorld:
@@ -170,6 +213,12 @@ class FakeWorld:
 
         Sizes are oblivious of being 1, so that one graph also serves a batch of one row.
         """
+
+        def contiguous(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+            """It asks about strides before any op runs, also inside torch's functions, where no function mode is on."""
+            with self.unguarded():
+                return torch.Tensor.contiguous(tensor, *args, **kwargs)
+
         with (
             _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             _compiling_state_context(),
@@ -178,6 +227,7 @@ class FakeWorld:
             self._mode,
             _SymbolicIndexing(),
             patch("builtins.len", _length),
+            patch.object(fake_tensor.FakeTensor, "contiguous", contiguous),
         ):
             yield
 
@@ -212,7 +262,7 @@ class FakeWorld:
         return self._sizes.suppress_guards()
 
     def guards(self) -> list[sympy.Basic]:
-        return [*(guard.expr for guard in self._sizes.guards), *self._sizes.secret_guards]
+        return [*(guard.expr for guard in self._sizes.guards), *self._sizes.hidden_guards]
 
     def example_sizes(self, wanted: set[sympy.Symbol]) -> dict[sympy.Symbol, int] | None:
         """What these symbols are in the example; None if one depends on values."""

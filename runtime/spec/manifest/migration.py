@@ -36,8 +36,31 @@ def migrated(entries: Entries, sources: Sources) -> tuple[Entries, Sources]:
 
 
 def is_respelling(old: str, new: str) -> bool:
-    """Whether a class of format 1 is today's routed layer, which counts and picks its rows with other calls."""
+    """Whether a definition of format 1 differs from today's only as dscc itself has come to write it.
+
+    `accepts` turned away one row where nothing depends on that. A routed layer counted and picked its rows with other
+    calls.
+    """
+    if new.startswith("def accepts("):
+        return _without_guards_against_one_row(old) == _without_guards_against_one_row(new)
     return bool(_UNLIKE_FORMAT_1.search(new)) and _arithmetic_of(old) == _arithmetic_of(new)
+
+
+def _without_guards_against_one_row(accepts: str) -> str:
+    function = ast.parse(accepts)
+    for node in ast.walk(function):
+        if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.And):
+            node.values = [condition for condition in node.values if not _turns_away_one_row(condition)]
+    return ast.unparse(function)
+
+
+def _turns_away_one_row(condition: ast.expr) -> bool:
+    """Whether it is `rows != 1` or `rows > 1`, or that times some sizes, such as `24*rows != 24`."""
+    match condition:
+        case ast.Compare(left=left, ops=[ast.NotEq() | ast.Gt()], comparators=[right]):
+            one, other = (set(ast.unparse(side).split(" * ")) - {"1"} for side in (left, right))
+            return one ^ other == {"rows"}
+    return False
 
 
 def _arithmetic_of(source: str) -> Counter[object]:

@@ -110,7 +110,15 @@ def test_an_edit_to_a_program_of_format_1_is_kept(tmp_path):
     assert "F.selu(" in (folder / "model.py.orig").read_text()
 
 
-def test_so_is_one_to_its_routed_layer(tmp_path):
+def test_the_accepts_of_format_1_is_no_edit_for_turning_away_one_row(tmp_path):
+    folder = moved(next(x for x in PROGRAMS if x.name == "flex"), tmp_path / "run") / "program"
+    edit(folder / "model.py", "and length > 1", "and rows != 1 and (8*rows) != 8 and length > 1")
+    assert "rows != 1" not in dscc.load(folder).in_dtype("bfloat16").source
+    edit(folder / "model.py", "and length > 1", "and length > 3")
+    assert "length > 3" in dscc.load(folder).in_dtype("bfloat16").source
+
+
+def test_an_edit_to_a_routed_layer_of_format_1_is_kept(tmp_path):
     folder = moved(next(x for x in PROGRAMS if x.name == "stacked_experts"), tmp_path / "run") / "program"
     edit(folder / "model.py", "F.silu(", "F.selu(")
     program = dscc.load(folder).covering(tokens(2) | {"attention_mask": torch.ones(2, 9).int()})
