@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dscc.compiler.capture.calling import LossFunction
-from dscc.compiler.ir.ops.labels import register_rule
+from dscc.compiler.ir.ops.table import register_rule
 from dscc.compiler.loading.source import ModelLike
 from dscc.models import LiveModel, SavedModel, open_source, schedule_of
 from dscc.runtime.engine.engine import Config, Engine, SchedulerFactory

@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import Call, Opaque, Trace, aten, info, shape, symbols
+from dscc.compiler.ir.ops.queries import is_token_wise
 from dscc.compiler.loading.source import ModelSource
-from dscc.passes.analysis.rowwise import is_rowwise
 from dscc.runtime.ops.experts.layer import MoE
 from dscc.runtime.ops.experts.parallel import OwnDispatch
 from dscc.runtime.spec.errors import DsccError
@@ -115,4 +115,4 @@ class Calls:
     def _mixes_tokens(self, node: Node) -> bool:
         """An activation with a backward of its own cannot be looked into, and is taken for what its shape suggests."""
         activation = isinstance(node.target, Opaque) and shape(node) == shape(node.all_input_nodes[0])
-        return not (activation or is_rowwise(node))
+        return not (activation or is_token_wise(node))

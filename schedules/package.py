@@ -10,8 +10,9 @@ from torch.fx import Graph
 
 from dscc.compiler.capture.collector import uncollected
 from dscc.compiler.capture.example import token_format
-from dscc.compiler.ir.dataflow import analyse, is_random, written
+from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import Stored, Trace, info, same_graph
+from dscc.compiler.ir.ops.queries import is_random, written
 from dscc.passes.analysis.places.limit import with_limit
 from dscc.passes.analysis.places.shift import with_shift
 from dscc.passes.fusion.siblings import neighbours

@@ -30,9 +30,10 @@ from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.references import References
-from dscc.compiler.ir.dataflow import is_random, remove_dead
+from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.frames import Place, is_installed, is_user_file
 from dscc.compiler.ir.graph import Info, Opaque, Original, Size, Unrolled, annotate, arguments, rebuild, symbols
+from dscc.compiler.ir.ops.queries import is_random
 from dscc.compiler.ir.printer import graph_text
 from dscc.runtime.ops.looping import Looping
 

@@ -25,10 +25,11 @@ from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import LoopOverSize, NumberEscapes, Untraceable
 from dscc.compiler.capture.tracer import Terms, Tracer
 from dscc.compiler.ir.counts import count_integers
-from dscc.compiler.ir.dataflow import is_opaque, remove_dead
+from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.enclosing import lift_modes
 from dscc.compiler.ir.frames import user_line
 from dscc.compiler.ir.graph import Trace, info
+from dscc.compiler.ir.ops.queries import is_opaque
 from dscc.runtime.ops.device_kernels import Kernel
 from dscc.runtime.ops.experts.parallel import OwnDispatch
 from dscc.runtime.program.device import local_device

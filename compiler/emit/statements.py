@@ -23,15 +23,15 @@ class Statement:
 
     def written(self) -> cst.BaseStatement:
         value = wrapped(self.value, len(", ".join(self.targets)) + len(self.remark))
-        names = [cst.Name(name) for name in self.targets]
-        target = (
-            names[0] if len(names) == 1 else cst.Tuple([*map(cst.Element, names)], lpar=[], rpar=[]) if names else None
-        )
-        small = cst.Assign([cst.AssignTarget(target)], value) if target else cst.Expr(value)
+        small = cst.Assign([cst.AssignTarget(self._target())], value) if self.targets else cst.Expr(value)
         line = cst.SimpleStatementLine([small], trailing_whitespace=comment(self.remark))
         if not self.own_rng:
             return line
         return cst.With([cst.WithItem(call(dotted("self.tp.own_rng"), []))], cst.IndentedBlock([line]))
+
+    def _target(self) -> cst.Name | cst.Tuple:
+        names = [cst.Name(name) for name in self.targets]
+        return names[0] if len(names) == 1 else cst.Tuple([*map(cst.Element, names)], lpar=[], rpar=[])
 
 
 def wrapped(value: Expression, beside: int) -> Expression:

@@ -1,9 +1,7 @@
 """An op and its arguments as the Python that a person would write. Names from the model are only ever data here."""
 
-import inspect
 import keyword
 import math
-import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,10 +12,11 @@ import torch
 from torch.fx import Node
 
 from dscc.compiler.capture.tensors import fake
-from dscc.compiler.ir.canonical import positional
-from dscc.compiler.ir.graph import Ambient, Opaque, Original, PerRank, arguments, aten, info
+from dscc.compiler.ir.arguments import argument, arguments_named, parameters, positional
+from dscc.compiler.ir.graph import Ambient, Opaque, Original, PerRank, arguments, info
+from dscc.compiler.ir.ops.spelling import Form, Function, Method, Operator, Rearranged
+from dscc.compiler.ir.ops.table import op_info
 from dscc.runtime import emitted
-from dscc.runtime.ops.attention.sdpa import scaled_dot_product_attention
 from dscc.runtime.rank.block import Block
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.routing import Tally
@@ -25,41 +24,28 @@ from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.layout import Assignment
 
 Expression = cst.BaseExpression
+Write = Callable[[Any], Expression]
+"""Gives the expression for an argument."""
 
-_ARITHMETIC: dict[Any, Any] = {
-    aten.add: cst.Add,
-    aten.sub: cst.Subtract,
-    aten.mul: cst.Multiply,
-    aten.div: cst.Divide,
-    aten.matmul: cst.MatrixMultiply,
-    aten.__and__: cst.BitAnd,
-    aten.__or__: cst.BitOr,
+_ARITHMETIC: dict[str, Any] = {
+    "+": cst.Add,
+    "-": cst.Subtract,
+    "*": cst.Multiply,
+    "/": cst.Divide,
+    "@": cst.MatrixMultiply,
+    "&": cst.BitAnd,
+    "|": cst.BitOr,
 }
-_COMPARISONS: dict[Any, Any] = {
-    aten.eq: cst.Equal,
-    aten.ne: cst.NotEqual,
-    aten.lt: cst.LessThan,
-    aten.le: cst.LessThanEqual,
-    aten.gt: cst.GreaterThan,
-    aten.ge: cst.GreaterThanEqual,
+_COMPARISONS: dict[str, Any] = {
+    "==": cst.Equal,
+    "!=": cst.NotEqual,
+    "<": cst.LessThan,
+    "<=": cst.LessThanEqual,
+    ">": cst.GreaterThan,
+    ">=": cst.GreaterThanEqual,
 }
-_UNARY: dict[Any, Any] = {aten.neg: cst.Minus, aten.bitwise_not: cst.BitInvert}
+_UNARY: dict[str, Any] = {"-": cst.Minus, "~": cst.BitInvert}
 _STRENGTH = {cst.BitOr: 1, cst.BitAnd: 2, cst.Add: 3, cst.Subtract: 3}
-_SPREAD = (aten.reshape.default, aten.expand.default, aten.permute.default)
-# Each of these takes its arguments as the ATen op does. Any other op is called by its ATen name.
-_METHODS = (
-    "transpose unsqueeze select pow mean sum amax rsqrt sqrt exp log cos sin tanh sigmoid abs clamp masked_fill "
-    "softmax log_softmax cumsum detach clone flip tril triu repeat reciprocal slice_scatter select_scatter copy_"
-)
-_SPELLINGS = {
-    **{getattr(aten, name): f"torch.{name}" for name in ("cat", "arange", "full", "where", "einsum", "relu", "diff")},
-    **{getattr(aten, name): f"F.{name}" for name in ("linear", "silu", "gelu", "layer_norm", "rms_norm", "pad")},
-    **{getattr(aten, name): f".{name}" for name in _METHODS.split()},
-    aten.split_with_sizes: ".split",
-    aten.to: ".to",
-}
-_NAMED = {aten.scaled_dot_product_attention: 3, aten.mean: 2, aten.sum: 2, aten.amax: 2, aten.diff: 1}
-"""From which position on the arguments read better with their names."""
 _CPU = torch.device("cpu")
 _RESERVED = frozenset(dir(Block(Mesh.alone(_CPU), Tally({}, _CPU))))
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
@@ -79,17 +65,14 @@ class Syntax:
         """The expression that computes `node`, given the expressions for its operands and for modules."""
         op: Any = node.target
 
-        def value(argument: Any) -> Expression:
-            return module(info(node).path) if argument is Ambient.MODULE else self.value(argument, name)
+        def write(item: Any) -> Expression:
+            return module(info(node).path) if item is Ambient.MODULE else self.value(item, name)
 
-        args, kwargs = arguments(node), {key: value(item) for key, item in node.kwargs.items()}
-        if op is operator.getitem:
-            return subscript(value(args[0]), [value(args[1])])
         if isinstance(op, Opaque):
-            return call(attribute(self._original(op.function), "apply"), map(value, args))
-        if not hasattr(op, "overloadpacket"):
-            return self._runtime_call(op, node, value)
-        return _special(op, node, value) or self._aten_call(op, args, kwargs, value)
+            return call(attribute(self._original(op.function), "apply"), map(write, node.args))
+        if not node.kwargs and (expression := _in_own_form(node, write)):
+            return expression
+        return self._aten_call(node, write) if hasattr(op, "overloadpacket") else self._runtime_call(node, write)
 
     def value(self, item: Any, name: Callable[[Node], Expression] | None = None) -> Expression:
         if isinstance(item, Node):
@@ -129,75 +112,103 @@ class Syntax:
         name = identifier(getattr(function, "__name__", "function"))
         return cst.Name(self.originals.setdefault(function, f"{name}_{len(self.originals)}"))
 
-    def _aten_call(self, op: Any, args: Any, kwargs: dict[str, Expression], value: Callable[..., Any]) -> Expression:
-        given = list(zip(positional(op), args, strict=False))
-        while given and (given[-1][0][1], type(given[-1][0][1])) == (given[-1][1], type(given[-1][1])):
-            if not op._schema.arguments[len(given) - 1].has_default_value():
-                break
-            given.pop()
-        first_named = _NAMED.get(op.overloadpacket, len(given))
-        named = {key: value(item) for (key, default), item in given[first_named:] if item != default}
-        values = [value(item) for _, item in given[:first_named]]
-        spelling = _SPELLINGS.get(op.overloadpacket, f"torch.ops.{op}")
+    def _aten_call(self, node: Node, write: Write) -> Expression:
+        op: Any = node.target
+        spelling = op_info(node).spelling
+        kwargs = {key: write(item) for key, item in node.kwargs.items()}
+        given = _without_last_defaults(node)
+        keywords_from = spelling.keywords_from if isinstance(spelling, Function | Method) else None
+        count = list(given).index(keywords_from) if keywords_from in given else len(given)
+        items = list(given.items())
+        named = {key: write(item) for key, item in items[count:] if item != parameters(op)[key].default}
+        values = [write(item) for _, item in items[:count]]
         if op.namespace != "aten" and (definition := fake.definition_of(op)):
             self._original(definition)  # Looking it up runs the file that registers the op.
-        if op.overloadpacket is aten.scaled_dot_product_attention:
-            return call(self._original(scaled_dot_product_attention), values, named | kwargs)
-        if spelling.startswith(".") and isinstance(args[0], Node):
-            return call(attribute(values[0], spelling[1:]), values[1:], named | kwargs)
-        return call(dotted(f"torch.ops.{op}" if spelling.startswith(".") else spelling), values, named | kwargs)
+        match spelling:
+            case Method(name) if isinstance(node.args[0], Node):
+                function = attribute(values.pop(0), name or op.overloadpacket.__name__)
+            case Function(str(name)):
+                function = dotted(name)
+            case Function(in_runtime):
+                function = self._original(in_runtime)
+            case _:
+                function = dotted(f"torch.ops.{op}")
+        return call(function, values, named | kwargs)
 
-    def _runtime_call(self, function: Any, node: Node, value: Callable[..., Any]) -> Expression:
-        parameters = inspect.signature(function).parameters
-        args = list(arguments(node))
-        for parameter in reversed(list(parameters.values())[: len(args)]):
-            if parameter.default != args[-1]:
-                break
+    def _runtime_call(self, node: Node, write: Write) -> Expression:
+        function: Any = node.target
+        known, args = parameters(function), list(node.args)
+        defaults = [parameter.default for parameter in positional(function)]
+        while 0 < len(args) <= len(defaults) and args[-1] == defaults[len(args) - 1]:
             args.pop()
-        kwargs = {key: value(item) for key, item in node.kwargs.items() if item != parameters[key].default}
-        if "self" in parameters:
-            return call(attribute(value(args[0]), function.__name__), map(value, args[1:]), kwargs)
-        return call(self._original(function), map(value, args), kwargs)
+        kwargs = {key: write(item) for key, item in node.kwargs.items() if item != known[key].default}
+        if "self" in known:
+            owner, *rest = args
+            return call(attribute(write(owner), function.__name__), map(write, rest), kwargs)
+        return call(self._original(function), map(write, args), kwargs)
 
 
-def _special(op: Any, node: Node, value: Callable[..., Expression]) -> Expression | None:
-    """The ops that Python writes as operators or subscripts, or whose arguments it orders differently."""
-    kind, args = op.overloadpacket, arguments(node)
-    if node.kwargs:
-        return None
-    if kind in _ARITHMETIC and all(extra == 1 for extra in args[2:]):
-        strength = _STRENGTH.get(_ARITHMETIC[kind], 4)
-        left, right = grouped(value(args[0]), strength), grouped(value(args[1]), strength + 1)
-        return cst.BinaryOperation(left, _ARITHMETIC[kind](), right)
-    if kind in _COMPARISONS:
-        target = cst.ComparisonTarget(_COMPARISONS[kind](), grouped(value(args[1]), 1))
-        return cst.Comparison(grouped(value(args[0]), 1), [target])
-    if kind in _UNARY:
-        return cst.UnaryOperation(_UNARY[kind](), grouped(value(args[0])))
-    if op in _SPREAD and args[1]:
-        return call(attribute(value(args[0]), kind.__name__), map(value, args[1]))
-    if op is aten.alias.default:
-        return value(args[0])
-    if op is aten.slice.Tensor:
-        x, dim, start, stop, step = args
-        last = cst.Slice(value(start) if start != 0 else None, value(stop), value(step) if step != 1 else None)
-        return subscript(value(x), [*[cst.Slice(None, None)] * dim, last])
-    if op is aten.dropout.default:
-        return call(dotted("F.dropout"), map(value, args[:2]))
-    if op is aten.embedding.default and args[2:] == (-1, False, False):
-        return call(dotted("F.embedding"), [value(args[1]), value(args[0])])
-    if op is aten.layer_norm.default:
-        return call(dotted("F.layer_norm"), map(value, args[:5]))
+def _without_last_defaults(node: Node) -> dict[str, Any]:
+    """An ATen op's positional arguments by their names, as far as the last that is not its default."""
+    given = list(zip(positional(node.target), node.args, strict=False))
+    while given:
+        parameter, item = given[-1]
+        if type(item) is not type(parameter.default) or item != parameter.default:
+            break
+        given.pop()
+    return {parameter.name: item for parameter, item in given}
+
+
+def _in_own_form(node: Node, write: Write) -> Expression | None:
+    """An op that Python writes as no call with the op's arguments. None for any other, or if the form does not fit."""
+    op: Any = node.target
+    args = arguments(node)
+    match op_info(node).spelling:
+        case Operator(symbol):
+            used = [parameter.name for parameter in positional(op)[:2]]
+            return _operation(symbol, args[:2], write) if _others_are_defaults(node, used) else None
+        case Rearranged(name, takes, ignores) if _others_are_defaults(node, takes + ignores):
+            return call(dotted(name), map(write, arguments_named(node, *takes)))
+        case Form.SPREAD:
+            x, items = args
+            return call(attribute(write(x), op.overloadpacket.__name__), map(write, items)) if items else None
+        case Form.SLICE:
+            x, dim, start, end, step = args
+            last = cst.Slice(write(start) if start != 0 else None, write(end), write(step) if step != 1 else None)
+            return subscript(write(x), [*[cst.Slice(None, None)] * dim, last])
+        case Form.ITEM:
+            results, index = args
+            return subscript(write(results), [write(index)])
+        case Form.OPERAND:
+            return write(*args)
     return None
+
+
+def _others_are_defaults(node: Node, used: Sequence[str]) -> bool:
+    others = (parameter for parameter in positional(node.target) if parameter.name not in used)
+    return all(argument(node, parameter.name) == parameter.default for parameter in others)
+
+
+def _operation(symbol: str, args: Sequence[Any], write: Write) -> Expression:
+    if len(args) == 1:
+        return cst.UnaryOperation(_UNARY[symbol](), grouped(write(*args)))
+    left, right = args
+    if symbol in _COMPARISONS:
+        target = cst.ComparisonTarget(_COMPARISONS[symbol](), grouped(write(right), 1))
+        return cst.Comparison(grouped(write(left), 1), [target])
+    kind = _ARITHMETIC[symbol]
+    strength = _STRENGTH.get(kind, 4)
+    return cst.BinaryOperation(grouped(write(left), strength), kind(), grouped(write(right), strength + 1))
 
 
 def grouped(expression: Expression, strength: int = 9) -> Expression:
     """`expression`, in parentheses if it binds less tightly than `strength`."""
     if isinstance(expression, cst.BinaryOperation):
         own = _STRENGTH.get(type(expression.operator), 4)
+    elif isinstance(expression, cst.Comparison | cst.BooleanOperation | cst.IfExp):
+        own = 0
     else:
-        loose = isinstance(expression, cst.Comparison | cst.BooleanOperation | cst.IfExp)
-        own = 0 if loose else 5 if isinstance(expression, cst.UnaryOperation) else 9
+        own = 5 if isinstance(expression, cst.UnaryOperation) else 9
     return expression.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()]) if own < strength else expression
 
 
@@ -243,13 +254,13 @@ def string(text: str) -> Expression:
 def identifier(text: str) -> str:
     """A valid name that resembles `text`."""
     name = re.sub(r"[^A-Za-z0-9_]", "_", text)
-    return f"_{name}" if not name or name[0].isdigit() else f"{name}_" if keyword.iskeyword(name) else name
+    if not name or name[0].isdigit():
+        return f"_{name}"
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def comment(text: str) -> cst.TrailingWhitespace:
+    if not text:
+        return cst.TrailingWhitespace()
     printable = "".join(character if character.isprintable() else "?" for character in text)
-    return (
-        cst.TrailingWhitespace(cst.SimpleWhitespace("  "), cst.Comment(f"# {printable}"))
-        if text
-        else cst.TrailingWhitespace()
-    )
+    return cst.TrailingWhitespace(cst.SimpleWhitespace("  "), cst.Comment(f"# {printable}"))

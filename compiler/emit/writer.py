@@ -13,14 +13,11 @@ from torch.fx import Node
 from dscc.compiler.emit.outline import Context, Routine, context_of, reads, results
 from dscc.compiler.emit.statements import Statement, rolled
 from dscc.compiler.emit.syntax import Expression, Syntax, attribute, call, dotted, identifier, member, subscript
-from dscc.compiler.ir.dataflow import written
-from dscc.compiler.ir.graph import Ambient, Line, arguments, aten, info, is_data_dependent, operands, shape
+from dscc.compiler.ir.arguments import argument, producer, result_index
+from dscc.compiler.ir.graph import Ambient, Line, arguments, info, is_data_dependent, operands, shape
+from dscc.compiler.ir.ops.queries import written
+from dscc.compiler.ir.ops.table import op_info
 from dscc.runtime import emitted
-from dscc.runtime.ops.accumulation import embedding
-from dscc.runtime.ops.boundary import unpack
-from dscc.runtime.ops.experts.dispatch import split_rows
-from dscc.runtime.ops.parallel.linears import linear, linears
-from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.spec.errors import DsccError
 
 MOST_OPS = 3
@@ -30,31 +27,6 @@ _TAKEN = {
     *"self torch F math batch device totals received index range float int max min abs round sum slice input".split(),
     *emitted.__all__,
 }
-_NAMES = {
-    "scaled_dot_product_attention": "attention",
-    "attend": "attention",
-    "linear_cross_entropy": "loss",
-    "is_causal": "causal",
-    "hides_a_row": "by_hand",
-    "pack": "sent",
-    "sum": "total",
-    "linear": "projected",
-    "embedding": "embedded",
-    "rms_norm": "normed",
-    "rotate": "rotated",
-    "dispatch": "routed",
-    "nonzero": "places",
-    "send": "arrived",
-    **dict.fromkeys(("fetch", "join_rows"), "results"),
-    "combine": "combined",
-    **dict.fromkeys(("getitem", "slice", "split", "reduce_scatter"), "part"),
-    **dict.fromkeys(("join", "all_gather"), "whole"),
-    **dict.fromkeys(("add", "sub", "mul", "div", "to", "alias"), "x"),
-}
-_LINEARS = (aten.linear.default, linear)
-_LAYERS = (*_LINEARS, aten.embedding.default, embedding)
-_SEVERAL = (split_rows, linears, TensorGroup.project, TensorGroup.sum_grads)
-_SMALL_TALK = (aten.reshape.default, aten.transpose.int, aten.unsqueeze.default, aten.to.dtype)
 
 
 class Writer:
@@ -102,16 +74,13 @@ class Writer:
 
     def _is_unpacked(self, node: Node) -> bool:
         """Whether it has several results, each of which is named here."""
-        if info(node).dtype:
+        unpacks = op_info(node).unpacks
+        if info(node).dtype or not (unpacks and unpacks(node)):
             return False
-        if node.target in (aten.split_with_sizes.default, unpack):
-            whole = len(node.users) == len(arguments(node)[1])
-        else:
-            whole = node.target in _SEVERAL or bool(node.kwargs.get("apart"))
-        return whole and len(node.users) > 1 and all(user in self._routine.body for user in node.users)
+        return len(node.users) > 1 and all(user in self._routine.body for user in node.users)
 
     def _is_part(self, node: Node) -> bool:
-        return node.target is operator.getitem and node.args[0] in self._unpacked
+        return node.target is operator.getitem and producer(node) in self._unpacked
 
     def _choose_inlined(self) -> set[Node]:
         nodes = [item for item in self._routine.body if isinstance(item, Node)]
@@ -121,18 +90,16 @@ class Writer:
         for node in nodes:
             ops[node] = 1
             for x in node.all_input_nodes:
-                if (
-                    x in ops
-                    and self._may_inline(x)
-                    and (ops[node] + ops[x] <= MOST_OPS or Ambient.TOTALS in arguments(x))
-                ):
+                if x not in ops or not self._may_inline(x):
+                    continue
+                if ops[node] + ops[x] <= MOST_OPS or Ambient.TOTALS in arguments(x):
                     ops[node] += ops[x]
                     inlined.add(x)
         return inlined
 
     def _may_inline(self, node: Node) -> bool:
         record = info(node)
-        named = record.label or record.own_rng or node.target in _LINEARS or record.dtype is None
+        named = record.label or record.own_rng or op_info(node).own_statement or record.dtype is None
         if self._uses[node] != 1 or named or self._is_part(node) or any(map(is_data_dependent, record.shape)):
             return False
         return not info(next(iter(node.users))).own_rng
@@ -153,7 +120,7 @@ class Writer:
 
     def _compute(self, node: Node) -> Statement:
         value, record = self._syntax.call(node, self._expression, self._module), info(node)
-        targets = sorted(node.users, key=lambda part: arguments(part)[1]) if node in self._unpacked else [node]
+        targets = sorted(node.users, key=lambda part: result_index(part) or 0) if node in self._unpacked else [node]
         remarks = [record.note, str(record.line) if record.line and record.line != self._line else None]
         self._line = record.line
         names = tuple(self._bind(target) for target in targets if target.users)
@@ -200,14 +167,13 @@ def _context_name(need: Context) -> str:
 
 
 def _stem(node: Node) -> str:
+    """A name for a value that the model does not name."""
     if node.op != "call_function":
         return str(node.target).rpartition(".")[2]
-    if node.target is TensorGroup.agree:
-        return _stem(arguments(node)[1])
-    if node.target in _SMALL_TALK and isinstance(source := node.args[0], Node):
+    op = op_info(node)
+    if op.named_after and isinstance(source := argument(node, op.named_after), Node):
         return info(source).label or _stem(source)
     module = info(node).path.rpartition(".")[2]
-    if node.target in _LAYERS and module and not module.isdigit():
+    if op.named_after_module and module and not module.isdigit():
         return module
-    name = getattr(node.target, "__name__", "value").partition(".")[0].strip("_")
-    return _NAMES.get(name, name)
+    return op.result_name or getattr(node.target, "__name__", "value").partition(".")[0].strip("_")

@@ -1,6 +1,7 @@
 """A node's arguments by the names in its op's schema, or in the signature of its Python function."""
 
 import inspect
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -31,6 +32,16 @@ def argument(node: Node, name: str) -> Any:
     return node.kwargs.get(name, parameter.default)
 
 
+def arguments_named(node: Node, *names: str) -> tuple[Any, ...]:
+    return tuple(argument(node, name) for name in names)
+
+
+def dim_argument(node: Node) -> list[int] | None:
+    """The one or several dims that an op works along. None if it has no `dim`, or is given none."""
+    dims = argument(node, "dim") if "dim" in parameters(node.target) else None
+    return [dims] if isinstance(dims, int) else dims or None
+
+
 def set_argument(node: Node, name: str, value: Any) -> None:
     position = parameters(node.target)[name].position
     if position is not None and position < len(node.args):
@@ -44,6 +55,27 @@ def first_operand(node: Node) -> Node:
     operand = node.args[0]
     assert isinstance(operand, Node), f"{node.target} begins with {operand!r}"
     return operand
+
+
+def producer(node: Node) -> Node:
+    """The op that computes a value: `node` itself, unless it picks one of another op's results."""
+    results = node.args[0] if node.target is operator.getitem else None
+    return results if isinstance(results, Node) else node
+
+
+def result_index(node: Node) -> int | None:
+    """Which of its producer's results `node` is. None if it is the only one."""
+    if node.target is not operator.getitem:
+        return None
+    _, index = node.args
+    assert isinstance(index, int)
+    return index
+
+
+@lru_cache(maxsize=4096)
+def positional(target: Any) -> tuple[Parameter, ...]:
+    """The parameters that can be passed by position."""
+    return tuple(parameter for parameter in parameters(target).values() if parameter.position is not None)
 
 
 def parameters(target: Any) -> Mapping[str, Parameter]:

@@ -3,15 +3,14 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-import torch
 from torch.fx import Graph, Node
 
-from dscc.compiler.ir.graph import Ambient, Info, Shape, Target, annotate, aten, info, settle, shape
-from dscc.compiler.ir.shape_functions import MEAN, NO_REDUCTION
+from dscc.compiler.ir.arguments import parameters, positional
+from dscc.compiler.ir.graph import Ambient, Info, Shape, Target, annotate, aten, info, is_stored, settle, shape
+from dscc.compiler.ir.ops.records.losses import MEAN, NO_REDUCTION
 from dscc.runtime.ops.experts.dispatch import join_rows, split_rows
 from dscc.runtime.ops.portable import grouped_linear
 
@@ -47,7 +46,8 @@ def lower(site: Site, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *,
     if lowering:
         nodes = lowering(site, *args, **kwargs)
         return nodes if isinstance(nodes, list) else [nodes]
-    if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
+    device = parameters(op).get("device")
+    if device and device.position is None:
         kwargs["device"] = Ambient.DEVICE
     return call(site, op, args, kwargs, several=several)
 
@@ -55,21 +55,15 @@ def lower(site: Site, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *,
 def call(site: Site, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], *, several: bool) -> list[Node]:
     if not several:
         return [site.call(target, *args, kwargs=kwargs)]
-    whole = site.call(target, *args, kwargs=kwargs, shape=(), dtype=None)
-    return [site.result(index).call(operator.getitem, whole, index) for index in range(len(site.results))]
+    results = site.call(target, *args, kwargs=kwargs, shape=(), dtype=None)
+    return [site.result(index).call(operator.getitem, results, index) for index in range(len(site.results))]
 
 
 def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Fill in the positional defaults, and drop the options that cannot change a value."""
     kwargs = dict(kwargs)
-    rest = [kwargs.pop(name, default) for name, default in positional(op)[len(args) :]]
+    rest = [kwargs.pop(parameter.name, parameter.default) for parameter in positional(op)[len(args) :]]
     return (*args, *rest), {key: value for key, value in kwargs.items() if key not in _IRRELEVANT and value is not None}
-
-
-@cache
-def positional(op: Any) -> tuple[tuple[str, Any], ...]:
-    """The names and defaults of an op's positional parameters."""
-    return tuple((item.name, item.default_value) for item in op._schema.arguments if not item.kwarg_only)
 
 
 def _lowers(*ops: Any) -> Callable[[_L], _L]:
@@ -189,12 +183,12 @@ def _matmul(site: Site, left: Node, right: Node) -> Node:
 def _addmm(site: Site, bias: Node, left: Node, right: Node, beta: Any = 1, alpha: Any = 1) -> Node:
     if beta == alpha == 1 and shape(bias) == site.shape[1:] and len(site.shape) == 2:
         return _linear(site, left, right, bias)
-    product = _matmul(site, left, right)
+    matmul = _matmul(site, left, right)
     if alpha != 1:
-        product = site.call(aten.mul.Tensor, product, alpha)
+        matmul = site.call(aten.mul.Tensor, matmul, alpha)
     if beta not in (0, 1):
         bias = site.call(aten.mul.Tensor, bias, beta, shape=shape(bias))
-    return site.call(aten.add.Tensor, product, bias) if beta else product
+    return site.call(aten.add.Tensor, matmul, bias) if beta else matmul
 
 
 @_lowers(aten.linear.default)
@@ -244,13 +238,6 @@ def _join_rows(site: Site, *args: Any) -> Node:
     return site.call(join_rows, *args)
 
 
-def is_stored(x: Node) -> bool:
-    """Whether it is a parameter or a buffer, or made from one alone."""
-    return x.op == "get_attr" or (
-        x.op == "call_function" and len(x.all_input_nodes) == 1 and is_stored(*x.all_input_nodes)
-    )
-
-
 # The ops below take only a shape or a dtype from their tensor. As factories they depend on no parameter, so a
 # later pipeline stage can make them for itself and sharding has no need to gather their input.
 
@@ -280,18 +267,3 @@ def _copy(site: Site, _: Node, source: Node, *__: Any) -> Node:
     while len(shape(source)) > len(site.shape):
         source = site.call(aten.select.int, source, 0, 0, shape=shape(source)[1:], dtype=info(source).dtype)
     return expand(site, cast(site, source))
-
-
-def is_pointwise(node: Node) -> bool:
-    """Whether each element of the result depends on the same element of each (broadcast) operand alone."""
-    return node.target in _ALSO_POINTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-_ALSO_POINTWISE = frozenset(
-    getattr(getattr(aten, name), overload)
-    for name in (
-        "__and__ __or__ __xor__ dropout detach masked_fill rsub gelu silu mish relu6 elu celu selu leaky_relu "
-        "hardtanh hardswish hardsigmoid softplus log_sigmoid square floor_divide true_divide clip multiply contiguous"
-    ).split()
-    for overload in getattr(aten, name).overloads()
-) | {aten.to.dtype, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther}

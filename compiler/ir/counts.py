@@ -6,6 +6,7 @@
 import torch
 from torch.fx import Graph, Node
 
+from dscc.compiler.ir.arguments import first_operand
 from dscc.compiler.ir.graph import annotate, arguments, aten, cast, info, insert, substitute
 from dscc.runtime.ops.experts.dispatch import count_in_bins
 
@@ -21,7 +22,7 @@ def count_integers(graph: Graph) -> None:
 
 def _integers_behind(node: Node) -> Node | None:
     """The first integers in the chain of casts that ends in `node`."""
-    earlier = _integers_behind(arguments(node)[0]) if _is_wide_cast(node) else None
+    earlier = _integers_behind(first_operand(node)) if _is_wide_cast(node) else None
     return earlier or (node if _is_integer(node) else None)
 
 

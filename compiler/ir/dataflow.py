@@ -3,22 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Graph, Node
 
-from dscc.compiler.ir.graph import Opaque, Trace, arguments, aten, info
-from dscc.runtime.ops.attention import masked
-from dscc.runtime.ops.outputs import hand_out, hand_out_as
-from dscc.runtime.rank.block import Block
-
-VIEWS = (
-    *(aten.reshape.default, aten.transpose.int, aten.permute.default, aten.unsqueeze.default),
-    *(aten.slice.Tensor, aten.select.int, aten.expand.default),
-)
-"""The ops whose result may be their operand's memory."""
-_DROPOUT_ARGUMENT = {aten.scaled_dot_product_attention.default: 4, masked.attend: 4, Block.call_original: 5}
-_REPORTS = (Block.count_load, Block.count_rows, Block.count_term, hand_out, hand_out_as)
-_RUNNING_STATISTICS = (aten.batch_norm.default, aten.instance_norm.default)
+from dscc.compiler.ir.graph import Trace, aten, info
+from dscc.compiler.ir.ops.queries import has_effect, is_opaque, is_random, written
+from dscc.compiler.ir.ops.table import op_info
 
 
 @dataclass(frozen=True)
@@ -28,7 +17,7 @@ class Dataflow:
     differentiable: frozenset[Node]
     """A gradient flows from these to a trainable parameter."""
     volatile: frozenset[Node]
-    """Computing one of these again gives another value: it depends on chance or on a buffer that changes."""
+    """Computing one of these again gives another value: it depends on the RNG or on a buffer that changes."""
 
     def is_fixed(self, node: Node) -> bool:
         """Whether any rank can compute it from the batch alone."""
@@ -37,31 +26,6 @@ class Dataflow:
     def is_weight(self, node: Node) -> bool:
         """Whether it is a parameter, or made of parameters without the batch."""
         return node in self.from_weights and node not in self.from_batch
-
-
-def is_opaque(node: Node) -> bool:
-    """Whether it runs the model's own code."""
-    return isinstance(node.target, Opaque) or node.target is Block.call_original
-
-
-def is_random(node: Node) -> bool:
-    if node.target in _DROPOUT_ARGUMENT:
-        return bool(node.args[_DROPOUT_ARGUMENT[node.target]])
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def has_effect(node: Node) -> bool:
-    """Whether it must run even if nothing uses its result."""
-    return node.target in _REPORTS or bool(written(node))
-
-
-def written(node: Node) -> list[Node]:
-    """The buffers that `node` changes."""
-    if node.target is aten.copy_.default:
-        return [arguments(node)[0]]
-    if node.target in _RUNNING_STATISTICS and node.args[5]:
-        return [statistic for statistic in node.args[3:5] if isinstance(statistic, Node)]
-    return []
 
 
 def analyse(trace: Trace) -> Dataflow:
@@ -76,7 +40,7 @@ def analyse(trace: Trace) -> Dataflow:
             weights.add(node)
         if (stored and stored.trainable) or (not differentiable.isdisjoint(inputs) and _passes_gradient(node)):
             differentiable.add(node)
-        once = node in changing or is_random(node) or is_opaque(node) or node.target in _REPORTS
+        once = node in changing or is_random(node) or is_opaque(node) or op_info(node).report
         if once or not volatile.isdisjoint(inputs):
             volatile.add(node)
     return Dataflow(frozenset(batch), frozenset(weights), frozenset(differentiable), frozenset(volatile))

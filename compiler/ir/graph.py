@@ -331,10 +331,17 @@ def common_scope(nodes: Iterable[Node]) -> tuple[Call, ...]:
     return tuple(calls[0] for calls in takewhile(lambda calls: len(set(calls)) == 1, levels))
 
 
+def is_stored(x: Node) -> bool:
+    """Whether it is a parameter or a buffer, or made from one alone."""
+    while x.op == "call_function" and len(x.all_input_nodes) == 1:
+        (x,) = x.all_input_nodes
+    return x.op == "get_attr"
+
+
 def number(value: Any) -> Any:
     """The Python number that an argument is, or that fills a tensor of no dims; else None."""
     if isinstance(value, Node) and value.target is aten.full.default and not shape(value):
-        value = value.args[1]
+        _, value = value.args
     return value if isinstance(value, int | float) else None
 
 

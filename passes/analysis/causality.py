@@ -8,9 +8,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
 from dscc.compiler.ir.dataflow import Dataflow
 from dscc.compiler.ir.graph import Trace, arguments, aten, info, number, shape, symbols
+from dscc.compiler.ir.ops.queries import is_pointwise
 from dscc.runtime.ops.attention.masked import HIDDEN
 
 
@@ -77,30 +78,33 @@ class Causality:
         return self._known[x]
 
     def _evaluate(self, node: Node) -> Abstract:
-        args = arguments(node)
         if node.op == "get_attr":
             return _classify(self._trace.stored[str(node.target)].value)
         if node.target is aten.full.default:
-            return None if symbols(args[1]) else Uniform(torch.tensor(args[1], dtype=info(node).dtype).item())
+            fill = argument(node, "fill_value")
+            return None if symbols(fill) else Uniform(torch.tensor(fill, dtype=info(node).dtype).item())
         if node.target in (aten.arange.default, aten.arange.start) and info(node).dtype in (torch.int64, torch.int32):
-            return Ramp(-1, args[0] if len(args) == 2 else 0)
+            return Ramp(-1, argument(node, "start") if node.target is aten.arange.start else 0)
         if is_pointwise(node):
             return self._pointwise(node)
-        value = self._value(args[0]) if args else None
+        value = self._value(node.args[0]) if node.args else None
         if node.target in (aten.reshape.default, aten.unsqueeze.default, aten.expand.default, aten.slice.Tensor):
             return _moved(node, value)
-        if node.target is aten.diff.default and isinstance(value, Ramp) and args[1:3] == (1, -1) and args[4] is None:
-            return Uniform(1) if value.dim == -1 and self._value(args[3]) == Uniform(value.offset - 1) else None
-        if node.target is aten.index.Tensor and isinstance(value, Ramp) and len(args[1]) == len(shape(args[0])):
-            index = self._value(args[1][value.dim]) if None not in args[1] else None
-            return Ramp(index.dim, value.offset) if isinstance(index, Ramp) and index.offset == 0 else None
-        if not isinstance(value, Uniform):
-            return None
-        if node.target is aten.index.Tensor or (node.target is aten.cumsum.default and not value.value):
-            return value
-        if (node.target, *args[1:]) in ((aten.tril.default, 0), (aten.triu.default, 1)):
-            zero = type(value.value)(0)
-            return Triangle(value.value, zero) if args[1] == 0 else Triangle(zero, value.value)
+        if isinstance(value, Ramp):
+            return self._of_ramp(node, value)
+        return _of_uniform(node, value) if isinstance(value, Uniform) else None
+
+    def _of_ramp(self, node: Node, ramp: Ramp) -> Abstract:
+        if node.target is aten.diff.default:
+            order, dim, prepend, append = arguments_named(node, "n", "dim", "prepend", "append")
+            is_plain = (order, dim, ramp.dim, append) == (1, -1, -1, None)
+            return Uniform(1) if is_plain and self._value(prepend) == Uniform(ramp.offset - 1) else None
+        if node.target is aten.index.Tensor:
+            x, indices = arguments(node)
+            if len(indices) != len(shape(x)) or None in indices:
+                return None
+            index = self._value(indices[ramp.dim])
+            return Ramp(index.dim, ramp.offset) if isinstance(index, Ramp) and index.offset == 0 else None
         return None
 
     def _pointwise(self, node: Node) -> Abstract:
@@ -141,13 +145,24 @@ class Causality:
         return None
 
 
+def _of_uniform(node: Node, uniform: Uniform) -> Abstract:
+    value = uniform.value
+    if node.target is aten.index.Tensor or (node.target is aten.cumsum.default and not value):
+        return uniform
+    if node.target is aten.tril.default and argument(node, "diagonal") == 0:
+        return Triangle(value, type(value)(0))
+    if node.target is aten.triu.default and argument(node, "diagonal") == 1:
+        return Triangle(type(value)(0), value)
+    return None
+
+
 def _moved(node: Node, value: Abstract) -> Abstract:
     """The result of an op that adds or repeats dims, or keeps the start of one."""
-    before, after = shape(arguments(node)[0]), shape(node)
+    before, after = shape(first_operand(node)), shape(node)
     if isinstance(value, Uniform):
         return value
     if node.target is aten.slice.Tensor:
-        return value if (node.args[2], node.args[4]) == (0, 1) else None
+        return value if arguments_named(node, "start", "step") == (0, 1) else None
     if isinstance(value, Triangle | Slope):
         return value if before[-2:] == after[-2:] else None
     if isinstance(value, Ramp):

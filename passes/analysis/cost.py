@@ -10,13 +10,8 @@ import sympy
 from torch.fx import Node
 
 from dscc.compiler.ir.dataflow import analyse
-from dscc.compiler.ir.graph import PerRank, Size, Trace, arguments, aten, info, shape, symbols
-from dscc.runtime.ops.attention.masked import attend
-from dscc.runtime.ops.head import linear_cross_entropy
-from dscc.runtime.ops.portable import grouped_linear
-from dscc.runtime.rank.block import Block
-
-_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
+from dscc.compiler.ir.graph import PerRank, Size, Trace, info, shape, symbols
+from dscc.compiler.ir.ops.table import op_info
 
 
 class Cost:
@@ -38,21 +33,16 @@ class Cost:
         return self.elements(node) * dtype.itemsize if dtype else 0
 
     def flops(self, node: Node) -> Any:
-        """The floating-point operations of its matrix products, going forwards."""
-        args: Any = arguments(node)
-        if node.target in (aten.linear.default, aten.matmul.default, grouped_linear):
-            return 2 * self.elements(node) * self.size(shape(args[0])[-1])
-        if node.target is linear_cross_entropy:
-            return 2 * self.elements(args[0]) * self.size(shape(args[1])[0])
-        if node.target in (aten.scaled_dot_product_attention.default, attend):
-            return 2 * (self.elements(args[0]) + self.elements(node)) * self.size(shape(args[1])[-2])
-        if getattr(node.target, "overloadpacket", None) in _CONVOLUTIONS:
-            return 2 * self.elements(node) * math.prod(map(self.size, shape(args[1])[1:]))
-        if node.target is Block.call_original:  # As if each of its matrices met each token once.
-            rows = [shape(x)[:-1] for x in args[1] if isinstance(x, Node) and info(x).dtype]
-            tokens = math.prod(map(self.size, max(rows, key=lambda dims: len(symbols(dims)), default=())))
-            return 2 * tokens * sum(self.elements(x) for x in args[3].values() if len(shape(x)) > 1)
-        return 0
+        """The floating-point operations of its matmuls, going forwards."""
+        count = op_info(node).flops
+        return count(node, self) if count else 0
+
+    def payload(self, node: Node) -> Any:
+        """The bytes of the unsharded tensor that a collective sends."""
+        sends = op_info(node).collective
+        if sends and sends.payload:
+            return sends.payload(node, self)
+        return np.maximum(self.bytes(node), sum(map(self.bytes, node.all_input_nodes)))
 
     def _size(self, size: Size) -> Any:
         if isinstance(size, PerRank):
@@ -84,12 +74,15 @@ class Costs(Cost):
 
 
 def backward_matmuls(node: Node, learning: Collection[Node]) -> int:
-    """Backward takes one product for each factor that needs a gradient."""
+    """Backward takes one matmul for each factor that needs a gradient."""
     return sum(x in learning for x in node.all_input_nodes[:2]) if node in learning else 0
 
 
 def training_flops(trace: Trace) -> Size:
-    """Of the matrix products, forwards and backwards, for the batch's sizes. Recomputation is not counted."""
+    """Of the matmuls, forwards and backwards, for the batch's sizes. Recomputation is not counted."""
     cost, learning = Cost(trace, symbolic=True), analyse(trace).differentiable
-    products = ((node, flops) for node in trace.graph.nodes if (flops := cost.flops(node)) != 0)
-    return sympy.expand(sum((1 + backward_matmuls(node, learning)) * flops for node, flops in products))
+    total = 0
+    for node in trace.graph.nodes:
+        if (flops := cost.flops(node)) != 0:
+            total += (1 + backward_matmuls(node, learning)) * flops
+    return sympy.expand(total)

@@ -24,8 +24,9 @@ from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.deferred.skeleton import seeded, weightless_copy
-from dscc.compiler.ir.graph import ROWS, Opaque, Original, Trace, arguments, info, shape, symbols
-from dscc.passes.analysis.rows.routers import chooses
+from dscc.compiler.ir.arguments import result_index
+from dscc.compiler.ir.graph import ROWS, Opaque, Original, Trace, info, shape, symbols
+from dscc.compiler.ir.ops.table import target_info
 from dscc.runtime.program.device import local_device
 from dscc.runtime.rank.block import Block
 from dscc.runtime.rank.own_code.true_gradients import hooks_so_far, runs_functions
@@ -207,7 +208,7 @@ class _Trial:
         return Growth.OTHER, False
 
     def _used_results(self) -> dict[int, Node]:
-        return {0 if x is self._node else arguments(x)[1]: x for x in _results(self._node)}
+        return {result_index(x) or 0: x for x in _results(self._node)}
 
     def _first_rows(self, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """One part of `grads`: that of half of the rows; or a random one, of what all rows share."""
@@ -300,7 +301,7 @@ class _Choices(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        self.found |= chooses(op) and (isinstance(result, tuple) or result.dtype is torch.int64)
+        self.found |= target_info(op).chooses and (isinstance(result, tuple) or result.dtype is torch.int64)
         return result
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
 from dscc.compiler.ir.graph import Shape, arguments, aten, info, number, shape
 from dscc.runtime.ops.attention.masked import HIDDEN
 
@@ -49,12 +50,14 @@ class Spelled:
 
 def match(product: Node) -> Spelled | None:
     """The attention that ends in the matmul `product`, if there is one."""
-    (weights, value), chain, dropout = arguments(product), [], 0.0
+    weights, value = arguments(product)
+    chain, dropout = [], 0.0
     while _keeps_scores(weights) or (weights.target is aten.dropout.default and not dropout):
-        dropout = arguments(weights)[1] if weights.target is aten.dropout.default else dropout
+        if weights.target is aten.dropout.default:
+            dropout = argument(weights, "p")
         chain.append(weights)
-        weights = arguments(weights)[0]
-    if weights.target is aten.slice.Tensor and arguments(weights)[0].target is aten.softmax.int:
+        weights = first_operand(weights)
+    if weights.target is aten.slice.Tensor and first_operand(weights).target is aten.softmax.int:
         raise Inexpressible("the softmax has columns beside the keys, such as sinks")
     if weights.target is not aten.softmax.int or len(shape(weights)) < 3 or len(shape(value)) < 3:
         return None
@@ -76,7 +79,7 @@ def match(product: Node) -> Spelled | None:
 
 def _keeps_scores(node: Node) -> bool:
     if node.target is aten.reshape.default:
-        return shape(node)[-2:] == shape(arguments(node)[0])[-2:]
+        return shape(node)[-2:] == shape(first_operand(node))[-2:]
     return node.target is aten.to.dtype
 
 
@@ -90,25 +93,33 @@ def _reaches_matmul(node: Any, depth: int = 12) -> bool:
 
 def _step(node: Node) -> tuple[Node, Scale | Add | Fill | None]:
     """The scores before `node`, and what it does to them."""
-    args = arguments(node)
     if _keeps_scores(node):
-        return args[0], None
+        return first_operand(node), None
     scores = next((x for x in node.all_input_nodes if shape(x) == shape(node) and _reaches_matmul(x)), None)
-    if scores is not None and not node.kwargs:
-        other = args[-1] if args[0] is scores else args[0]
-        if node.target is aten.mul.Tensor and (factor := number(other)) and factor > 0:
-            return scores, Scale(factor)
-        if node.target is aten.div.Tensor and (divisor := number(args[1])) and divisor > 0:
-            return scores, Scale(1 / divisor)
-        if node.target is aten.add.Tensor and isinstance(other, Node) and other is not scores:
-            return scores, Add(other)
-        if node.target in _FILL and _hides(args[2]):
-            return scores, Fill(args[1], number(args[2]), where=True)
-        if node.target in _WHERE and _hides(fill := args[2] if args[1] is scores else args[1]):
-            return scores, Fill(args[0], number(fill), where=args[2] is scores)
-    raise Inexpressible(
-        f"its scores pass through {getattr(node.target, '__name__', 'an op').partition('.')[0]} ({info(node).line})"
-    )
+    if scores is not None and not node.kwargs and (step := _applied_to(scores, node)):
+        return scores, step
+    name = getattr(node.target, "__name__", "an op").partition(".")[0]
+    raise Inexpressible(f"its scores pass through {name} ({info(node).line})")
+
+
+def _applied_to(scores: Node, node: Node) -> Scale | Add | Fill | None:
+    if node.target in _FILL:
+        mask, fill = arguments_named(node, "mask", "value")
+        return Fill(mask, number(fill), where=True) if _hides(fill) else None
+    if node.target in _WHERE:
+        condition, if_true, if_false = arguments(node)
+        fill = if_false if if_true is scores else if_true
+        return Fill(condition, number(fill), where=if_false is scores) if _hides(fill) else None
+    if node.target not in (aten.mul.Tensor, aten.div.Tensor, aten.add.Tensor):
+        return None
+    left, right = arguments(node)
+    other = right if left is scores else left
+    if node.target is aten.add.Tensor:
+        return Add(other) if isinstance(other, Node) and other is not scores else None
+    factor = number(other if node.target is aten.mul.Tensor else right)
+    if factor is None or not factor > 0:
+        return None
+    return Scale(factor if node.target is aten.mul.Tensor else 1 / factor)
 
 
 def _hides(fill: Any) -> bool:

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
 from dscc.compiler.ir.dataflow import analyse, remove_dead
 from dscc.compiler.ir.graph import (
     Ambient,
@@ -36,7 +37,7 @@ from dscc.passes.analysis.attention_trial import (
 )
 from dscc.passes.analysis.causality import Causality
 from dscc.passes.attention.match import Add, Inexpressible, Scale, Spelled, match
-from dscc.passes.cleanup.simplify import simplify
+from dscc.passes.cleanup.simplify import simplify, swaps
 from dscc.runtime.ops.attention.kernels import Kernel, flex, is_flash_style
 from dscc.runtime.ops.attention.masked import HIDDEN, attend, hides_a_row, is_causal
 from dscc.runtime.spec.errors import DsccError
@@ -49,7 +50,7 @@ _Trials = Callable[[Kernel, Use], Nature | None]
 def replace_attention(trace: Trace, kernel_for: Callable[[Node], Kernel | None], *, split: bool) -> int:
     """Put each attention on the kernel chosen for its last op, if any. Returns how many were chosen.
 
-    `split` says that the plan may deal heads to ranks.
+    `split` says that the plan may shard the heads.
     """
     rewriter, found, tried = _Rewriter(trace), 0, cache(nature_of)
     for node in [node for node in trace.graph.nodes if node.target in (SDPA, aten.matmul.default)]:
@@ -87,14 +88,14 @@ def _use_kernel(node: Node, kernel: Kernel) -> str | None:
     options = {name: option for name, option in node.kwargs.items() if name != "enable_gqa"}
     options |= {"causal": True} if any(causal) else {}
     rebuild(node, attend, query, key, value, mask, dropout, **options, kernel=Original(kernel))
-    return (
-        "for a batch whose mask is not causal, as the kernel takes no mask" if mask and is_flash_style(kernel) else None
-    )
+    if mask and is_flash_style(kernel):
+        return "for a batch whose mask is not causal, as the kernel takes no mask"
+    return None
 
 
 def _respect_kernel(trace: Trace, node: Node, kernel: Kernel, tried: _Trials, *, split: bool) -> None:
     """A function of the user's may be more than attention. Then it needs all heads, or sdpa cannot stand in for it."""
-    needs_mask = node.args[3] is not None and is_flash_style(kernel)
+    needs_mask = argument(node, "mask") is not None and is_flash_style(kernel)
     if not (split or needs_mask or "by_hand" in node.kwargs) or known_nature(kernel):
         return
     natures, reach = _natures(trace, node, kernel, tried)
@@ -120,7 +121,7 @@ def _respect_kernel(trace: Trace, node: Node, kernel: Kernel, tried: _Trials, *,
 
 def _natures(trace: Trace, node: Node, kernel: Kernel, tried: _Trials) -> tuple[list[Nature], list[sympy.Basic]]:
     """What trials from short to long show, and the guards that have a longer batch compiled, and so tried, anew."""
-    sizes = [sympy.sympify(shape(x)[2]) for x in arguments(node)[:2]]
+    sizes = [sympy.sympify(shape(x)[2]) for x in arguments_named(node, "query", "key")]
     if not all(size.free_symbols <= trace.hints.keys() for size in sizes):  # No guard can bound it.
         return [], []
     own = [int(size.subs(trace.hints)) for size in sizes]
@@ -283,8 +284,8 @@ def _regrouped(anchor: Node, x: Node, lead: Shape) -> Node:
 def _transposed(anchor: Node, x: Node) -> Node:
     *lead, rows, columns = shape(x)
     dims = len(lead), len(lead) + 1
-    if x.target is aten.transpose.int and x.args[1:] == dims:
-        return arguments(x)[0]  # type: ignore[no-any-return]
+    if swaps(x, *dims):
+        return first_operand(x)
     return insert(anchor, aten.transpose.int, x, *dims, like=x, shape=(*lead, columns, rows))
 
 
@@ -298,10 +299,10 @@ def _unrepeated(x: Node) -> Node:
     rows, _, *rest = shape(x)
     source: Node = x
     if x.target is aten.expand.default:
-        source = arguments(x)[0]
-    elif x.target is aten.reshape.default and (repeated := arguments(x)[0]).target is aten.expand.default:
-        column = arguments(repeated)[0]
-        if column.target is aten.unsqueeze.default and column.args[1] == 2:
+        source = first_operand(x)
+    elif x.target is aten.reshape.default and (repeated := first_operand(x)).target is aten.expand.default:
+        column = first_operand(repeated)
+        if column.target is aten.unsqueeze.default and argument(column, "dim") == 2:
             same_heads = shape(repeated)[:2] == shape(column)[:2] and len(shape(repeated)) == len(shape(column))
-            source = arguments(column)[0] if same_heads else x
+            source = first_operand(column) if same_heads else x
     return source if len(shape(source)) == 4 and (shape(source)[0], *shape(source)[2:]) == (rows, *rest) else x

@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import VIEWS, analyse, has_effect, is_opaque, is_random, written
+from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import Trace, annotate, common_scope, form, info, substitute
+from dscc.compiler.ir.ops.queries import has_effect, is_opaque, is_random, is_view, written
 
 
 def share_fixed_values(trace: Trace) -> None:
@@ -23,7 +24,7 @@ def share_repeated_values(trace: Trace) -> None:
     """Within one call of a module. Further apart, the value would live longer, and might have to cross a cut."""
     changing, seen = {buffer for node in trace.graph.nodes for buffer in written(node)}, dict[Hashable, Node]()
     for node in trace.graph.nodes:
-        if changing.intersection(node.all_input_nodes) and node.target in VIEWS:
+        if changing.intersection(node.all_input_nodes) and is_view(node):
             changing.add(node)
         elif node.op == "call_function" and changing.isdisjoint(node.all_input_nodes) and _is_pure(node):
             first = seen.setdefault((info(node).scope, form(node, id)), node)
@@ -33,5 +34,6 @@ def share_repeated_values(trace: Trace) -> None:
 
 def _is_pure(node: Node) -> bool:
     """A view costs nothing, so it stays where it is. The model's own code may write to what it is given."""
-    torchs = getattr(node.target, "namespace", None) == "aten" and node.target not in VIEWS and info(node).dtype
-    return bool(torchs) and not (is_random(node) or has_effect(node) or any(map(is_opaque, node.users)))
+    if getattr(node.target, "namespace", None) != "aten" or is_view(node) or info(node).dtype is None:
+        return False
+    return not (is_random(node) or has_effect(node) or any(map(is_opaque, node.users)))

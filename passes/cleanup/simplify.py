@@ -3,12 +3,12 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand, result_index
 from dscc.compiler.ir.dataflow import analyse, remove_dead
 from dscc.compiler.ir.graph import (
     Trace,
@@ -31,7 +31,7 @@ _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div
 def simplify(trace: Trace) -> None:
     differentiable = analyse(trace).differentiable
     for node in trace.graph.find_nodes(op="call_function", target=aten.detach.default):
-        if (x := arguments(node)[0]) not in differentiable:
+        if (x := first_operand(node)) not in differentiable:
             substitute(node, x)
     for node in trace.graph.nodes:
         fold = _FOLDS.get(node.target)
@@ -44,25 +44,37 @@ def simplify(trace: Trace) -> None:
 
 def merge_slices(graph: Graph) -> None:
     """Slices that tile a dim become one `split`, whose backward is one `cat` rather than a padded sum."""
-    for whole in list(graph.nodes):
+    for x in list(graph.nodes):
         groups = defaultdict[Any, list[Node]](list)
-        for user in whole.users:
-            if user.target is aten.slice.Tensor and user.args[4] == 1 and all(type(x) is int for x in user.args[2:4]):
-                groups[user.args[1], info(user).scope].append(user)
+        for user in filter(_is_fixed_run, x.users):
+            groups[argument(user, "dim"), info(user).scope].append(user)
         for (dim, _), slices in groups.items():
-            parts = sorted(slices, key=lambda part: arguments(part)[2])
-            ends = [0, *(end for part in parts for end in part.args[2:4]), shape(whole)[dim]]
-            if len(parts) > 1 and all(left == right for left, right in list(pairwise(ends))[::2]):
+            parts = sorted(slices, key=lambda part: argument(part, "start"))
+            starts = [argument(part, "start") for part in parts]
+            ends = [argument(part, "end") for part in parts]
+            if len(parts) > 1 and [*starts, shape(x)[dim]] == [0, *ends]:
                 first, sizes = min(parts), [shape(part)[dim] for part in parts]
-                split = insert(first, aten.split_with_sizes.default, whole, sizes, dim, shape=(), dtype=None)
+                split = insert(first, aten.split_with_sizes.default, x, sizes, dim, shape=(), dtype=None)
                 for index, part in reversed(list(enumerate(parts))):
                     rebuild(part, operator.getitem, split, index)
                     split.append(part)
 
 
+def _is_fixed_run(node: Node) -> bool:
+    if node.target is not aten.slice.Tensor:
+        return False
+    start, end, step = arguments_named(node, "start", "end", "step")
+    return type(start) is int and type(end) is int and step == 1
+
+
+def swaps(node: Node, first: int, second: int) -> bool:
+    """Whether it is the transpose of these dims, of which `first` is the lower."""
+    return node.target is aten.transpose.int and arguments_named(node, "dim0", "dim1") == (first, second)
+
+
 def uncast(x: Node) -> Node:
     """The narrower float that `x` was widened from, without loss; or else `x`."""
-    source: Node = arguments(x)[0] if x.target is aten.to.dtype else x
+    source = first_operand(x) if x.target is aten.to.dtype else x
     narrow, wide = info(source).dtype, info(x).dtype
     floats = narrow is not None and narrow.is_floating_point and wide in (torch.float32, torch.float64)
     return source if floats and narrow is not torch.float64 else x
@@ -70,13 +82,13 @@ def uncast(x: Node) -> Node:
 
 def _reshape(node: Node, x: Node, sizes: list[Any]) -> Node | None:
     while x.target is aten.reshape.default:
-        x = arguments(x)[0]
+        x = first_operand(x)
     node.args = (x, sizes)
     return x if shape(x) == shape(node) else None
 
 
 def _transpose(node: Node, x: Node, *dims: int) -> Node | None:
-    return arguments(x)[0] if x.target is aten.transpose.int and x.args[1:] == dims else None
+    return first_operand(x) if swaps(x, *dims) else None
 
 
 def _cast(node: Node, x: Node, dtype: torch.dtype) -> Node | None:
@@ -90,20 +102,21 @@ def _cast(node: Node, x: Node, dtype: torch.dtype) -> Node | None:
 def _cat(node: Node, parts: list[Node], dim: int = 0) -> Node | None:
     """Of one tensor, or of one and others without entries, as where all of a head is rotated."""
     full = [part for part in parts if 0 not in shape(part)]
-    return (
-        full[0] if len(full) == 1 and (shape(full[0]), info(full[0]).dtype) == (shape(node), info(node).dtype) else None
-    )
+    if len(full) != 1:
+        return None
+    (x,) = full
+    return x if (shape(x), info(x).dtype) == (shape(node), info(node).dtype) else None
 
 
 def _linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Node | None:
     """`linear` takes any leading dims, so flattening them first only hides that siblings share an input."""
     if x.target is aten.eye.default and bias is None and len(shape(weight)) == 2:
         return insert(node, aten.transpose.int, weight, 0, 1)
-    source = arguments(x)[0] if x.target is aten.reshape.default else None
+    source = first_operand(x) if x.target is aten.reshape.default else None
     if source is None or shape(source)[-1:] != shape(x)[-1:] or is_data_dependent(shape(x)[0]):
         return None
-    product = insert(node, aten.linear.default, source, weight, bias, shape=(*shape(source)[:-1], shape(node)[-1]))
-    return insert(node, aten.reshape.default, product, list(shape(node)))
+    matmul = insert(node, aten.linear.default, source, weight, bias, shape=(*shape(source)[:-1], shape(node)[-1]))
+    return insert(node, aten.reshape.default, matmul, list(shape(node)))
 
 
 def _norm(node: Node, x: Node, order: Any, dims: list[int] | None, keep: bool) -> Node | None:
@@ -117,12 +130,10 @@ def _norm(node: Node, x: Node, order: Any, dims: list[int] | None, keep: bool) -
 
 def _getitem(node: Node, results: Any, index: int) -> Node | None:
     """Sharding follows single tensors, so a maximum whose positions nobody wants is made one."""
-    alone = (
-        isinstance(results, Node)
-        and results.target is aten.max.dim
-        and all(x.args[1] == 0 for x in results.users if x.users)
-    )
-    return insert(node, largest, *arguments(results)) if alone and index == 0 else None
+    if index != 0 or not isinstance(results, Node) or results.target is not aten.max.dim:
+        return None
+    wants_positions = any(result_index(x) != 0 and x.users for x in results.users)
+    return None if wants_positions else insert(node, largest, *arguments(results))
 
 
 def _arithmetic(node: Node, x: Any, y: Any) -> Node | None:
@@ -132,7 +143,7 @@ def _arithmetic(node: Node, x: Any, y: Any) -> Node | None:
 
 
 def _einsum(node: Node, equation: str, factors: list[Node]) -> Node | None:
-    """A batched matrix product, however its letters are ordered, becomes `matmul`."""
+    """A batched matmul, however its letters are ordered, becomes `matmul`."""
     inputs, _, result = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != 2 or not result or "." in equation or any(len(set(term)) < len(term) for term in terms):

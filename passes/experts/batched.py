@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.arguments import argument, set_argument
 from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import (
     Ambient,
@@ -21,6 +21,7 @@ from dscc.compiler.ir.graph import (
     symbols,
     wrap,
 )
+from dscc.compiler.ir.ops.queries import is_pointwise
 from dscc.passes.experts.layers import Body, body_of
 from dscc.runtime.ops.portable import grouped_linear
 
@@ -40,7 +41,7 @@ def sort_batched_experts(trace: Trace) -> None:
 
 
 def _acts_on_features(node: Node, product: Node) -> bool:
-    on_last = is_pointwise(node) or (node.target is aten.slice.Tensor and node.args[1:2] == (2,))
+    on_last = is_pointwise(node) or (node.target is aten.slice.Tensor and argument(node, "dim") == 2)
     return on_last and shape(node)[:-1] == shape(product)[:-1]
 
 
@@ -76,4 +77,4 @@ def _flatten(body: Body, seeds: list[Node]) -> None:
             matrices = insert(node, aten.transpose.int, weight, 1, 2, like=weight, shape=turned)
             rebuild(node, grouped_linear, x, matrices, ends)
         elif node.target is aten.slice.Tensor:
-            node.update_arg(1, 1)
+            set_argument(node, "dim", 1)

@@ -2,6 +2,7 @@
 
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import arguments_named, first_operand, producer, result_index
 from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.graph import Trace, arguments, aten, cast, info, insert, number, rebuild, shape, substitute
 from dscc.runtime.ops.experts.dispatch import combine, dispatch
@@ -14,13 +15,20 @@ def fuse_routes(trace: Trace) -> None:
     for node in list(trace.graph.nodes):
         if node.target is aten.index.Tensor:
             _fuse_dispatch(node)
-        elif node.target is aten.sum.dim_IntList and node.args[1:] == ([1], False) and len(shape(node)) == 2:
+        elif _sums_choices(node):
             _fuse_combine(node)
     remove_dead(trace.graph)
 
 
+def _sums_choices(node: Node) -> bool:
+    """Whether it is `[tokens, k, width] -> [tokens, width]`."""
+    if node.target is not aten.sum.dim_IntList or len(shape(node)) != 2:
+        return False
+    return arguments_named(node, "dim", "keepdim") == ([1], False)
+
+
 def _is_permutation(node: Node) -> bool:
-    positions = node.args[1:] == (1,) and getattr(node.args[0], "target", None) in _SORTS
+    positions = producer(node).target in _SORTS and result_index(node) == 1
     return len(shape(node)) == 1 and (positions or node.target in _ARGSORTS)
 
 
@@ -37,14 +45,15 @@ def _fuse_dispatch(node: Node) -> None:
 
 def _fuse_combine(total: Node) -> None:
     """`(zeros.index_copy(0, order, rows).view(tokens, k, -1) * weights[..., None]).sum(1)`."""
-    product = arguments(total)[0]
+    product = first_operand(total)
     if product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2 or len(product.users) > 1:
         return
     grid, weights = arguments(product)
-    unsorted = arguments(grid)[0] if grid.target in (aten.reshape.default, aten.unsqueeze.default) else grid
+    unsorted = first_operand(grid) if grid.target in (aten.reshape.default, aten.unsqueeze.default) else grid
     if unsorted.target is not aten.index_copy.default or weights.target is not aten.unsqueeze.default:
         return
-    (_, dim, order, rows), weights = arguments(unsorted), arguments(weights)[0]
+    dim, order, rows = arguments_named(unsorted, "dim", "index", "source")
+    weights = first_operand(weights)
     fits = (*shape(weights), *shape(rows)[1:]) == shape(grid) == shape(product) and shape(rows) == shape(unsorted)
     if fits and number(dim) == 0 and _is_permutation(order):
         fused = insert(total, combine, rows, order, weights, dtype=info(rows).dtype)

@@ -4,10 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand, producer, result_index
 from dscc.compiler.ir.dataflow import Dataflow, analyse, ancestors
 from dscc.compiler.ir.graph import (
     Call,
@@ -65,7 +65,7 @@ class Looped:
     scope: tuple[Call, ...]
     bodies: tuple[Body, ...]
     routes: Size | None
-    """How many rows there are to deal, if some may be dropped."""
+    """How many rows there are to route, if some may be dropped."""
 
     @property
     def count(self) -> int:
@@ -119,15 +119,17 @@ def find_layers(trace: Trace, sealed: Mapping[str, OwnDispatch]) -> list[Layer]:
 
 def picked_matrix(node: Node) -> tuple[Node, int] | None:
     """The tensor and the index, if `node` is `self.weight[e]`."""
-    picks = node.target is aten.select.int and arguments(node)[0].op == "get_attr" and node.args[1] == 0
-    return (arguments(node)[0], arguments(node)[2]) if picks else None
+    if node.target is not aten.select.int:
+        return None
+    stack, dim, index = arguments(node)
+    return (stack, index) if stack.op == "get_attr" and dim == 0 else None
 
 
 def _stacked(trace: Trace, flow: Dataflow) -> Iterator[Stacked]:
     products = defaultdict[Node, list[Node]](list)
     for node in trace.graph.find_nodes(op="call_function", target=grouped_linear):
-        if flow.is_weight(arguments(node)[1]):
-            products[arguments(node)[2]].append(node)
+        if flow.is_weight(argument(node, "weight")):
+            products[argument(node, "ends")].append(node)
     for ends, seeds in products.items():
         ids, (count,) = _sorted_ids(ends), shape(ends)
         # A bias is looked up for each row, and added to a product.
@@ -139,18 +141,22 @@ def _stacked(trace: Trace, flow: Dataflow) -> Iterator[Stacked]:
 
 def _sorted_ids(ends: Node) -> Node | None:
     """The sorted values whose counts `ends` adds up."""
-    counts = arguments(ends)[0] if ends.target is aten.cumsum.default else None
-    if counts is None or counts.target is not count_in_bins or counts.args[2:] != (0, shape(ends)[0] - 1):
+    counts = first_operand(ends) if ends.target is aten.cumsum.default else None
+    if counts is None or counts.target is not count_in_bins:
         return None
-    ids = arguments(counts)[0]
-    ids = arguments(ids)[0] if ids.target is aten.to.dtype else ids
-    return ids if ids.args[1:] == (0,) and arguments(ids)[0].target is aten.sort.default else None
+    if arguments_named(counts, "low", "high") != (0, shape(ends)[0] - 1):
+        return None
+    ids = first_operand(counts)
+    if ids.target is aten.to.dtype:
+        ids = first_operand(ids)
+    return ids if producer(ids).target is aten.sort.default and result_index(ids) == 0 else None
 
 
-def _is_lookup(node: Node, count: int, flow: Dataflow) -> bool:
-    if node.target is not aten.index.Tensor or len(arguments(node)[1]) != 1:
+def _is_lookup(node: Node, count: Size, flow: Dataflow) -> bool:
+    if node.target is not aten.index.Tensor:
         return False
-    return flow.is_weight(table := arguments(node)[0]) and shape(table)[0] == count
+    table, indices = arguments(node)
+    return len(indices) == 1 and flow.is_weight(table) and shape(table)[0] == count
 
 
 def _looped(trace: Trace, flow: Dataflow) -> Iterator[Looped]:
@@ -169,8 +175,8 @@ def _looped(trace: Trace, flow: Dataflow) -> Iterator[Looped]:
         turns[place, weights] += 1
     for bodies in (bodies for bodies in rounds.values() if len(bodies) > 1):
         picker = pickers[bodies[0].rows]
-        source: Any = arguments(picker)[0]
-        routes = shape(arguments(source)[0])[0] if source.target is split_rows else None
+        source = producer(picker)
+        routes = shape(first_operand(source))[0] if source.target is split_rows else None
         choices = routes or _choices(picker)
         trace.estimates |= {body.rows: choices / len(bodies) for body in bodies if choices is not None}
         yield Looped(info(picker).scope, tuple(bodies), routes)

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import first_operand
 from dscc.compiler.ir.dataflow import analyse, hoist
-from dscc.compiler.ir.graph import Ambient, Trace, annotate, arguments, aten, info, insert, shape
+from dscc.compiler.ir.graph import Ambient, Trace, annotate, aten, info, insert, shape
+from dscc.compiler.ir.ops.record import Loss
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.experts.layers import Layer, Looped, Sealed, Stacked
 from dscc.runtime.ops.experts.dispatch import group_sizes, row_counts
 from dscc.runtime.ops.head import linear_cross_entropy
 from dscc.runtime.rank.block import Block
-
-_PREDICTIONS = (linear_cross_entropy, aten.cross_entropy_loss.default, aten.nll_loss_nd.default, aten.mse_loss.default)
 
 
 def add_reports(trace: Trace, layers: Sequence[Layer]) -> list[Node | None]:
@@ -43,17 +44,21 @@ def _count_load(layer: Stacked | Looped) -> Node | None:
     return counts
 
 
+def _scores_predictions(node: Node) -> bool:
+    return op_info(node).loss is Loss.CLASSES or node.target in (linear_cross_entropy, aten.mse_loss.default)
+
+
 def _router_terms(trace: Trace, last: Layer) -> Iterator[Node]:
     """The terms of the loss that learn, are ready before the last experts have answered, and score no prediction."""
     flow, late = analyse(trace), set(last.results)
     for node in trace.graph.nodes:
-        if node.target in _PREDICTIONS or not late.isdisjoint(node.all_input_nodes):
+        if _scores_predictions(node) or not late.isdisjoint(node.all_input_nodes):
             late.add(node)
     pending = [trace.loss]
     while pending:
         node = pending.pop()
         if node.target in (aten.sub.Tensor, aten.to.dtype):  # What is taken off a term is only there to hide its value.
-            pending.append(arguments(node)[0])
+            pending.append(first_operand(node))
         elif node.target is aten.add.Tensor and node in late:
             pending += node.all_input_nodes
         elif node not in late and node in flow.differentiable and node in flow.from_batch:

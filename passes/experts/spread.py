@@ -1,4 +1,4 @@
-"""Deals each layer's experts to the expert-parallel ranks, and sends the rows there and back.
+"""Assigns each layer's experts to the expert-parallel ranks, and sends the rows there and back.
 
 All ranks run one graph: that of the first rank's experts, on tensors of their own.
 """
@@ -12,9 +12,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand, set_argument
 from dscc.compiler.ir.dataflow import hoist, remove_dead
-from dscc.compiler.ir.graph import Ambient, Size, Trace, annotate, arguments, aten, form, info, insert, shape, symbols
-from dscc.passes.analysis.rowwise import is_rowwise
+from dscc.compiler.ir.graph import Ambient, Size, Trace, annotate, aten, form, info, insert, shape, symbols
+from dscc.compiler.ir.ops.queries import is_token_wise
 from dscc.passes.experts.layers import Body, Layer, Looped, Sealed, Stacked, path_of, picked_matrix
 from dscc.runtime.ops.experts.parallel import Route
 from dscc.runtime.ops.portable import grouped_linear
@@ -63,7 +64,7 @@ class _Spreader:
             return
         if counts is None:
             self._refuse("an expert's rows depend on another's result, or do not lie along the first dim")
-        for node in (node for body in layer.bodies for node in body.nodes if not is_rowwise(node)):
+        for node in (node for body in layer.bodies for node in body.nodes if not is_token_wise(node)):
             # It would meet the rows of other ranks too.
             self._refuse(f"its experts' op at {info(node).line} is not known to treat each row by itself")
         route = insert(counts.next, Block.route, Ambient.MODULE, counts, shape=(), dtype=None)
@@ -91,9 +92,9 @@ class _Spreader:
         body, local = layer.body, layer.count // self._ranks
         for node in body.nodes:
             if node.target is grouped_linear:
-                self._assign_stack(arguments(node)[1], local)
+                self._assign_stack(argument(node, "weight"), local)
             elif node.target is aten.index.Tensor and layer.ids in node.all_input_nodes:
-                self._assign_stack(arguments(node)[0], local)
+                self._assign_stack(first_operand(node), local)
         here = self._new_size(f"arrived{len(self._spreads)}", body.rows)
         first, arrived = body.nodes[0], {}
         for x in body.inputs:
@@ -116,10 +117,13 @@ class _Spreader:
     def _assign_stack(self, weight: Node, local: int) -> None:
         """Keep this rank's part of dim 0, in a stack and in what it is made from."""
         while weight.op != "get_attr":
-            if weight.target not in (aten.transpose.int, aten.to.dtype) or 0 in weight.args[1:]:
+            transposes_matrices = weight.target is aten.transpose.int and 0 not in arguments_named(
+                weight, "dim0", "dim1"
+            )
+            if not transposes_matrices and weight.target is not aten.to.dtype:
                 self._refuse(f"its experts' weights are computed, at {info(weight).line}")
             self._weight_ops.add(annotate(weight, shape=(local, *shape(weight)[1:])))
-            weight = arguments(weight)[0]
+            weight = first_operand(weight)
         self._lay_out(annotate(weight, shape=(local, *shape(weight)[1:])), Spread(self._ranks))
 
     def _looped(self, layer: Looped, route: Node) -> None:
@@ -175,11 +179,11 @@ class _Spreader:
             self._lay_out(node, Spread(self._ranks, number // local, str(column[number % local].target)))
 
     def _sealed(self, layer: Sealed) -> None:
-        lent, prefix, local = arguments(layer.node)[3], f"{layer.experts_path}.", layer.count // self._ranks
+        lent, prefix, local = argument(layer.node, "lent"), f"{layer.experts_path}.", layer.count // self._ranks
         for name in (name.removeprefix(f"{prefix}0.") for name in lent if name.startswith(f"{prefix}0.")):
             self._assign_each([lent[f"{prefix}{number}.{name}"] for number in range(layer.count)], local)
         others = tuple(f"{prefix}{number}." for number in range(local, layer.count))
-        layer.node.update_arg(3, {name: x for name, x in lent.items() if not name.startswith(others)})
+        set_argument(layer.node, "lent", {name: x for name, x in lent.items() if not name.startswith(others)})
         self._moved.add(layer.node)
 
     def _lay_out(self, tensor: Node, spread: Spread) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Graph, Node
 
+from dscc.compiler.ir.arguments import argument, producer, set_argument
 from dscc.compiler.ir.dataflow import hoist
 from dscc.compiler.ir.graph import (
     Size,
@@ -41,17 +42,13 @@ def count_rows_first(graph: Graph) -> None:
         sizes = [shape(rows)[0] for rows in arguments(counts)]
         picks = [pickers[size] for size in sizes]
         if not _read_split(counts, picks):
-            _count_masks(counts, [*map(_op_of, picks)], sizes)
-
-
-def _op_of(result: Node) -> Node:
-    return arguments(result)[0] if result.target is operator.getitem else result
+            _count_masks(counts, [*map(producer, picks)], sizes)
 
 
 def _read_split(counts: Node, picks: Sequence[Node]) -> bool:
     """Rows that one `split_rows` makes have their counts already."""
-    split = _op_of(picks[0])
-    if split.target is not split_rows or shape(given := arguments(split)[1]) != shape(counts):
+    split = producer(picks[0])
+    if split.target is not split_rows or shape(given := argument(split, "counts")) != shape(counts):
         return False
     if [pick.args for pick in picks] != [(split, number) for number in range(len(picks))]:
         return False
@@ -81,7 +78,7 @@ def _routes(counts: Node) -> list[Node]:
 def _mask_of(node: Node) -> Node | None:
     """The one boolean tensor by which `node` picks elements."""
     if node.target in _INDEXING:
-        candidates = [index for index in arguments(node)[1] if index is not None]
+        candidates = [index for index in argument(node, "indices") if index is not None]
     else:
         candidates = node.all_input_nodes if node.target in (*_AS_TUPLE, aten.nonzero.default) else []
     masks = [x for x in candidates if info(x).dtype is torch.bool and shape(x)]
@@ -102,4 +99,5 @@ def _pick_by_count(mask: Node, counts: Node, number: int, size: Size) -> None:
         for dim in range(len(shape(mask)))
     ]
     for reader in indexing:
-        reader.update_arg(1, [x for index in arguments(reader)[1] for x in (columns if index is mask else [index])])
+        indices = [x for index in argument(reader, "indices") for x in (columns if index is mask else [index])]
+        set_argument(reader, "indices", indices)

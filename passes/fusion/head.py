@@ -1,21 +1,24 @@
 """Fuses the output projection with the cross-entropy of its logits."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
 from dscc.compiler.ir.dataflow import Dataflow, analyse, remove_dead
 from dscc.compiler.ir.graph import Trace, arguments, aten, cast, info, insert, number, shape, substitute
-from dscc.passes.loss.additive import MEAN, SUM
+from dscc.compiler.ir.ops.record import Loss
+from dscc.compiler.ir.ops.records.losses import MEAN, SUM
+from dscc.compiler.ir.ops.table import op_info
+from dscc.passes.cleanup.simplify import swaps
 from dscc.runtime.ops.head import linear_cross_entropy
 
 
 def fuse_head(trace: Trace, allowed: Callable[[Node], bool] = lambda linear: True) -> None:
     flow = analyse(trace)
     for loss in list(trace.graph.nodes):
-        if loss.target in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default):
+        if op_info(loss).loss is Loss.CLASSES:
             _fuse(loss, flow, allowed)
     remove_dead(trace.graph)
 
@@ -26,12 +29,14 @@ def _fuse(loss: Node, flow: Dataflow, allowed: Callable[[Node], bool]) -> None:
         return
     path = _Path(normalised=loss.target is aten.nll_loss_nd.default)
     linear = path.follow(_classes_last(logits), flow)
-    if linear is None or not flow.is_weight(arguments(linear)[1]) or not allowed(linear):
+    if linear is None or not flow.is_weight(argument(linear, "weight")) or not allowed(linear):
         return
     hidden, weight, bias = arguments(linear)
     for move in reversed(path.moves):
         sizes = (*shape(move)[:-1], shape(hidden)[-1])
-        rest = [list(sizes)] if move.target is aten.reshape.default else move.args[1:]
+        _, *rest = arguments(move)
+        if move.target is aten.reshape.default:
+            rest = [list(sizes)]
         hidden = insert(loss, move.target, hidden, *rest, like=hidden, shape=sizes)  # type: ignore[arg-type]
     if path.bias:
         extra = insert(
@@ -52,8 +57,8 @@ def _classes_last(logits: Node) -> Node | None:
     """The loss wants the classes on dim 1; a projection gives them last."""
     if len(shape(logits)) == 2:
         return logits
-    swapped = len(shape(logits)) == 3 and logits.target is aten.transpose.int and logits.args[1:] == (1, 2)
-    return arguments(logits)[0] if swapped and len(logits.users) == 1 else None
+    swapped = len(shape(logits)) == 3 and swaps(logits, 1, 2)
+    return first_operand(logits) if swapped and len(logits.users) == 1 else None
 
 
 class _Path:
@@ -72,39 +77,45 @@ class _Path:
         while node is not None and len(node.users) == 1 and node.op == "call_function":
             if node.target is aten.linear.default:
                 return None if self._wants_log_softmax else node
-            node = arguments(node)[0] if self._absorb(node, flow, *node.args) else None
+            node = first_operand(node) if self._absorb(node, flow) else None
         return None
 
-    def _absorb(self, node: Node, flow: Dataflow, x: Any = None, *rest: Any) -> bool:
+    def _absorb(self, node: Node, flow: Dataflow) -> bool:
+        x = node.args[0] if node.args else None
         if not isinstance(x, Node) or node.kwargs or shape(x)[-1:] != shape(node)[-1:]:
             return False
-        if _moves_tokens(node, x, *rest):
+        if _moves_tokens(node, x):
             self.moves.append(node)
         elif node.target is aten.to.dtype:
             pass
         elif self._wants_log_softmax:
             self._wants_log_softmax = False
-            return node.target is aten.log_softmax.int and rest[0] in (-1, len(shape(x)) - 1)
+            return node.target is aten.log_softmax.int and argument(node, "dim") in (-1, len(shape(x)) - 1)
         elif self.bias:
             return False
-        elif node.target in (aten.mul.Tensor, aten.div.Tensor) and (factor := number(rest[0])):
+        elif node.target in (aten.mul.Tensor, aten.div.Tensor) and (factor := number(argument(node, "other"))):
             self.scale *= factor if node.target is aten.mul.Tensor else 1 / factor
         elif node.target is aten.tanh.default and self.cap is None:
             self.cap, self.scale = self.scale, 1.0
-        elif node.target is aten.add.Tensor and isinstance(rest[0], Node) and rest[0] not in flow.from_batch:
-            self.bias = rest[0]
-            return shape(rest[0])[-1:] == shape(x)[-1:] and set(shape(rest[0])[:-1]) <= {1} and shape(x) == shape(node)
+        elif node.target is aten.add.Tensor:
+            bias = argument(node, "other")
+            if not isinstance(bias, Node) or bias in flow.from_batch:
+                return False
+            self.bias = bias
+            return shape(bias)[-1:] == shape(x)[-1:] and set(shape(bias)[:-1]) <= {1} and shape(x) == shape(node)
         else:
             return False
         return True
 
 
-def _moves_tokens(node: Node, x: Node, *rest: Any) -> bool:
+def _moves_tokens(node: Node, x: Node) -> bool:
     last = len(shape(x)) - 1
     if node.target in (aten.slice.Tensor, aten.select.int):
-        return bool(rest[0] < last)
+        return bool(argument(node, "dim") < last)
     if node.target is aten.transpose.int:
-        return last not in rest
+        return last not in arguments_named(node, "dim0", "dim1")
     if node.target is aten.index.Tensor:
-        return sum(len(shape(i)) if i and info(i).dtype is torch.bool else 1 for i in rest[0]) <= last
+        indices = argument(node, "indices")
+        spans = (len(shape(index)) if index and info(index).dtype is torch.bool else 1 for index in indices)
+        return sum(spans) <= last
     return node.target is aten.reshape.default

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
 from dscc.compiler.ir.dataflow import hoist
 from dscc.compiler.ir.graph import (
     Ambient,
@@ -36,8 +37,8 @@ def fuse_entries(graph: Graph) -> None:
             continue
         group, x, *along = arguments(entry)
         kwargs: dict[str, Any] = {"along": tuple(along[:2] if along[2] == 1 else along)} if along else {}
-        if len(users) == 1 and users[0].target is linears and arguments(users[0])[0] is entry:
-            rebuild(users[0], TensorGroup.project, group, x, *arguments(users[0])[1:], **kwargs)
+        if len(users) == 1 and users[0].target is linears and first_operand(users[0]) is entry:
+            rebuild(users[0], TensorGroup.project, group, x, *arguments_named(users[0], "weights", "biases"), **kwargs)
         elif all(can_join(user, entry) for user in users):
             join(users, TensorGroup.project, group, x, scope=scope, **kwargs, join=len(users) == 1)
         else:
@@ -54,13 +55,13 @@ def bucket_sums(graph: Graph) -> None:
     buckets = defaultdict[Hashable, list[Node]](list)
     for node in (node for node in graph.nodes if node.target is TensorGroup.sum_grad):
         scope = info(node).scope
-        if arguments(node)[1].op == "get_attr" and math.prod(shape(node)) <= SMALL:
+        if argument(node, "whole").op == "get_attr" and math.prod(shape(node)) <= SMALL:
             around = (call for call in reversed(scope) if call.mode or (call.in_list and call in parents))
             buckets[next(around, None), info(node).dtype].append(node)
     for sums in (sums for sums in buckets.values() if len(sums) > 1):
         scope, firsts = common_scope(sums), dict[Node, Node]()
         for node in sums:
-            if (first := firsts.setdefault(arguments(node)[1], node)) is not node:
+            if (first := firsts.setdefault(argument(node, "whole"), node)) is not node:
                 node.replace_all_uses_with(annotate(first, scope=scope))
                 graph.erase_node(node)
         if len(firsts) > 1:

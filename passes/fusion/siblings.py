@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from dscc.compiler.ir.dataflow import VIEWS, hoist, is_opaque
+from dscc.compiler.ir.arguments import argument
+from dscc.compiler.ir.dataflow import hoist
 from dscc.compiler.ir.graph import (
     Call,
     Mode,
@@ -23,15 +24,13 @@ from dscc.compiler.ir.graph import (
     shape,
     wrap,
 )
-from dscc.compiler.ir.ops.projections import projection
-from dscc.runtime.ops.fused import rotate
+from dscc.compiler.ir.ops.queries import is_opaque, is_view, projection
+from dscc.compiler.ir.ops.table import op_info
 from dscc.runtime.ops.parallel.linears import linears
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 
-_READS = (*VIEWS, aten.to.dtype, TensorGroup.sum_grad, TensorGroup.sum_shared_grad, TensorGroup.take)
-"""What may lie between a parameter and its projection, and can run earlier."""
-_FORGETFUL = (rotate, aten.add.Tensor, aten.sub.Tensor, aten.neg.default, aten.cat.default, aten.to.dtype)
-"""Backward needs none of the activations that these read."""
+_READS = (aten.to.dtype, TensorGroup.sum_grad, TensorGroup.sum_shared_grad, TensorGroup.take)
+"""Beside views: what may lie between a parameter and its projection, and can run earlier."""
 
 
 def fuse_siblings(graph: Graph, stored: Mapping[str, Stored]) -> None:
@@ -42,7 +41,7 @@ def fuse_siblings(graph: Graph, stored: Mapping[str, Stored]) -> None:
             families[home(user)].append(user)
         for family in (family for family in families.values() if len(family) > 1):
             # In the model's order, which is that of ZeRO's flat buffers.
-            family.sort(key=lambda node: order.get(str(arguments(node)[1].target), 0))
+            family.sort(key=lambda node: order.get(str(argument(node, "weight").target), 0))
             join(family, linears, x, scope=common_scope(family))
             _separate(family)
 
@@ -51,8 +50,8 @@ def neighbours(graph: Graph, stored: Mapping[str, Stored]) -> Iterator[tuple[str
     """The weights that take one product if a rank keeps them back to back."""
     for node in graph.nodes:
         if node.target in (linears, TensorGroup.project) and node.kwargs.get("join", True):
-            weights = arguments(node)[1 if node.target is linears else 2]
-            sources = [arguments(x)[1] if x.target is TensorGroup.sum_shared_grad else x for x in weights]
+            weights = argument(node, "weights")
+            sources = [argument(x, "held") if x.target is TensorGroup.sum_shared_grad else x for x in weights]
             if len(set(sources)) == len(sources) > 1 and all(x.op == "get_attr" for x in sources):
                 names = tuple(str(x.target) for x in sources)
                 if len({(stored[name].parameter, stored[name].trainable, stored[name].dtype) for name in names}) == 1:
@@ -69,7 +68,8 @@ def can_join(node: Node, x: Node) -> bool:
     pending = [found.weight, *filter(None, [found.bias])]
     while pending:
         source = pending.pop()
-        if source is x or (source.op != "get_attr" and source.target not in _READS):
+        only_reads = source.op == "get_attr" or is_view(source) or source.target in _READS
+        if source is x or not only_reads:
             return False
         pending += source.all_input_nodes
     return True
@@ -85,7 +85,8 @@ def home(node: Node) -> tuple[Call, ...]:
 def join(family: Sequence[Node], target: Target, *leading: Any, scope: tuple[Call, ...], **kwargs: Any) -> None:
     """The linear layers become the results of `target(*leading, weights, biases)`."""
     first = min(family)
-    weights, biases = ([arguments(node)[position] for node in family] for position in (1, 2))
+    weights = [argument(node, "weight") for node in family]
+    biases = [argument(node, "bias") for node in family]
     for tensor in filter(None, (*weights, *biases)):
         hoist(tensor, first)
     for node in (node for node in family if info(node).label in (None, "input")):
@@ -112,10 +113,10 @@ def _separate(results: Sequence[Node]) -> None:
 def _readers(x: Node) -> Iterator[tuple[Node, Node]]:
     """Each op that reads the memory of `x`, with the view that it is given."""
     for user in x.users:
-        yield from _readers(user) if user.target in VIEWS else [(user, x)]
+        yield from _readers(user) if is_view(user) else [(user, x)]
 
 
 def _keeps(reader: Node, x: Node) -> bool:
     if reader.target in (aten.mul.Tensor, aten.div.Tensor):  # A factor of another shape is mostly a fixed table.
         return all(isinstance(other, Node) and shape(other) == shape(x) for other in arguments(reader))
-    return reader.target not in _FORGETFUL
+    return op_info(reader).saves_activations

@@ -14,13 +14,12 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import positional
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand, parameters, set_argument
 from dscc.compiler.ir.dataflow import analyse, ancestors, remove_dead
 from dscc.compiler.ir.graph import (
     Size,
     Trace,
     annotate,
-    arguments,
     aten,
     info,
     insert,
@@ -31,21 +30,18 @@ from dscc.compiler.ir.graph import (
     shape,
     symbols,
 )
+from dscc.compiler.ir.ops.record import Loss
+from dscc.compiler.ir.ops.records.losses import MEAN, SUM
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.batch_counts import rows_of, spans_rows, total, total_of
 from dscc.passes.analysis.rows.independence import Independence
 from dscc.passes.analysis.rows.routers import router_values
 from dscc.passes.loss.totals import MEANS, SCALINGS, SUMS, make_totals, within_micro_batch
 from dscc.runtime.spec.errors import DsccError
 
-MEAN, SUM = 1, 2
-_CLASS_LOSSES = (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)
 _LINEAR = (
     *(aten.add.Tensor, aten.sub.Tensor, aten.neg.default, aten.to.dtype, *SUMS[:2], *MEANS),
     *(aten.reshape.default, aten.unsqueeze.default, aten.cat.default, aten.select.int, aten.detach.default),
-)
-_MEAN_OF_ELEMENTS = (
-    *(aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss, aten.soft_margin_loss, aten.kl_div),
-    *(aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits),
 )
 _PLAIN_NUMBER = "forward turns that size into a plain number; drop the int() or float() around it"
 _OTHER_SIZE = "it is scaled by a size other than the batch's first dim; write it with mean() or numel()"
@@ -94,7 +90,7 @@ class _Terms:
             if len(varying) == 1 and (node.target is aten.mul.Tensor or varying[0] is node.args[0]):
                 factors = ancestors(set(operands(node)) - set(varying))
                 divided |= any(x.target is total for x in factors)
-                doubt = _OTHER_SIZE if symbols(node.args[1]) else doubt
+                doubt = _OTHER_SIZE if symbols(argument(node, "other")) else doubt
                 terms = [self.additive(x, divided, doubt) if x in varying else x for x in operands(node)]
                 if not divided and not any(x.target is total for x in ancestors(terms)):
                     self._trace.scales |= {str(x.target) for x in factors if x.op == "placeholder"}
@@ -108,31 +104,29 @@ class _Terms:
         return math.prod(shape(node)) == 1 and all(map(self._is_global, node.all_input_nodes))
 
     def _summed(self, node: Node) -> Node | None:
-        names = [name for name, _ in positional(node.target)] if hasattr(node.target, "_schema") else []
-        if node.target in SUMS or ("reduction" in names and node.args[names.index("reduction")] == SUM):
+        if node.target in SUMS or _reduction(node) == SUM:
             return node
-        if (count := self._count(node, names)) is None:
+        if (count := self._count(node)) is None:
             return None
         if node.target in MEANS:
             summed = insert(node, SUMS[MEANS.index(node.target)], *node.args, kwargs=node.kwargs)
         else:
-            args = (SUM if name == "reduction" else arg for name, arg in zip(names, node.args, strict=True))
-            summed = insert(node, node.target, *args)  # type: ignore[arg-type]
+            summed = insert(node, node.target, *node.args)  # type: ignore[arg-type]
+            set_argument(summed, "reduction", SUM)
         return insert(node, aten.div.Tensor, summed, total_of(node, count))
 
-    def _count(self, node: Node, names: list[str]) -> Any:
+    def _count(self, node: Node) -> Any:
         """What a mean divides by, if that follows from the batch alone."""
-        x = arguments(node)[0]
         if node.target in MEANS:
-            return self._elements(node, math.prod(shape(x)) / sympy.Integer(1) / math.prod(shape(node)))
-        if "reduction" not in names or node.args[names.index("reduction")] != MEAN:
+            elements = sympy.sympify(math.prod(shape(first_operand(node))))
+            return self._elements(node, elements / math.prod(shape(node)))
+        loss = op_info(node).loss
+        if loss is None or _reduction(node) != MEAN:
             return None
-        if node.target not in _CLASS_LOSSES:
-            known = getattr(node.target, "overloadpacket", None) in _MEAN_OF_ELEMENTS
-            return (
-                self._elements(node, math.prod(shape(x))) if known and shape(x) == shape(arguments(node)[1]) else None
-            )
-        _, target, weights, _, ignored, *_ = arguments(node)
+        x, target = arguments_named(node, "self", "target")
+        if loss is Loss.ELEMENTS:
+            return self._elements(node, math.prod(shape(x))) if shape(x) == shape(target) else None
+        weights, ignored = arguments_named(node, "weight", "ignore_index")
         if shape(target) == shape(x):
             return self._elements(node, math.prod(shape(x)[:1] + shape(x)[2:]))
         if not all(self._flow.is_fixed(x) for x in (target, weights) if x):
@@ -171,12 +165,18 @@ class _Terms:
     def _copy(self, node: Node, inputs: list[Node]) -> Node:
         copy = insert(node, node.target, *node.args, kwargs=node.kwargs)  # type: ignore[arg-type]
         set_operands(copy, inputs)
-        constant = node.args[1] if node.target in (aten.add.Tensor, aten.sub.Tensor) else None
+        constant = argument(node, "other") if node.target in (aten.add.Tensor, aten.sub.Tensor) else None
         if not isinstance(constant, Node) and number(constant):
             rows = rows_of(self._trace)
             share = insert(copy, aten.reciprocal.default, total_of(copy, rows), shape=(), dtype=torch.float32)
-            copy.update_arg(1, insert(copy, aten.mul.Tensor, share, constant * rows, like=share))
+            set_argument(copy, "other", insert(copy, aten.mul.Tensor, share, constant * rows, like=share))
         return copy
+
+
+def _reduction(node: Node) -> Any:
+    """The `reduction` that a torch op takes by position, as losses do. None for any other node."""
+    parameter = parameters(node.target).get("reduction") if hasattr(node.target, "_schema") else None
+    return argument(node, "reduction") if parameter and parameter.position is not None else None
 
 
 def _sum(anchor: Node, x: Node) -> Node:

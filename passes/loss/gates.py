@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from dscc.compiler.ir.arguments import argument, arguments_named
 from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import Ambient, Trace, arguments, info, insert, is_data_dependent, shape, symbols
 from dscc.runtime.ops.outputs import LOSS, hand_out, hand_out_as
@@ -89,12 +90,11 @@ def _edges(node: Node, sealed: Collection[str], report: Node | None) -> Iterator
     """Each operand, with the gate that its gradient passes, if any."""
     path = info(node).path
     if node.target is Block.call_original and path not in sealed:
-        _, args, kwargs, lent, *_ = arguments(node)
-        leaves = enumerate(tree_leaves((lent, args, kwargs)))
+        leaves = enumerate(tree_leaves(arguments_named(node, "lent", "args", "kwargs")))
         yield from ((x, input_gate(path, place)) for place, x in leaves if isinstance(x, Node))
     else:  # A write passes on the gradient of the tensor that it writes to, with or without rows.
         yield from ((x, report if place else None) for place, x in enumerate(node.all_input_nodes))
 
 
 def _name(gate: Gate) -> str:
-    return gate if isinstance(gate, str) else rows_gate(info(gate).path, arguments(gate)[1])
+    return gate if isinstance(gate, str) else rows_gate(info(gate).path, argument(gate, "number"))

@@ -13,9 +13,10 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from dscc.compiler.ir.arguments import first_operand
 from dscc.compiler.ir.dataflow import Dataflow, analyse, remove_dead
-from dscc.compiler.ir.graph import Ambient, Opaque, Trace, arguments, aten, form, info, insert, nameless, shape, wrap
-from dscc.compiler.ir.ops.labels import labels, register_rule
+from dscc.compiler.ir.graph import Ambient, Opaque, Trace, aten, form, info, insert, nameless, shape, wrap
+from dscc.compiler.ir.ops.queries import labels
 from dscc.passes.analysis.batch_counts import rows_of, total_of
 from dscc.passes.analysis.own_code_trial import Behaviour, Growth, behaviour_of, row_dim
 from dscc.passes.loss.additive import additive_terms
@@ -30,8 +31,6 @@ from dscc.runtime.rank.own_code.true_gradients import (
     SideLoss,
 )
 from dscc.runtime.spec.errors import DsccError
-
-register_rule(ScaledShardGradient, "..., -> ...")
 
 
 def show_true_gradients(trace: Trace, model: nn.Module) -> None:
@@ -67,9 +66,8 @@ def require_whole_gradients(trace: Trace) -> None:
     for node in trace.graph.nodes:
         if isinstance(node.target, Opaque) and node.target.function is ScaledShardGradient:
             held = info(node).held
-            if held is not None and not any(
-                assignment and assignment.varies and not assignment.overlaps for assignment in held
-            ):
+            is_disjoint = (assignment and assignment.varies and not assignment.overlaps for assignment in held or ())
+            if held is not None and not any(is_disjoint):
                 raise DsccError(
                     f"{node.target.__name__} ({info(node).line}) has a backward that is not linear, and with its rule "
                     "several ranks would each show it a part of one element's gradient",
@@ -105,7 +103,7 @@ def _behaviours(trace: Trace, model: nn.Module, flow: Dataflow, nodes: Sequence[
 
 
 def _in_any_layout(node: Node) -> Node:
-    return arguments(node)[0] if node.target is aten.contiguous.default else node
+    return first_operand(node) if node.target is aten.contiguous.default else node
 
 
 def _require_only_reader(node: Node, hooked: Node) -> None:

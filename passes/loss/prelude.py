@@ -7,8 +7,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from dscc.compiler.ir.arguments import argument, arguments_named
 from dscc.compiler.ir.dataflow import analyse, ancestors, remove_dead
 from dscc.compiler.ir.graph import Ambient, Info, Trace, annotate, arguments, aten, info, rebuild, shape
+from dscc.compiler.ir.ops.record import Loss
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.batch_counts import total
 from dscc.runtime.rank.block import require_indices
 
@@ -18,7 +21,7 @@ def extract_prelude(trace: Trace) -> Graph:
     flow, counts = analyse(trace), list[Any]()
     checks = dict.fromkeys(check for node in trace.graph.nodes if (check := _check(node)) and flow.is_fixed(check[0]))
     for marker in trace.graph.find_nodes(op="call_function", target=total):
-        if (count := marker.args[0]) not in counts:
+        if (count := argument(marker, "count")) not in counts:
             counts.append(count)
         rebuild(marker, operator.getitem, Ambient.TOTALS, counts.index(count))
     prelude, copies = Graph(), dict[Node, Node]()
@@ -38,23 +41,23 @@ def divisors(graph: Graph) -> tuple[int, ...]:
     """The totals that the loss divides by as they are, and which therefore must not be zero."""
 
     def divides(node: Node) -> bool:
-        casts = (user for user in node.users if user.target is aten.to.dtype)
-        return any(user.target is aten.div.Tensor and user.args[1] is node for user in node.users) or any(
-            map(divides, casts)
-        )
+        if any(user.target is aten.div.Tensor and argument(user, "other") is node for user in node.users):
+            return True
+        return any(divides(user) for user in node.users if user.target is aten.to.dtype)
 
-    totals = (
-        node
-        for node in graph.find_nodes(op="call_function", target=operator.getitem)
-        if Ambient.TOTALS in arguments(node)
-    )
-    return tuple(sorted({arguments(node)[1] for node in totals if divides(node)}))
+    found = set[int]()
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        source, index = arguments(node)
+        if source is Ambient.TOTALS and divides(node):
+            found.add(index)
+    return tuple(sorted(found))
 
 
 def ignored_label(prelude: Graph) -> int | None:
     """The label that the loss skips, if it has classes."""
     checks = prelude.find_nodes(op="call_function", target=require_indices)
-    return next((arguments(check)[3] for check in checks if len(check.args) > 3), None)
+    ignored = (argument(check, "ignored") for check in checks)
+    return next((label for label in ignored if label is not None), None)
 
 
 def _check(node: Node) -> tuple[Any, ...] | None:
@@ -62,8 +65,8 @@ def _check(node: Node) -> tuple[Any, ...] | None:
     if node.target is aten.embedding.default:
         table, indices, *_ = arguments(node)
         return indices, shape(table)[0], info(node).path or "an embedding"
-    if node.target in (aten.cross_entropy_loss.default, aten.nll_loss_nd.default):
-        logits, target, _, _, ignored, *_ = arguments(node)
+    if op_info(node).loss is Loss.CLASSES:
+        logits, target, ignored = arguments_named(node, "self", "target", "ignore_index")
         if info(target).dtype is torch.int64:
             return target, shape(logits)[:2][-1], "the loss's classes", ignored
     return None

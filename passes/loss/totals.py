@@ -8,11 +8,11 @@ import sympy
 import torch
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import argument, first_operand, set_argument
 from dscc.compiler.ir.dataflow import analyse, ancestors
 from dscc.compiler.ir.graph import (
     Ambient,
     Trace,
-    arguments,
     aten,
     cast,
     info,
@@ -51,11 +51,11 @@ def within_micro_batch(value: Node) -> Node:
     copies: dict[Node, Node] = {}
     totals = value.graph.find_nodes(op="call_function", target=total)
     for node in sorted(ancestors([value])) if totals and min(totals) <= value else ():
-        if node.target is total and isinstance(count := node.args[0], Node):
+        if node.target is total and isinstance(count := argument(node, "count"), Node):
             copies[node] = cast(node, count, torch.float32)
         elif node.target is total:
             options = {"dtype": torch.float32, "device": Ambient.DEVICE}
-            copies[node] = insert(node, aten.full.default, [], node.args[0], kwargs=options)
+            copies[node] = insert(node, aten.full.default, [], argument(node, "count"), kwargs=options)
         elif not copies.keys().isdisjoint(node.all_input_nodes):
             copies[node] = insert(node, node.target, *node.args, kwargs=node.kwargs)  # type: ignore[arg-type]
             set_operands(copies[node], [copies.get(x, x) for x in operands(node)])
@@ -74,16 +74,16 @@ def _total_reductions(trace: Trace) -> None:
 
 def _total_reduction(trace: Trace, node: Node) -> Node | None:
     """Put the whole batch's sum or mean in the place of a micro-batch's, if `node` is one."""
-    source, dtype = arguments(node)[0], info(node).dtype
+    source, dtype = first_operand(node), info(node).dtype
     while node.target in SUMS and source.target in (*SUMS, aten.to.dtype) and not spans_rows(trace, source):
-        source = arguments(source)[0]
+        source = first_operand(source)
     if not spans_rows(trace, source) or (node.target in MEANS and symbols(shape(source)) - trace.hints.keys()):
         return None
-    whole = wrap(node, total, node, dtype=torch.float32)
+    summed = wrap(node, total, node, dtype=torch.float32)
     if node.target in MEANS:
         node.target = SUMS[MEANS.index(node.target)]
-        return wrap(whole, aten.div.Tensor, whole, total_of(whole, settle(math.prod(shape(source)))))
-    return whole if dtype and dtype.is_floating_point else wrap(whole, aten.to.dtype, whole, dtype, dtype=dtype)
+        return wrap(summed, aten.div.Tensor, summed, total_of(summed, settle(math.prod(shape(source)))))
+    return summed if dtype and dtype.is_floating_point else wrap(summed, aten.to.dtype, summed, dtype, dtype=dtype)
 
 
 def _total_sizes(trace: Trace) -> None:
@@ -93,12 +93,14 @@ def _total_sizes(trace: Trace) -> None:
         dtype = info(node).dtype
         scalar = node.target is aten.full.default and not shape(node)
         factor = node.target in SCALINGS and dtype is not None and dtype.is_floating_point
-        reads_rows = (scalar or factor) and rows in symbols(node.args[1])
-        if reads_rows and (whole := _over_the_step(node, node.args[1], rows)):
+        if not scalar and not factor:
+            continue
+        size = argument(node, "fill_value" if scalar else "other")
+        if rows in symbols(size) and (over_step := _over_the_step(node, size, rows)):
             if scalar:
-                substitute(node, cast(node, whole, dtype))
+                substitute(node, cast(node, over_step, dtype))
             else:
-                node.update_arg(1, whole)
+                set_argument(node, "other", over_step)
 
 
 def _over_the_step(anchor: Node, size: Any, rows: sympy.Symbol) -> Node | None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from dscc.compiler.ir.dataflow import Dataflow, analyse, written
+from dscc.compiler.ir.dataflow import Dataflow, analyse
 from dscc.compiler.ir.graph import Ambient, Call, Info, Trace, annotate, aten, info, shape, symbols
+from dscc.compiler.ir.ops.queries import written
 from dscc.passes.analysis.cost import Cost
 from dscc.runtime.ops.boundary import pack, unpack
 from dscc.runtime.ops.parallel.tensor import TensorGroup

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import written
 from dscc.compiler.ir.enclosing import enclose, mark_call
 from dscc.compiler.ir.graph import Call, Mode, Trace, common_scope, info
+from dscc.compiler.ir.ops.queries import written
 from dscc.runtime.spec.errors import DsccError
 
 

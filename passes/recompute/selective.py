@@ -6,25 +6,27 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import analyse, has_effect
+from dscc.compiler.ir.arguments import first_operand
+from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import (
     Call,
     Mode,
     Trace,
     annotate,
-    arguments,
     aten,
     common_scope,
     info,
     is_data_dependent,
     shape,
 )
+from dscc.compiler.ir.ops.costs import Footprint, for_first_batch
+from dscc.compiler.ir.ops.queries import has_effect
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.cost import Costs
-from dscc.passes.analysis.footprint import Footprint, Footprints, tried
+from dscc.passes.analysis.footprint import Footprints
 from dscc.passes.fusion.overlap import ENTRIES
 from dscc.passes.fusion.siblings import can_join, home
 from dscc.passes.recompute.marks import mark_subgraphs
-from dscc.runtime.ops.fused import rms_norm, rotate
 
 
 def recompute_cheap_ops(trace: Trace, layers: Collection[Call]) -> None:
@@ -61,7 +63,7 @@ def cheap_stretches(
 
 
 def _with_siblings(product: Node) -> list[Node]:
-    x = arguments(product)[0]
+    x = first_operand(product)
     siblings = [user for user in sorted(x.users) if can_join(user, x) and home(user) == home(product)]
     family = siblings if product in siblings else [product]
     return [x, *family] if x.target in ENTRIES and len(family) == len(x.users) else family
@@ -107,8 +109,7 @@ class _Search:
         return layer in info(node).scope or not self._is_activation(node)
 
     def _is_cheap(self, node: Node, layer: Call) -> bool:
-        plain = getattr(node.target, "namespace", None) == "aten" or node.target in (rms_norm, rotate)
-        if not (plain and info(node).dtype and self.is_free(node) and layer in info(node).scope):
+        if not (op_info(node).recomputable and info(node).dtype and self.is_free(node) and layer in info(node).scope):
             return False
         sizes = {size for x in node.all_input_nodes for size in shape(x)}
         counts = any(is_data_dependent(size) and size not in sizes for size in shape(node))
@@ -119,10 +120,10 @@ class _Search:
 
         def size(memories: set[Node]) -> float:
             own = (x for x in memories if self._savers[x] <= nodes and self._is_activation(x))
-            return float(sum(tried(self._cost.bytes(x)) for x in own))
+            return float(sum(for_first_batch(self._cost.bytes(x)) for x in own))
 
         inputs = {self._memory[x] for node in nodes for x in node.all_input_nodes if x not in nodes}
-        hidden = sum(tried(self._prints[node].hidden) for node in nodes)
+        hidden = sum(for_first_batch(self._prints[node].hidden) for node in nodes)
         return float(size({x for node in nodes for x in self._saved(node)}) + hidden - size(inputs))
 
     def _saved(self, node: Node) -> list[Node]:

@@ -8,19 +8,12 @@ import operator
 
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import is_opaque
-from dscc.compiler.ir.graph import Ambient, Trace, aten, info, insert, is_data_dependent, shape, symbols, wrap
+from dscc.compiler.ir.graph import Ambient, Trace, info, insert, is_data_dependent, shape, symbols, wrap
+from dscc.compiler.ir.ops.queries import is_opaque
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.sharding.needs import varying_dims
-from dscc.runtime.ops.experts.dispatch import row_counts
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.rank.block import Block
-
-_STEPWISE = (
-    *(aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign, aten.sgn, aten.heaviside, aten.floor_divide),
-    *(aten.bernoulli, aten.histc),
-)
-"""Their results are floats, and yet they jump."""
-_FAR_FROM_ROUNDING = (aten.isnan, aten.isinf, aten.isfinite, aten.isposinf, aten.isneginf)
 
 
 def agree_on_decisions(trace: Trace) -> None:
@@ -39,15 +32,13 @@ def _is_discrete(node: Node) -> bool:
     dtype = info(node).dtype
     if dtype is None:
         return False
-    is_stepwise = getattr(node.target, "overloadpacket", None) in _STEPWISE or node.kwargs.get("rounding_mode")
+    is_stepwise = op_info(node).stepwise or node.kwargs.get("rounding_mode")
     return bool(is_stepwise) or not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _decides(node: Node) -> bool:
-    # A module that runs its own code agrees on all of its results as it returns them. Counts read only sizes.
-    if node.target in (operator.getitem, Block.call_original, row_counts):
-        return False
-    if getattr(node.target, "overloadpacket", None) in _FAR_FROM_ROUNDING:
+    # A module that runs its own code agrees on all of its results as it returns them.
+    if node.target in (operator.getitem, Block.call_original) or op_info(node).ignores_rounding:
         return False
     return any(map(_is_discrete, _results(node)))
 

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import operator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
@@ -11,11 +10,11 @@ from itertools import pairwise
 from sympy import divisors
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import is_pointwise
+from dscc.compiler.ir.arguments import argument, arguments_named, producer
 from dscc.compiler.ir.dataflow import analyse, ancestors
-from dscc.compiler.ir.graph import Trace, arguments, aten, info, operands, shape
-from dscc.compiler.ir.ops.labels import labels
-from dscc.compiler.ir.ops.projections import projection
+from dscc.compiler.ir.graph import Trace, aten, info, operands, shape
+from dscc.compiler.ir.ops.queries import is_pointwise, labels, projection
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.cost import Cost
 from dscc.passes.sharding.edges import entries, merge_exits, share_entries
 from dscc.passes.sharding.needs import everything, varying_dims, with_dim
@@ -66,8 +65,7 @@ def weight_of(node: Node) -> Node | None:
     """The matrix of a projection, a fused head or a lookup."""
     if found := projection(node):
         return found.weight
-    position = {linear_cross_entropy: 1, aten.embedding.default: 0}.get(node.target)
-    return None if position is None else arguments(node)[position]
+    return argument(node, "weight") if op_info(node).vocabulary else None
 
 
 def weight_names(node: Node) -> list[str]:
@@ -90,9 +88,8 @@ class _Search:
         self._cost = Cost(trace)
         for node in self._weighted:
             first = self._model.first_factor(node)
-            if (
-                first and self._constraint[first] is self._constraint[node]
-            ):  # A step splits one side of a matrix in factors.
+            if first and self._constraint[first] is self._constraint[node]:
+                # A step splits one side of a matrix in factors.
                 self._constraint[node if self._constraint[node] is Split.ROWS else first] = None
         self._model.named = {node for node, constraint in self._constraint.items() if constraint}
 
@@ -129,8 +126,7 @@ class _Search:
         self._model.claimed.update(region.ops)
         self._regions.append(region)
         for node in region.blocked:
-            op = arguments(node)[0].target if node.target is operator.getitem else node.target
-            name = getattr(op, "__name__", "an op").partition(".")[0]
+            name = getattr(producer(node).target, "__name__", "an op").partition(".")[0]
             self._model.trace.note(f"{name} at {info(node).line} runs on whole tensors on every rank")
 
     def _fits(self, node: Node, count: int, what: str) -> bool:
@@ -144,7 +140,7 @@ class _Search:
     def _split_vocabularies(self) -> None:
         """The tables that tokens index, and the heads. Tied ones get the same deal, so they stay one tensor."""
         lookups = [node for node in self._weighted if node.target is aten.embedding.default]
-        by_token = [node for node in lookups if node.args[1] in self._model.flow.from_batch]
+        by_token = [node for node in lookups if argument(node, "indices") in self._model.flow.from_batch]
         vocabulary = max((_matrix(node)[0] for node in by_token), default=0)
         for node in self._weighted:
             rows, width = _matrix(node)
@@ -152,17 +148,11 @@ class _Search:
                 usual = rows >= width or rows == vocabulary
             else:
                 usual = node in by_token and rows == vocabulary
-            counts_tokens = node in lookups and node.args[3]  # scale_grad_by_freq
+            counts_tokens = node in lookups and argument(node, "scale_grad_by_freq")
             if projection(node) or self._constraint[node] is Split.ROWS or counts_tokens:
                 continue
             if (self._constraint[node] or (usual and self._derive)) and self._fits(node, rows, "rows"):
-                whole, assignment = on_whole_tensors(node), Assignment.even(rows, self._ranks)
-                split = (weight_of(node), *(node.args[2:3] if node.target is linear_cross_entropy else ()))
-                takes = (
-                    with_dim(t, 0, assignment) if x in split else t
-                    for x, t in zip(operands(node), whole.takes, strict=True)
-                )
-                self._claim(node, Local(whole.gives, tuple(takes)))
+                self._claim(node, _by_vocabulary(node, Assignment.even(rows, self._ranks)))
 
     def _split_pairs(self, projections: list[Node]) -> None:
         """Regions may compete for an op, as two pairs do for the projection between them. The cheaper one gets it."""
@@ -223,12 +213,8 @@ class _Search:
         reached, pending = set[Node](), list(node.users)
         while pending:
             user = pending.pop()
-            if (
-                user not in reached
-                and is_pointwise(user)
-                and shape(user) == shape(node)
-                and self._model.can_be_local(user)
-            ):
+            is_alike = is_pointwise(user) and shape(user) == shape(node)
+            if user not in reached and is_alike and self._model.can_be_local(user):
                 reached.add(user)
                 pending += user.users
         return sorted(x for x in reached if x.target is aten.add.Tensor)
@@ -244,8 +230,16 @@ def _matrix(node: Node) -> tuple[int, int]:
     """The outputs and inputs of a projection or a head; the rows and width of a table."""
     if found := projection(node):
         return found.outputs, found.inputs
-    rows, width = shape(arguments(node)[1 if node.target is linear_cross_entropy else 0])
+    rows, width = shape(argument(node, "weight"))
     return rows, width
+
+
+def _by_vocabulary(node: Node, assignment: Assignment) -> Local:
+    """A lookup or a head, of whose weight and bias each rank has some rows."""
+    sharded = arguments_named(node, "weight", "bias") if node.target is linear_cross_entropy else [weight_of(node)]
+    local = on_whole_tensors(node)
+    pairs = zip(operands(node), local.takes, strict=True)
+    return Local(local.gives, tuple(with_dim(need, 0, assignment) if x in sharded else need for x, need in pairs))
 
 
 def _channel(node: Node) -> int:
@@ -255,7 +249,10 @@ def _channel(node: Node) -> int:
 
 
 def _size(node: Node) -> int:
-    return math.prod(shape(arguments(node)[1]))
+    """The elements of a projection's weight."""
+    found = projection(node)
+    assert found is not None
+    return math.prod(shape(found.weight))
 
 
 def _contracted(node: Node, dim: int, assignment: Assignment) -> Local:

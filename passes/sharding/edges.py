@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import is_pointwise
-from dscc.compiler.ir.graph import arguments, aten, info
-from dscc.compiler.ir.ops.projections import projection
+from dscc.compiler.ir.arguments import argument, first_operand
+from dscc.compiler.ir.graph import aten, info
+from dscc.compiler.ir.ops.queries import is_pointwise, projection
 from dscc.passes.sharding.needs import varying_dims
 from dscc.passes.sharding.regions import Model, Region
 from dscc.passes.sharding.rules import on_whole_tensors
@@ -84,7 +84,7 @@ def _is_affine(model: Model, node: Node, terms: Collection[Node]) -> bool:
         return False
     are_terms = [isinstance(x, Node) and x in terms for x in node.args]
     if node.target in _ADDITIONS:
-        return all(isinstance(x, Node) and info(x).dtype is not None for x in node.args[:2])
+        return all(isinstance(x, Node) and info(x).dtype is not None for x in node.args)
     if node.target is aten.mul.Tensor:
         return sum(are_terms) == 1
     if node.target is aten.div.Tensor:
@@ -95,13 +95,13 @@ def _is_affine(model: Model, node: Node, terms: Collection[Node]) -> bool:
 def _narrows(node: Node) -> bool:
     if node.target is not aten.to.dtype:
         return False
-    before, after = info(arguments(node)[0]).dtype, info(node).dtype
+    before, after = info(first_operand(node)).dtype, info(node).dtype
     return before is not None and after is not None and after.itemsize < before.itemsize
 
 
-def addends(node: Node, terms: Collection[Node]) -> list[int]:
-    """The positions of the whole arguments that `node` adds to a term."""
+def addends(node: Node, terms: Collection[Node]) -> list[str]:
+    """The parameters through which `node` adds a replicated value to a term."""
     if node.target in _ADDITIONS and any(x in terms for x in node.all_input_nodes):
-        return [position for position, x in enumerate(node.args[:2]) if x not in terms]
+        return [name for name in ("self", "other") if argument(node, name) not in terms]
     found = projection(node) if node in terms else None
-    return [2] if found and found.bias else []
+    return ["bias"] if found and found.bias else []

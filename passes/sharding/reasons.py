@@ -4,14 +4,13 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import is_opaque
 from dscc.compiler.ir.graph import Trace, aten, info, shape
-from dscc.compiler.ir.ops.projections import projection
+from dscc.compiler.ir.ops.queries import is_opaque, projection
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.attention_trial import OnAllHeads
 from dscc.passes.sharding.derive import weight_names, weight_of
 from dscc.passes.sharding.needs import varying_dims
 from dscc.passes.sharding.regions import Region
-from dscc.runtime.ops.attention.masked import attend
 
 
 def note_whole_attention(trace: Trace, region: Region) -> None:
@@ -23,7 +22,7 @@ def note_whole_attention(trace: Trace, region: Region) -> None:
 
 def _is_attention(node: Node) -> bool:
     """A kernel, or a product of two activations that gives the scores of a softmax."""
-    if node.target in (aten.scaled_dot_product_attention.default, attend):
+    if op_info(node).attention:
         return not isinstance(node.kwargs.get("kernel"), OnAllHeads)  # That has a note with its reason.
     if node.target is not aten.matmul.default or projection(node):
         return False
@@ -54,9 +53,8 @@ def why_whole(trace: Trace, split: Collection[str], ranks: int, *, derive: bool)
         if biased := next((user for user in users if projection(user)), None):
             is_split = any(weight in split for weight in weight_names(biased))
             return "it is added once, after the ranks' terms are summed" if is_split else "its layer is whole"
-        return (
-            f"each rank needs all of it at {info(users[0]).line}" if info(users[0]).line else "each rank needs it all"
-        )
+        line = info(users[0]).line
+        return f"each rank needs all of it at {line}" if line else "each rank needs it all"
 
     return {name: reason(name) for name, stored in trace.stored.items() if stored.parameter and name not in split}
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import is_pointwise
-from dscc.compiler.ir.dataflow import Dataflow, is_opaque, is_random
-from dscc.compiler.ir.graph import Trace, arguments, aten, operands
-from dscc.compiler.ir.ops.labels import WHOLE, labels
-from dscc.compiler.ir.ops.projections import projection
+from dscc.compiler.ir.arguments import argument, first_operand
+from dscc.compiler.ir.dataflow import Dataflow
+from dscc.compiler.ir.graph import Trace, aten, operands
+from dscc.compiler.ir.ops.labels import UNSHARDED
+from dscc.compiler.ir.ops.queries import is_opaque, is_pointwise, is_random, labels, projection
 from dscc.passes.sharding.needs import Need, union, varying_dims
 from dscc.passes.sharding.rules import Local, by_labels, localise, on_whole_tensors
 from dscc.runtime.spec.layout import Assignment
@@ -60,7 +60,7 @@ class Model:
         """The projection whose result only the projection `node` reads. The two are one matrix, in factors."""
         if not (self._factors and self.is_projection(node)):
             return None
-        x: Node = arguments(node)[0]
+        x = first_operand(node)
         return x if self.is_projection(x) and len(x.users) == 1 else None
 
     def is_factor(self, node: Node) -> bool:
@@ -85,15 +85,15 @@ class Model:
         """Values that depend on no weight are cheap and have no gradient, so every rank makes them whole."""
         if node.op != "call_function" or node not in self.flow.from_weights or node in self.claimed:
             return False
-        return not (
-            (is_opaque(node) and not labels(node)) or node.target is aten.copy_.default or self.is_residual(node)
-        )
+        if is_opaque(node) and not labels(node):
+            return False
+        return node.target is not aten.copy_.default and not self.is_residual(node)
 
 
 def contraction(node: Node, dim: int, assignment: Assignment) -> Local | None:
     """`node` with `dim` of its first operand dealt, if it sums over that dim."""
     known = labels(node)
-    if known is None or (label := known.inputs[0][dim]) == WHOLE or label in known.output:
+    if known is None or (label := known.inputs[0][dim]) == UNSHARDED or label in known.output:
         return None
     return by_labels(node, known, {label: assignment})
 
@@ -159,12 +159,8 @@ class Walk:
         varying = [local.gives[dim] for dim in varying_dims(local.gives)]
         if self._model.is_projection(node) and not self._splits_output(node):
             return
-        if (
-            is_random(node)
-            and not self._probing
-            and varying
-            and all(assignment and assignment.overlaps for assignment in varying)
-        ):
+        is_shared = varying and all(assignment and assignment.overlaps for assignment in varying)
+        if is_shared and is_random(node) and not self._probing:
             local, varying = on_whole_tensors(node), []  # Ranks that share an element must draw the same for it.
         if varying_dims(need) and not varying:
             self._region.blocked.append(node)
@@ -197,7 +193,7 @@ class Walk:
         if user in self._model.claimed or (known and varying_dims(known.gives)):
             return None
         if _is_sum(user) or (self._model.is_projection(user) and self._splits_input(user)):
-            local = contraction(user, dim, assignment) if user.args[0] is x else None
+            local = contraction(user, dim, assignment) if first_operand(user) is x else None
             return {user: local} if local else None
         # Other operands would have to be split too, which costs a collective unless they are weights.
         alone = user.all_input_nodes == [x] or self._model.flow.is_weight(user)
@@ -214,9 +210,10 @@ class Walk:
     def _prune(self) -> None:
         """Ops that every rank runs alike stay whole, unless they follow a local op or spare a sum of gradients."""
         found, kept = self._region.inner, dict[Node, Local]()
-        starts = {node.args[0] for node in found if self._model.is_projection(node) and varying_dims(found[node].gives)}
+        columns = [node for node in found if self._model.is_projection(node) and varying_dims(found[node].gives)]
+        starts = set(map(first_operand, columns))
         for node in sorted(found, key=self._model.position.__getitem__):
-            sibling = self._model.is_projection(node) and node.args[0] in starts
+            sibling = self._model.is_projection(node) and first_operand(node) in starts
             if varying_dims(found[node].gives) or sibling or any(x in kept for x in node.all_input_nodes):
                 kept[node] = found[node]
         self._region.inner = kept
@@ -225,5 +222,5 @@ class Walk:
 def _is_sum(node: Node) -> bool:
     """Whether its result follows from its results on the parts of a dim."""
     if node.target is aten.linalg_vector_norm.default:
-        return bool(0 < arguments(node)[1] < math.inf)
+        return bool(0 < argument(node, "ord") < math.inf)
     return node.target in _SUMS

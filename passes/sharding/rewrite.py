@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import analyse, is_random, remove_dead
+from dscc.compiler.ir.arguments import argument, first_operand, set_argument
+from dscc.compiler.ir.dataflow import analyse, remove_dead
 from dscc.compiler.ir.graph import (
     Ambient,
     PerRank,
@@ -28,7 +29,9 @@ from dscc.compiler.ir.graph import (
     substitute,
     wrap,
 )
-from dscc.compiler.ir.ops.projections import CONVOLUTIONS, projection
+from dscc.compiler.ir.ops.queries import is_random, projection
+from dscc.compiler.ir.ops.record import Projection
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.sharding.derive import Constraints, find_regions
 from dscc.passes.sharding.edges import addends
 from dscc.passes.sharding.needs import Need, assigned, everything, local_shape, union, varying_dims, with_dim
@@ -82,10 +85,12 @@ def _adapt_to(trace: Trace, fixed: Assignments, wanted: Assignments) -> None:
 
 def _add_bias_after(node: Node, bias: Node, channel: int) -> None:
     """The bias of a projection whose terms are summed must be added once, not on every rank."""
-    node.update_arg(2, None)
-    biased, sizes = wrap(node, aten.add.Tensor, node, bias), (*shape(bias), *[1] * (len(shape(node)) - channel - 1))
-    if sizes != shape(bias):
-        biased.update_arg(1, insert(biased, aten.reshape.default, bias, list(sizes), like=bias, shape=sizes))
+    set_argument(node, "bias", None)
+    biased = wrap(node, aten.add.Tensor, node, bias)
+    dims_after_channel = len(shape(node)) - channel - 1
+    if dims_after_channel:
+        sizes = shape(bias) + (1,) * dims_after_channel
+        set_argument(biased, "other", insert(biased, aten.reshape.default, bias, list(sizes), like=bias, shape=sizes))
 
 
 class _Rewrite:
@@ -112,8 +117,8 @@ class _Rewrite:
         for node in ordered:
             pairs = zip(operands(node), self._local[node].takes, strict=True)
             set_operands(node, [self._take(node, x, need) for x, need in pairs])
-            for position in self._addends[node]:
-                self._add_once(node, position)
+            for name in self._addends[node]:
+                self._add_once(node, name)
         for node in ordered:
             self._finish(node, self._local[node])
         remove_dead(self._trace.graph)
@@ -143,11 +148,9 @@ class _Rewrite:
         held = self._held.get(x)
         if x.op == "get_attr" and held:
             ((dim, assignment),) = ((dim, assignment) for dim, assignment in enumerate(held) if assignment)
-            return (
-                insert(user, TensorGroup.sum_shared_grad, GROUP, x, dim, assignment, like=x)
-                if assignment.overlaps
-                else x
-            )
+            if not assignment.overlaps:
+                return x
+            return insert(user, TensorGroup.sum_shared_grad, GROUP, x, dim, assignment, like=x)
         if x.op == "get_attr":
             return insert(user, TensorGroup.sum_grad, GROUP, x, like=x)
         if x not in self._entries:
@@ -172,13 +175,13 @@ class _Rewrite:
                 value = insert(user, TensorGroup.take, GROUP, value, dim, positions, **like)
         return value
 
-    def _add_once(self, node: Node, position: int) -> None:
+    def _add_once(self, node: Node, name: str) -> None:
         """What is added to a term of a sum must be added on one rank only."""
-        x, first_only = arguments(node)[position], PerRank((1, *[0] * (self._ranks - 1)))
-        node.update_arg(position, insert(node, aten.mul.Tensor, x, first_only, like=x))
+        x, first_only = argument(node, name), PerRank((1, *[0] * (self._ranks - 1)))
+        set_argument(node, name, insert(node, aten.mul.Tensor, x, first_only, like=x))
 
     def _finish(self, node: Node, local: Local) -> None:
-        whole = shape(node)
+        op, whole = op_info(node), shape(node)
         own_rng = is_random(node) and bool(varying_dims(local.gives))
         annotate(
             node,
@@ -189,25 +192,34 @@ class _Rewrite:
         if node in self._terms:
             annotate(node, serial=None)
         if found := self._projections.get(node):
-            sides = (("outputs", local.gives[found.channel]), ("inputs", local.takes[0][found.channel]))
-            annotate(node, note=next((f"{d.shares} of {d.size} {side}" for side, d in sides if d and d.varies), None))
+            annotate(node, note=_share_of(found, local))
         if node not in self._inner:
             _make_whole(node, local, whole)
-        elif node.target in (aten.reshape.default, aten.expand.default):
-            node.update_arg(1, list(shape(node)))
-        elif getattr(node.target, "overloadpacket", None) in CONVOLUTIONS and not found:
-            node.update_arg(len(node.args) - 1, shape(arguments(node)[1])[0] if any(local.takes[1]) else node.args[-1])
+        elif op.shape_parameter:
+            set_argument(node, op.shape_parameter, list(shape(node)))
+        elif op.convolution and not found:
+            _, of_weight, *_ = local.takes
+            if any(of_weight):  # It has one filter for each channel.
+                set_argument(node, "groups", shape(argument(node, "weight"))[0])
         elif node in self._picks and node.target is aten.slice.Tensor:
-            substitute(node, arguments(node)[0])
+            substitute(node, first_operand(node))
         elif node in self._picks:
-            node.update_arg(2, 0)
+            set_argument(node, "index", 0)
+
+
+def _share_of(found: Projection, local: Local) -> str | None:
+    """A remark that says how much of a projection each rank computes."""
+    sides = {"outputs": local.gives[found.channel], "inputs": local.takes[0][found.channel]}
+    for side, assignment in sides.items():
+        if assignment and assignment.varies:
+            return f"{assignment.shares} of {assignment.size} {side}"
+    return None
 
 
 def _make_whole(node: Node, local: Local, whole: Shape) -> None:
     """Add the collective that ends a region."""
-    dim, assignment = next(
-        ((dim, assignment) for need in local.takes for dim, assignment in enumerate(need) if assignment), (0, None)
-    )
+    sharded = ((dim, assignment) for need in local.takes for dim, assignment in enumerate(need) if assignment)
+    dim, assignment = next(sharded, (0, None))
     if assignment is None:  # It adds up the terms of several sums.
         wrap(node, TensorGroup.sum, GROUP, node)
         annotate(node, label=None)
@@ -232,7 +244,7 @@ def _make_whole(node: Node, local: Local, whole: Shape) -> None:
 
 def _combine_norms(node: Node, ranks: int) -> None:
     """The norm of the ranks' norms. Unlike the root of a sum it has a gradient at zero, and it is rounded once."""
-    whole, dtype, order = shape(node), info(node).dtype, node.args[1]
+    whole, dtype, order = shape(node), info(node).dtype, argument(node, "ord")
     if dtype in (torch.bfloat16, torch.float16):
         wrap(node, aten.to.dtype, node, dtype)
         annotate(node, dtype=torch.float32).update_kwarg("dtype", torch.float32)

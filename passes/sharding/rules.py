@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import first_operand
 from dscc.compiler.ir.graph import arguments, aten, operands, shape
-from dscc.compiler.ir.ops.labels import GROUPS, HEADS, WHOLE, Labels, labels
+from dscc.compiler.ir.ops.labels import GROUPS, HEADS, UNSHARDED, Labels
+from dscc.compiler.ir.ops.queries import labels
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.attention_trial import OnAllHeads
 from dscc.passes.sharding.needs import Need, assigned, everything, through_reshape, with_dim
-from dscc.runtime.ops.attention.masked import attend
 from dscc.runtime.spec.layout import Assignment
 
 
@@ -30,15 +32,17 @@ def localise(node: Node, need: Need, ranks: int) -> Local:
     """An op without a rule runs on whole tensors, which is always right."""
     if rule := _RULES.get(node.target):
         return rule(node, need, ranks)
-    if known := labels(node):
-        if any(GROUPS in term for term in known.inputs):
-            return _grouped_heads(node, known, need)
-        shared = {label for term, x in zip(known.inputs, operands(node), strict=True) for label in _spanned(term, x)}
-        free = shared | set(known.output) - {WHOLE} if node.target is aten.expand.default else shared
-        return by_labels(
-            node, known, {x: assignment for x, assignment in zip(known.output, need, strict=True) if x in free}
-        )
-    return on_whole_tensors(node)
+    if op_info(node).attention:
+        return _attention(node, need, ranks)
+    if (known := labels(node)) is None:
+        return on_whole_tensors(node)
+    if any(GROUPS in term for term in known.inputs):
+        return _grouped_heads(node, known, need)
+    shardable = {label for term, x in zip(known.inputs, operands(node), strict=True) for label in _spanned(term, x)}
+    if node.target is aten.expand.default:  # A rank makes only its own copies.
+        shardable |= set(known.output) - {UNSHARDED}
+    wanted = zip(known.output, need, strict=True)
+    return by_labels(node, known, {label: assignment for label, assignment in wanted if label in shardable})
 
 
 def on_whole_tensors(node: Node) -> Local:
@@ -55,11 +59,11 @@ def by_labels(node: Node, known: Labels, assignments: Mapping[Hashable, Assignme
 
 
 def _spanned(term: tuple[Hashable, ...], x: Node) -> list[Hashable]:
-    return [label for label, size in zip(term, shape(x), strict=True) if label != WHOLE and size != 1]
+    return [label for label, size in zip(term, shape(x), strict=True) if label != UNSHARDED and size != 1]
 
 
 def _reshape(node: Node, need: Need, ranks: int) -> Local:
-    gives, takes = through_reshape(shape(arguments(node)[0]), shape(node), need, ranks)
+    gives, takes = through_reshape(shape(first_operand(node)), shape(node), need, ranks)
     return Local(gives, (takes,))
 
 
@@ -139,9 +143,9 @@ def _attention(node: Node, need: Need, ranks: int) -> Local:
     gives = (*need[:-3], heads, None, None)
 
     def take(position: int, x: Node) -> Need:
-        assignments = (with_dim(gives, len(gives) - 3, few) if position in (1, 2) else gives)[
-            len(gives) - len(shape(x)) :
-        ]
+        is_key_or_value = position in (1, 2)
+        unbroadcast = with_dim(gives, len(gives) - 3, few) if is_key_or_value else gives
+        assignments = unbroadcast[len(gives) - len(shape(x)) :]
         return tuple(None if size == 1 else assignment for size, assignment in zip(shape(x), assignments, strict=True))
 
     return Local(gives, tuple(take(position, x) for position, x in enumerate(operands(node))))
@@ -175,6 +179,4 @@ _RULES: dict[Any, Callable[[Node, Need, int], Local]] = {
     aten.select.int: _select,
     aten.cat.default: _cat,
     aten.repeat.default: _repeat,
-    aten.scaled_dot_product_attention.default: _attention,
-    attend: _attention,
 }

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from torch.fx import Node
 
 from dscc.compiler.ir.dataflow import analyse
-from dscc.compiler.ir.graph import Call, Info, Mode, Trace, arguments, info
-from dscc.passes.analysis.collectives import Collective, collective, is_gathered_twice
+from dscc.compiler.ir.graph import Call, Info, Mode, Trace, info
+from dscc.compiler.ir.ops.costs import Collective, Footprint
+from dscc.compiler.ir.ops.queries import collective
 from dscc.passes.analysis.cost import Costs, backward_matmuls
-from dscc.passes.analysis.footprint import Footprint, Footprints
+from dscc.passes.analysis.footprint import Footprints, is_gathered_twice
 from dscc.passes.recompute.selective import cheap_stretches
 from dscc.runtime.ops.head import linear_cross_entropy
 from dscc.runtime.spec.tuning import Recompute
@@ -161,9 +162,7 @@ class Ledger:
             forward[BYTES] = sum(map(cost.bytes, inputs), cost.bytes(node))
             backward[BYTES] = 2 * learns * forward[BYTES]
         if kind := collective(node):
-            payload = np.maximum(cost.bytes(node), sum(map(cost.bytes, inputs))) + np.zeros(self._shape[1])
-            if node.target is linear_cross_entropy:
-                payload[:] = 8 * cost.elements(arguments(node)[3]) * len(node.kwargs["assignment"].runs)  # type: ignore[union-attr]
+            payload = cost.payload(node) + np.zeros(self._shape[1])
             self.transfers[index] = Transfer(kind, info(node), payload, learns, is_gathered_twice(node))
 
     def _add_gradients(self, nodes: list[Node], varying: set[int]) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dscc.passes.analysis.collectives import EXCHANGE, GATHER, REDUCE, SCATTER, SEND, sent_share
+from dscc.compiler.ir.ops.costs import EXCHANGE, GATHER, REDUCE, SCATTER, SEND, sent_share
 from dscc.runtime.config.zero import default_bucket, least_alone
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import EXPERT_REPLICAS, REPLICAS, Axes

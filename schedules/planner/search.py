@@ -11,8 +11,8 @@ from sympy import divisors
 from dscc.compiler.capture.collector import uncollected
 from dscc.compiler.capture.example import token_format
 from dscc.compiler.capture.model import sealed_layers
-from dscc.compiler.ir.dataflow import written
 from dscc.compiler.ir.graph import ROWS, Call, Trace, info, shape
+from dscc.compiler.ir.ops.queries import written
 from dscc.passes.experts.batched import sort_batched_experts
 from dscc.passes.experts.layers import find_layers
 from dscc.passes.experts.reports import add_reports

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import dscc
 from dscc.compiler.ir.graph import info, shape
-from dscc.passes.analysis.collectives import collective
+from dscc.compiler.ir.ops.queries import collective
 from dscc.runtime.spec.tuning import Recompute
 from dscc.schedules.build import Options, lower
 from dscc.schedules.planner.devices import read_device

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import dscc
+from dscc.compiler.ir.ops import table
 from tests.models.tiny import LM, MLP, VOCAB, WIDTH, Attention, build_model
 from tests.support.harness import (
     assert_computes_alike,
@@ -266,10 +267,14 @@ class OwnOps(MLP):
         return self.down(Cube.apply(shift(self.up(x), self.by)))
 
 
-def test_a_rule_lets_the_users_ops_run_on_shards(monkeypatch):
-    from dscc.compiler.ir.ops import labels
+@pytest.fixture
+def forgetting_rules(monkeypatch):
+    monkeypatch.setattr(table, "_registered", dict(table._registered))
+    yield
+    table.target_info.cache_clear()
 
-    monkeypatch.setattr(labels, "LABELLERS", dict(labels.LABELLERS))
+
+def test_a_rule_lets_the_users_ops_run_on_shards(forgetting_rules):
     build = partial(LM, mlp=OwnOps)
     assert "self.tp.gather(" in compiled(build, "tp2").source
     dscc.register_rule(Cube, "... -> ...")

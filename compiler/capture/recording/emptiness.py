@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from dscc.compiler.capture.tensors.aliasing import Untraceable
-from dscc.compiler.ir.dataflow import remove_dead, written
+from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.graph import (
     Size,
     annotate,
@@ -28,6 +28,7 @@ from dscc.compiler.ir.graph import (
     substitute,
     symbols,
 )
+from dscc.compiler.ir.ops.queries import written
 from dscc.runtime.ops.outputs import hand_out_as
 
 _WRITES = (aten.index_add, aten.index_put, aten.index_copy, aten.scatter_add, aten.masked_scatter)

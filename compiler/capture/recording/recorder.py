@@ -38,7 +38,6 @@ from dscc.compiler.capture.tensors.aliasing import Cell, Owner, Untraceable, fun
 from dscc.compiler.capture.tensors.references import References
 from dscc.compiler.ir import canonical
 from dscc.compiler.ir.canonical import Site
-from dscc.compiler.ir.dataflow import is_random
 from dscc.compiler.ir.enclosing import enclose, mark_call
 from dscc.compiler.ir.frames import cite_line, is_user_file
 from dscc.compiler.ir.graph import (
@@ -56,6 +55,7 @@ from dscc.compiler.ir.graph import (
     common_scope,
     info,
 )
+from dscc.compiler.ir.ops.queries import is_random
 from dscc.runtime.ops.autocast import Autocast, UnderAutocast
 from dscc.runtime.ops.device_kernels import Kernel
 from dscc.runtime.ops.experts.dispatch import traceable

@@ -14,8 +14,8 @@ from dscc.compiler.capture.recording.guards import UNUSED_SEED, require_unseeded
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors.aliasing import Untraceable, update_buffer
-from dscc.compiler.ir.dataflow import is_random
 from dscc.compiler.ir.graph import aten, insert, shape
+from dscc.compiler.ir.ops.queries import is_random
 
 
 def run_watched(recorder: Recorder, state: Snapshot, run: Callable[[], Tensor]) -> Node:

@@ -16,8 +16,9 @@ from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.state.snapshot import Change, Snapshot, attribute_binding
 from dscc.compiler.capture.tensors import fake
-from dscc.compiler.ir.dataflow import ancestors, has_effect, is_random, written
+from dscc.compiler.ir.dataflow import ancestors
 from dscc.compiler.ir.graph import form, nameless
+from dscc.compiler.ir.ops.queries import has_effect, is_random, written
 from dscc.runtime.ops.outputs import hand_out_as
 from dscc.runtime.spec.errors import DsccError
 

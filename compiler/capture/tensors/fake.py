@@ -31,7 +31,7 @@ from dscc.compiler.capture.tensors.broadcasts import only_broadcasts
 from dscc.compiler.capture.tensors.custom_functions import intercept_functions
 from dscc.compiler.ir.frames import Place, is_library_file, user_place
 from dscc.compiler.ir.graph import ROWS, Size, aten, settle
-from dscc.compiler.ir.shape_functions import SHAPE_FUNCTIONS
+from dscc.compiler.ir.ops.table import target_info
 from dscc.runtime.tensors import compat
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -241,7 +241,7 @@ class FakeWorld:
         made_before, self._sizes.inside_op = self.data_dependent_sizes, True
         try:
             with self.unguarded() if op.overloadpacket in _ASK_OF_STRIDES else nullcontext():
-                result = SHAPE_FUNCTIONS.get(op, op)(*args, **kwargs)
+                result = (target_info(op).shape_function or op)(*args, **kwargs)
         finally:
             self._sizes.inside_op = False
         # A size that depends on values belongs to one mask, even when torch has it from an earlier use of that mask.

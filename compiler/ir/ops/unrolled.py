@@ -1,48 +1,57 @@
 """The dims that an unrolled function keeps apart: those along which each of its ops works index by index."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection
 
 import sympy
 from torch.fx import Graph, Node
 
+from dscc.compiler.ir.arguments import argument
 from dscc.compiler.ir.graph import aten, operands, settle, shape, symbols
-
-Terms = Callable[[Node], Sequence[Sequence[Hashable]] | None]
-"""The labels of an op's operands, and last those of its result. None stands for a dim that must stay whole."""
-
-_TAKE_SIZES = (aten.full.default, aten.expand.default, aten.reshape.default)
-_KEEP_OTHER_DIMS = (aten.select.int, aten.slice.Tensor, aten.cat.default)
+from dscc.compiler.ir.ops.labels import UNSHARDED, Labeller
+from dscc.compiler.ir.ops.table import op_info
 
 
-def independent_sizes(graph: Graph, free: Collection[sympy.Symbol], terms: Terms) -> set[sympy.Symbol]:
+def independent_sizes(graph: Graph, free: Collection[sympy.Symbol], labels: Labeller) -> set[sympy.Symbol]:
     """Given fewer indices of such a dim in each argument, the function computes those indices of its results."""
     candidates = set(free)
     for node in graph.nodes:
         if node.op != "output":
             met = symbols([node.args, node.kwargs, shape(node), *map(shape, operands(node))])
-            candidates -= {size for size in met & candidates if not _keeps_apart(node, size, terms)}
+            candidates -= {size for size in met & candidates if not _keeps_apart(node, size, labels)}
     return candidates
 
 
-def _keeps_apart(node: Node, size: sympy.Symbol, terms: Terms) -> bool:
+def sizes_in_arguments(node: Node) -> set[sympy.Symbol]:
+    """The sizes that an op computes with. Those that only give its result's shape do not count."""
+    name = op_info(node).shape_parameter
+    given_shape = argument(node, name) if name else None
+    return symbols([[item for item in node.args if item is not given_shape], node.kwargs])
+
+
+def _keeps_apart(node: Node, size: sympy.Symbol, labels: Labeller) -> bool:
     tensors = [*operands(node), node]
-    dims = [[dim for dim, own in enumerate(shape(x)) if size in symbols(own)] for x in tensors]
-    if not dims[-1] or any(
-        found and [shape(x)[dim] for dim in found] != [size] for x, found in zip(tensors, dims, strict=True)
-    ):
-        return False
-    numbers = [arg for arg in node.args if not (node.target in _TAKE_SIZES and isinstance(arg, list))]
-    if size in symbols([numbers, node.kwargs]):
+    places: list[int | None] = []
+    """For each tensor, the dim that has this size."""
+    for x in tensors:
+        dims = [dim for dim, own in enumerate(shape(x)) if size in symbols(own)]
+        if dims and [shape(x)[dim] for dim in dims] != [size]:
+            return False
+        places.append(dims[0] if dims else None)
+    *in_operands, in_result = places
+    if in_result is None or size in sizes_in_arguments(node):
         return False
     if node.op == "placeholder" or node.target is aten.full.default:
         return True
-    if node.target in _KEEP_OTHER_DIMS:
-        return all(found and found != [node.args[1]] for found in dims[:-1])
+    if op_info(node).cuts_or_joins:
+        return all(dim not in (None, argument(node, "dim")) for dim in in_operands)
     if node.target is aten.reshape.default:
-        before = {settle(math.prod(shape(x)[: found[0]])) for x, found in zip(tensors, dims, strict=True) if found}
-        return bool(dims[0]) and len(before) == 1
-    if (known := terms(node)) is None:
+        if in_operands == [None]:
+            return False
+        before, after = (settle(math.prod(shape(x)[:dim])) for x, dim in zip(tensors, places, strict=True))
+        return bool(before == after)
+    if (known := labels(node)) is None:
         return False
-    labels = {term[found[0]] for term, found in zip(known, dims, strict=True) if found}
-    return len(labels) == 1 and None not in labels
+    terms = *known.inputs, known.output
+    found = {term[dim] for term, dim in zip(terms, places, strict=True) if dim is not None}
+    return len(found) == 1 and UNSHARDED not in found

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
 from dscc.compiler.ir.dataflow import analyse, ancestors
-from dscc.compiler.ir.graph import Size, Trace, arguments, aten, info, shape, symbols
+from dscc.compiler.ir.graph import Size, Trace, aten, info, shape, symbols
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.places.sample import Sample, Unknown
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
@@ -103,10 +105,12 @@ class _Graph:
         """Those into a dim of a fixed size, by indices that follow from the batch alone."""
         seen = set()
         for node in self._trace.graph.nodes:
-            for dim, index in _indices(node):
-                size = shape(arguments(node)[0])[dim]
+            lookups = op_info(node).lookups
+            for dim, index in lookups(node) if lookups else ():
+                size = shape(first_operand(node))[dim]
                 follows = self._flow.is_fixed(index) if index else self._size in symbols(shape(node)[dim])
-                if isinstance(size, int) and follows and (kind := (size, index or node.args[1:])) not in seen:
+                kind = size, index or arguments_named(node, "dim", "start", "end", "step")
+                if isinstance(size, int) and follows and kind not in seen:
                     seen.add(kind)
                     yield _Lookup(node, dim, size, index)
 
@@ -134,7 +138,7 @@ class _Graph:
     def _overruns(self, lookup: _Lookup, length: int) -> bool:
         if lookup.index is None:
             sample = self._sample(length, {})
-            start = sample.constant(lookup.node.args[2]) or 0
+            start = sample.constant(argument(lookup.node, "start")) or 0
             return bool(max(start, 0) + sample.shape(lookup.node)[lookup.dim] > lookup.size)
         lowest = -lookup.size if lookup.node.target is aten.index.Tensor else 0
         votes = []
@@ -149,25 +153,10 @@ class _Graph:
         """For each table that is read at another row for each place: how many rows come after those."""
         sample = next(self._samples(self.length))
         for node in self._trace.graph.find_nodes(op="call_function", target=aten.add.Tensor):
-            whole = (x for x in node.all_input_nodes if x not in self._flow.from_batch)
-            if any(x.op == "get_attr" and shape(x)[-2:-1] == (self.length,) for x in whole):
+            shared = (x for x in node.all_input_nodes if x not in self._flow.from_batch)
+            if any(x.op == "get_attr" and shape(x)[-2:-1] == (self.length,) for x in shared):
                 yield 0
         for lookup in self._lookups():
             with suppress(Unknown):
                 if lookup.index and len(rows := sample.value(lookup.index).unique()) >= max(self.length - 1, 2):
                     yield lookup.size - 1 - int(rows.max())
-
-
-def _indices(node: Node) -> Iterator[tuple[int, Node | None]]:
-    """The dims in which an op looks into its first operand, each with its indices, or None for a slice."""
-    args = arguments(node)
-    if node.target is aten.embedding.default:
-        yield 0, args[1]
-    elif node.target in (aten.index_select.default, aten.gather.default):
-        yield args[1], args[2]
-    elif node.target is aten.take_along_dim.default and args[2] is not None:
-        yield args[2], args[1]
-    elif node.target is aten.slice.Tensor:
-        yield args[1], None
-    elif node.target is aten.index.Tensor and all(info(x).dtype is not torch.bool for x in args[1] if x):
-        yield from ((dim, index) for dim, index in enumerate(args[1]) if index)

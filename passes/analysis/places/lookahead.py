@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from dscc.compiler.deferred.skeleton import seeded
-from dscc.compiler.ir.dataflow import ancestors, is_opaque
+from dscc.compiler.ir.dataflow import ancestors
 from dscc.compiler.ir.graph import Trace, aten
+from dscc.compiler.ir.ops.queries import is_opaque
 from dscc.passes.analysis.places.sample import Sample, Unknown, made_up_tensor
 from dscc.passes.analysis.places.sealed import call_sealed
 from dscc.runtime.spec.manifest.token_format import TokenFormat

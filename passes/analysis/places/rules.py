@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from dscc.compiler.ir.arguments import argument, arguments_named, producer
 from dscc.compiler.ir.graph import arguments, aten, info, operands, shape
-from dscc.compiler.ir.ops.labels import WHOLE, labels
-from dscc.compiler.ir.ops.projections import CONVOLUTIONS
+from dscc.compiler.ir.ops.labels import UNSHARDED
+from dscc.compiler.ir.ops.queries import labels
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.places.sample import Sample, Unknown
 
 Grids = Mapping[Node, Tensor]
@@ -30,7 +32,7 @@ _REORDERINGS = (aten.sort, aten.fliplr, aten.flipud, aten.rot90, aten.take)
 def carried(sample: Sample, node: Node, grids: Grids) -> Grids:
     """Of the operands whose places reach the result: their grids, laid out as the result is."""
     packet = getattr(node.target, "overloadpacket", None)
-    rule = _RULES.get(node.target) or _RULES.get(packet) or (_view if _is_view(node) else _kept)
+    rule = _RULES.get(node.target) or _RULES.get(packet) or _default_rule(node)
     return {x: compressed(grid) for x, grid in rule(sample, node, grids).items() if grid.numel() and grid.any()}
 
 
@@ -61,8 +63,11 @@ def _run(sample: Sample, node: Node, value: Callable[[Node], Tensor]) -> Any:
     return op(*args, **kwargs)
 
 
-def _is_view(node: Node) -> bool:
-    return bool(getattr(node.target, "is_view", False)) and len(operands(node)) == 1 and info(node).dtype is not None
+def _default_rule(node: Node) -> Rule:
+    if op_info(node).convolution:
+        return _convolution
+    may_alias = getattr(node.target, "is_view", False)
+    return _view if may_alias and len(operands(node)) == 1 and info(node).dtype else _kept
 
 
 def _view(sample: Sample, node: Node, grids: Grids) -> Grids:
@@ -105,14 +110,14 @@ def _moving(dims: Callable[..., Iterable[int]]) -> Rule:
 
 def _pad(sample: Sample, node: Node, grids: Grids) -> Grids:
     ((x, grid),) = grids.items()
-    widths = sample.constant(node.args[1])
+    widths = sample.constant(argument(node, "pad"))
     padded = [-1 - index // 2 for index, width in enumerate(widths) if width]
     return {x: torch.nn.functional.pad(_spread(grid, sample.shape(x), padded), list(widths))}
 
 
 def _repeat(sample: Sample, node: Node, grids: Grids) -> Grids:
     ((x, grid),) = grids.items()
-    counts = sample.constant(node.args[1])
+    counts = sample.constant(argument(node, "repeats"))
     sizes = (1,) * (len(counts) - grid.ndim) + grid.shape
     return {x: grid.repeat([count if size > 1 else 1 for count, size in zip(counts, sizes, strict=True)])}
 
@@ -128,7 +133,7 @@ def _select_scatter(sample: Sample, node: Node, grids: Grids) -> Grids:
 
 def _gather(sample: Sample, node: Node, grids: Grids) -> Grids:
     x, index = operands(node)
-    dim = next(argument for argument in node.args if not isinstance(argument, Node))
+    dim = argument(node, "dim")
     found = {index: grids[index]} if index in grids else {}
     if x not in grids or not isinstance(dim, int):
         return found
@@ -187,13 +192,14 @@ def _write(sample: Sample, node: Node, grids: Grids) -> Grids:
         return {}
     kept = {base: grids[base]} if base in grids else {}
     if others[0] in grids and getattr(node.target, "overloadpacket", None) in (aten.scatter, aten.scatter_add):
-        return kept | {others[0]: grids[others[0]]} if grids[others[0]].size(arguments(node)[1]) == 1 else {}
+        index = others[0]
+        return kept | {index: grids[index]} if grids[index].size(argument(node, "dim")) == 1 else {}
     return kept
 
 
 def _convolution(sample: Sample, node: Node, grids: Grids) -> Grids:
     """A window stands for its last place. What padding adds to the result stands for none."""
-    x, _, _, strides, *_ = arguments(node)
+    x, strides = arguments_named(node, "input", "stride")
     if x not in grids or set(strides) != {1}:
         return {}
     grid, sizes = grids[x], sample.shape(node)
@@ -210,7 +216,7 @@ def _kept(sample: Sample, node: Node, grids: Grids) -> Grids:
     known, found = labels(node), {}
     terms = dict(zip(operands(node), known.inputs, strict=True)) if known else {}
     for x, grid in grids.items():
-        if known and all(terms[x][dim] != WHOLE for dim in varying(grid)):
+        if known and all(terms[x][dim] != UNSHARDED for dim in varying(grid)):
             moved = _by_labels(grid, terms[x], known.output)
         else:
             moved = _by_leading_dims(grid, x, node) if _computes(sample, node) else None
@@ -242,7 +248,7 @@ def _by_leading_dims(grid: Tensor, x: Node, node: Node) -> Tensor | None:
 
 def _item(sample: Sample, node: Node, grids: Grids) -> Grids:
     """One of the results of an op that has several. `grids` are those of that op's operands."""
-    if not _computes(sample, node) or getattr(arguments(node)[0].target, "overloadpacket", None) in _REORDERINGS:
+    if not _computes(sample, node) or getattr(producer(node).target, "overloadpacket", None) in _REORDERINGS:
         return {}
     moved = {x: _by_leading_dims(grid, x, node) for x, grid in grids.items()}
     return {x: grid for x, grid in moved.items() if grid is not None}
@@ -270,6 +276,5 @@ _RULES: dict[Any, Rule] = {
     aten.masked_select.default: _masked_select,
     operator.getitem: _item,
     **dict.fromkeys(_WRITES, _write),
-    **dict.fromkeys(CONVOLUTIONS, _convolution),
     **dict.fromkeys(_REORDERINGS, lambda *_: {}),
 }

@@ -19,7 +19,7 @@ _SELECTIONS = (aten.index.Tensor, aten.masked_select.default)
 
 
 class Unknown(Exception):
-    """It depends on the weights or on chance, or only a device can compute it."""
+    """It depends on the weights or on the RNG, or only a device can compute it."""
 
 
 def made_up_tensor(stored: Stored, device: torch.device = CPU) -> Tensor:

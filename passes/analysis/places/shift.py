@@ -1,6 +1,5 @@
 """Reads from the graph whether a model shifts its labels: which place of them meets which place of the input."""
 
-import operator
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import positional
-from dscc.compiler.ir.dataflow import ancestors, is_opaque
+from dscc.compiler.ir.arguments import positional, producer
+from dscc.compiler.ir.dataflow import ancestors
 from dscc.compiler.ir.graph import Size, Trace, arguments, aten, info, operands, shape
+from dscc.compiler.ir.ops.queries import is_opaque
 from dscc.passes.analysis.places.lookahead import sees_later_places
 from dscc.passes.analysis.places.rules import Grids, carried, varying
 from dscc.passes.analysis.places.sample import Sample, Unknown
@@ -28,7 +28,7 @@ class _Tokens:
 
     key: str
     noised: bool = False
-    """Whether chance has changed some of them, as a denoising model does to its input."""
+    """Whether the RNG has changed some of them, as a denoising model does to its input."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class _Walk:
             self._grids[node] = 1.0 + torch.arange(self._sample.shape(node)[1], dtype=torch.float32)[None]
             self._tokens[node] = _Tokens(str(node.target))
             return
-        op = arguments(node)[0] if node.target is operator.getitem else node
+        op = producer(node)
         grids = {x: self._grids[x] for x in operands(op) if x in self._grids}
         if not grids or _is_condition(node):
             return
@@ -181,7 +181,7 @@ class _Walk:
             self._note(node, *pair, _lead(moved[pair[0]], moved[pair[1]]))
 
     def _meet_in_loss(self, node: Node, grids: Grids) -> None:
-        scores, target = arguments(node)[:2]
+        scores, target, *_ = arguments(node)
         if scores not in grids and target in grids and not self._is_learned(target):
             self._note(node, None, target, None)
         elif target in grids and len(shape(target)) < len(shape(scores)):
@@ -230,7 +230,8 @@ def _is_index(node: Node) -> bool:
 
 
 def _is_loss(node: Node) -> bool:
-    return hasattr(node.target, "_schema") and any(name == "reduction" for name, _ in positional(node.target))
+    is_torch_op = hasattr(node.target, "_schema")
+    return is_torch_op and any(parameter.name == "reduction" for parameter in positional(node.target))
 
 
 def _lead(seen: Tensor, wanted: Tensor) -> int | None:

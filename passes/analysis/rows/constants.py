@@ -3,11 +3,13 @@
 import torch
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import VIEWS, Dataflow, ancestors
-from dscc.compiler.ir.graph import Trace, aten, info, operands
+from dscc.compiler.ir.arguments import argument
+from dscc.compiler.ir.dataflow import Dataflow, ancestors
+from dscc.compiler.ir.graph import Trace, aten, info
+from dscc.compiler.ir.ops.queries import is_view
 from dscc.passes.analysis.places.sample import Sample, Unknown
 
-_AFFINE = (*VIEWS, aten.pad.default, aten.cat.default, aten.cumsum.default, aten.add.Tensor, aten.sub.Tensor)
+_AFFINE = (aten.pad.default, aten.cat.default, aten.cumsum.default, aten.add.Tensor, aten.sub.Tensor)
 
 
 def is_constant(trace: Trace, flow: Dataflow, node: Node) -> bool:
@@ -29,6 +31,8 @@ def is_constant(trace: Trace, flow: Dataflow, node: Node) -> bool:
 
 
 def _is_affine(node: Node, flow: Dataflow) -> bool:
-    if node.target in (aten.where.self, aten.index_select.default):
-        return operands(node)[node.target is aten.index_select.default] not in flow.from_batch
-    return node.target in _AFFINE
+    if node.target is aten.where.self:
+        return argument(node, "condition") not in flow.from_batch
+    if node.target is aten.index_select.default:
+        return argument(node, "index") not in flow.from_batch
+    return is_view(node) or node.target in _AFFINE

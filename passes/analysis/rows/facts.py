@@ -104,7 +104,7 @@ class Unproven(Exception):
 
 @lru_cache(maxsize=4096)
 def quotient(size: Size, divisor: Size) -> Size | None:
-    """`size / divisor`, if that is whole at all sizes of the batch."""
+    """`size / divisor`, if that is an integer at all sizes of the batch."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if divisor and size % divisor == 0 else None
     result = sympy.cancel(sympy.sympify(size) / divisor)

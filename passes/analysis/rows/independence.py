@@ -14,9 +14,10 @@ from torch import nn
 from torch.fx import Node
 
 from dscc.compiler.capture.model import sealed_layers
-from dscc.compiler.ir.canonical import is_pointwise
-from dscc.compiler.ir.dataflow import analyse, ancestors, is_opaque, written
-from dscc.compiler.ir.graph import Size, Trace, arguments, aten, info, shape, symbols
+from dscc.compiler.ir.arguments import producer
+from dscc.compiler.ir.dataflow import analyse, ancestors
+from dscc.compiler.ir.graph import Size, Trace, aten, info, shape, symbols
+from dscc.compiler.ir.ops.queries import is_opaque, is_pointwise, written
 from dscc.passes.analysis.batch_counts import rows_of, total
 from dscc.passes.analysis.rows.constants import is_constant
 from dscc.passes.analysis.rows.facts import Axis, Failure, Op, Owned, Rowless, are_aligned, quotient
@@ -95,7 +96,7 @@ class Independence:
         return is_arithmetic and not self._growing.isdisjoint(symbols(node.args))
 
     def _fact(self, node: Node) -> _Fact:
-        op = arguments(node)[0] if node.target is operator.getitem else node
+        op = producer(node)
         inputs = {} if op.target is total else {x: self._facts[x] for x in read_operands(op)}
         dims = self._dims_of_rows(node, inputs)
         if node.op == "placeholder":
@@ -125,8 +126,11 @@ class Independence:
         sizes = [*map(_free_symbols, shape(node))]
         if new := set[sympy.Symbol]().union(*sizes) - self._sizes:
             self._sizes |= new
-            deciding = [*inputs.values()][node.target in (aten.index.Tensor, aten.masked_select.default) :]
-            self._growing |= new if any(fact is not Rowless.SHARED for fact in deciding) else set()
+            deciding = [*inputs.values()]
+            if node.target in (aten.index.Tensor, aten.masked_select.default):
+                deciding = deciding[1:]  # The size follows from the indices alone.
+            if any(fact is not Rowless.SHARED for fact in deciding):
+                self._growing |= new
         return [dim for dim, free in enumerate(sizes) if not self._growing.isdisjoint(free)]
 
     def _mixed(self, node: Node, op: Node, dims: list[int], causes: list[Node]) -> _Fact:
@@ -203,7 +207,7 @@ class Independence:
         return fact.axis if fact and fits else None
 
     def _is_side_term(self, node: Node) -> bool:
-        is_result = node.target is operator.getitem and node.args[0] in self._routing
+        is_result = node.target is operator.getitem and producer(node) in self._routing
         return is_result and self._growing.isdisjoint(symbols(shape(node)))
 
     def _report(self, op: Node, what: str, *, by_router: bool = False) -> None:

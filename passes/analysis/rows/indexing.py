@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import VIEWS
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand, result_index
 from dscc.compiler.ir.graph import Size, arguments, aten, info, operands, settle, shape, symbols
+from dscc.compiler.ir.ops.queries import is_view
 from dscc.passes.analysis.rows.facts import Axis, Failure, Op, Owned, Pointer, Unproven, common, quotient
 from dscc.runtime.ops.experts.dispatch import join_rows, split_rows
 from dscc.runtime.ops.portable import grouped_linear
@@ -21,7 +22,7 @@ from dscc.runtime.ops.portable import grouped_linear
 Indices = Sequence[Node | None]
 TAKE_COUNTS = (grouped_linear, split_rows)
 """Their last operand counts the rows of each group, which tells a row nothing but its own group."""
-_SAME_ELEMENTS = (*VIEWS, aten.to.dtype, aten.one_hot.default, aten.sort.default, aten.sort.stable, operator.getitem)
+_SAME_ELEMENTS = (aten.to.dtype, aten.one_hot.default, aten.sort.default, aten.sort.stable, operator.getitem)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Sorting:
 class _Group:
     of: Axis
     counts: Node
-    number: int
+    number: int | None
 
 
 def are_selections(facts: Iterable[Owned]) -> bool:
@@ -49,7 +50,7 @@ def are_selections(facts: Iterable[Owned]) -> bool:
 
 
 def arange(op: Op) -> Owned:
-    if op.node.args[:2] not in ((op.size,), (0, op.size)) or op.node.args[2:] not in ((), (1,)):
+    if op.node.args not in ((op.size,), (0, op.size), (0, op.size, 1)):
         raise Unproven
     return Owned(0, None, Pointer(None, op.size, permutes=True))
 
@@ -70,23 +71,23 @@ def sort(op: Op) -> Owned | Failure:
     fact = fact.under(op.rows)
     if len(shape(x)) > 1:
         return Failure.MIXES
-    descending = bool(op.node.kwargs.get("descending", op.node.args[2:] == (True,)))
+    descending = bool(argument(op.node, "descending"))
     if fact.pointer and (descending or not fact.pointer.permutes):
         raise Unproven
     # Sorting a permutation undoes it.
     axis = fact.pointer.axis if fact.pointer else Axis(_Sorting(x, descending), op.size, source=x)
-    gives_indices = op.result is op.node or op.result.args[1] == 1
+    gives_indices = op.result is op.node or result_index(op.result) == 1
     return Owned(0, axis, Pointer(fact.axis, op.size, permutes=True) if gives_indices else fact.pointer)
 
 
 def gather(op: Op) -> Owned | Failure:
-    x, dim, index = arguments(op.node)[:3]
+    x, dim, index = arguments(op.node)
     return _read(op, x, [None] * (dim % len(shape(x))) + [index])
 
 
 def scatter(op: Op) -> Owned | Failure:
     """Also `index_add` and `index_copy`, which take their arguments in the same order."""
-    base, dim, index, values = arguments(op.node)[:4]
+    base, dim, index, values, *_ = arguments(op.node)
     return _written(op, base, [None] * (dim % len(shape(base))) + [index], values)
 
 
@@ -170,7 +171,8 @@ def _nonzero(op: Op) -> Owned:
     axis, dim = _plain_axis(op, [mask]) or op.rows, op.owned[mask].dim
     if op.result is op.node:
         return Owned(0, _selected(op, mask, axis), Pointer(axis, op.size_of(mask), column=dim))
-    return Owned(0, _selected(op, mask, axis), Pointer(axis, op.size_of(mask)) if op.result.args[1] == dim else None)
+    pointer = Pointer(axis, op.size_of(mask)) if result_index(op.result) == dim else None
+    return Owned(0, _selected(op, mask, axis), pointer)
 
 
 def _masked_select(op: Op) -> Owned | Failure:
@@ -198,17 +200,20 @@ def _sorted_rows(op: Op) -> Axis:
 
 
 def _origin(node: Node) -> Node:
-    is_index = node.target is operator.getitem and node.args[1] != 0
-    return _origin(arguments(node)[0]) if node.target in _SAME_ELEMENTS and not is_index else node
+    """The value whose elements `node` has, in some order or form."""
+    is_index = result_index(node) not in (None, 0)
+    has_same_elements = is_view(node) or node.target in _SAME_ELEMENTS
+    return _origin(first_operand(node)) if has_same_elements and not is_index else node
 
 
 def _split(op: Op) -> Owned:
     axis = _sorted_rows(op)
-    return Owned(0, Axis(_Group(axis, arguments(op.node)[1], arguments(op.result)[1]), op.size, source=axis.source))
+    group = _Group(axis, argument(op.node, "counts"), result_index(op.result))
+    return Owned(0, Axis(group, op.size, source=axis.source))
 
 
 def _join(op: Op) -> Owned:
-    axes = [_plain_axis(op, [part]) for part in arguments(op.node)[0]]
+    axes = [_plain_axis(op, [part]) for part in argument(op.node, "parts")]
     groups = [axis.items if axis else None for axis in axes]
     first = groups[0]
     if not isinstance(first, _Group) or groups != [replace(first, number=n) for n in range(len(groups))]:
@@ -220,7 +225,7 @@ RULES: dict[Any, Callable[[Op], Owned | Failure]] = {
     aten.index.Tensor: lambda op: _read(op, *arguments(op.node)),
     aten.index_select.default: gather,
     aten.masked_select.default: _masked_select,
-    aten.index_put.default: lambda op: _written(op, *arguments(op.node)[:3]),
+    aten.index_put.default: lambda op: _written(op, *arguments_named(op.node, "self", "indices", "values")),
     **dict.fromkeys((aten.index_add.default, aten.index_copy.default), scatter),
     **dict.fromkeys((aten.nonzero.default, aten.nonzero_numpy.default, aten.where.default), _nonzero),
     grouped_linear: lambda op: Owned(0, _sorted_rows(op)),

@@ -1,20 +1,17 @@
 """The values that are a router's own: its scores, its choices, and what is made of those without the activations."""
 
-import operator
 from collections.abc import Callable, Iterator
 
 import torch
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import Dataflow, is_opaque
-from dscc.compiler.ir.graph import Trace, arguments, aten, info, shape
+from dscc.compiler.ir.arguments import argument, producer
+from dscc.compiler.ir.dataflow import Dataflow
+from dscc.compiler.ir.graph import Trace, aten, info, shape
+from dscc.compiler.ir.ops.queries import is_opaque
+from dscc.compiler.ir.ops.table import op_info
 
-_CHOICES = (aten.topk, aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.argsort, aten.multinomial)
 _MATMULS = (aten.linear.default, aten.matmul.default, aten.einsum.default)
-
-
-def chooses(op: object) -> bool:
-    return getattr(op, "overloadpacket", None) in _CHOICES
 
 
 def router_values(trace: Trace, flow: Dataflow, is_side_term: Callable[[Node], bool] = lambda node: False) -> set[Node]:
@@ -25,12 +22,12 @@ def router_values(trace: Trace, flow: Dataflow, is_side_term: Callable[[Node], b
 
     def is_layer(node: Node) -> bool:
         """Whether it multiplies activations by weights, or may do so."""
-        op = arguments(node)[0] if node.target is operator.getitem else node
+        op = producer(node)
         return (op.target in _MATMULS or is_opaque(op)) and any(map(flow.is_weight, op.all_input_nodes))
 
     def is_gate(node: Node) -> bool:
         """A softmax over a layer's outputs, as a router that weighs all experts has."""
-        if node.target is not aten.softmax.int or node.args[1] not in (-1, len(shape(node)) - 1):
+        if node.target is not aten.softmax.int or argument(node, "dim") not in (-1, len(shape(node)) - 1):
             return False
         while not is_layer(node) and len(activations := [*filter(is_activation, node.all_input_nodes)]) == 1:
             node = activations[0]
@@ -57,5 +54,4 @@ def router_values(trace: Trace, flow: Dataflow, is_side_term: Callable[[Node], b
 
 
 def _is_choice(node: Node) -> bool:
-    op = arguments(node)[0] if node.target is operator.getitem else node
-    return info(node).dtype is torch.int64 and chooses(op.target)
+    return info(node).dtype is torch.int64 and op_info(producer(node)).chooses

@@ -1,37 +1,22 @@
 """For each op that has rows in its operands and in its result: whether it keeps them apart, and where they end up."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import is_pointwise, positional
-from dscc.compiler.ir.dataflow import VIEWS
-from dscc.compiler.ir.graph import Opaque, arguments, aten, operands, settle, shape, symbols
-from dscc.compiler.ir.ops.labels import WHOLE, labels
+from dscc.compiler.ir.arguments import argument, arguments_named, dim_argument
+from dscc.compiler.ir.graph import arguments, aten, operands, settle, shape, symbols
+from dscc.compiler.ir.ops.queries import is_pointwise, is_view, mixed_dims
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.rows import indexing
 from dscc.passes.analysis.rows.facts import Failure, Op, Owned, Unproven, common, quotient
 from dscc.runtime.ops.attention.masked import attend
-from dscc.runtime.ops.device_kernels import Kernel
 
 Rule = Callable[[Op], Owned | Failure]
 
-_KEEP_VALUES = (*VIEWS, aten.to.dtype, aten.detach.default)
-_ATTENTION = (aten.scaled_dot_product_attention.default, attend)
-_CLASS_LOSSES = (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)
-_ALONG_THEIR_DIM = frozenset(
-    getattr(aten, name)
-    for name in (
-        "slice select cat topk sort argsort argmax argmin max min any all prod gather take_along_dim scatter "
-        "scatter_add scatter_reduce cummax cummin logcumsumexp diff var_mean median kthvalue count_nonzero"
-    ).split()
-)
-_RANDOM = (
-    *(aten.rand, aten.randn, aten.rand_like, aten.randn_like, aten.randint_like),
-    *(aten.bernoulli, aten.uniform, aten.normal_functional, aten.exponential, aten.poisson),
-)
 _UNIQUES = (aten._unique2, aten._unique, aten.unique_dim, aten.unique_consecutive)
 
 
@@ -46,68 +31,43 @@ def followed(op: Op) -> Owned | Failure:
 
 def read_operands(node: Node) -> list[Node]:
     """Those that the result depends on. What `attend` is told of its mask only picks a kernel."""
-    return [x for x in node.args[:4] if isinstance(x, Node)] if node.target is attend else node.all_input_nodes
+    if node.target is not attend:
+        return node.all_input_nodes
+    return [x for x in arguments_named(node, "query", "key", "value", "mask") if x is not None]
 
 
 def _created(op: Op) -> Owned | Failure:
     """A dim of the batch's size, from operands that have none."""
     packet = getattr(op.node.target, "overloadpacket", None)
-    if packet in (aten.full, aten.expand, *_RANDOM):
+    if packet in (aten.full, aten.expand) or op_info(op.node).elementwise_draws:
         return Owned(op.dim, None)
-    if packet is aten.randint and not symbols(op.node.args[:-1]):
-        return Owned(op.dim, None)
+    if packet is aten.randint:
+        *bounds, _size = op.node.args
+        return Failure.MIXES if symbols(bounds) else Owned(op.dim, None)
     if packet is aten.repeat and quotient(op.size, op.rows.count):
         return Owned(op.dim, op.rows)
     if packet is aten.arange:
         return indexing.arange(op)
-    return Failure.MIXES if packet in (aten.randperm, aten.randint, aten.slice) else Failure.UNKNOWN
+    return Failure.MIXES if packet in (aten.randperm, aten.slice) else Failure.UNKNOWN
 
 
 def _kept(op: Op) -> Owned | Failure:
     """An op that works on each index of the rows' dim alone."""
     node = op.node
-    if any(fact.dim in _mixed_dims(node, x) for x, fact in op.owned.items()):
-        return Failure.MIXES
-    if node.target not in VIEWS and not symbols((node.args, node.kwargs)).isdisjoint(symbols(op.rows.count)):
+    for x, fact in op.owned.items():
+        if (mixed := mixed_dims(node, x)) is None:
+            raise Unproven
+        if fact.dim in mixed:
+            return Failure.MIXES
+    if not is_view(node) and not symbols((node.args, node.kwargs)).isdisjoint(symbols(op.rows.count)):
         return Failure.MIXES if is_pointwise(node) else Failure.UNKNOWN
     pointers = [fact.pointer for fact in op.owned.values() if fact.pointer]
     if any(op.size_of(x) != op.size for x in op.owned) and not indexing.are_selections(op.owned.values()):
         raise Unproven
-    if pointers and (node.target not in _KEEP_VALUES or pointers[0].column is not None):
+    keeps_values = is_view(node) or node.target in (aten.to.dtype, aten.detach.default)
+    if pointers and (not keeps_values or pointers[0].column is not None):
         raise Unproven
     return Owned(op.dim, common(*(fact.axis for fact in op.owned.values())), *pointers[:1])
-
-
-def _mixed_dims(node: Node, x: Node) -> Iterable[int]:
-    """The dims of the operand `x` along which an element of the result reads other indices than its own."""
-    rank, packet = len(shape(x)), getattr(node.target, "overloadpacket", None)
-    if is_pointwise(node) or packet in (aten.one_hot, *_RANDOM):
-        return ()
-    if isinstance(node.target, Opaque) and issubclass(node.target.function, Kernel):
-        return range(1, rank)
-    if packet is aten.multinomial:
-        return (rank - 1,)
-    if node.target in _ATTENTION:
-        return range(rank - 2, rank)
-    if node.target in _CLASS_LOSSES:
-        return (1,) if shape(x) == shape(arguments(node)[0]) else ()
-    if node.target is aten.batch_norm.default:
-        return range(rank) if node.args[5] else (1,)
-    if node.target is aten.pad.default:
-        return [rank - 1 - index // 2 for index, width in enumerate(arguments(node)[1]) if width != 0]
-    if packet in _ALONG_THEIR_DIM and (dims := _dim_argument(node)) is not None:
-        return [dim % rank for dim in dims]
-    if known := labels(node):
-        terms = (term for operand, term in zip(operands(node), known.inputs, strict=True) if operand is x)
-        return [dim for term in terms for dim, label in enumerate(term) if label == WHOLE or label not in known.output]
-    raise Unproven
-
-
-def _dim_argument(node: Node) -> list[int] | None:
-    names = [name for name, _ in positional(node.target)]
-    default = -1 if getattr(node.target, "overloadpacket", None) in (aten.sort, aten.argsort) else None
-    dims: Any = node.args[names.index("dim")] if "dim" in names else node.kwargs.get("dim", default)
-    return [dims] if isinstance(dims, int) else dims or None
 
 
 def _on_rows(rule: Rule) -> Rule:
@@ -115,7 +75,7 @@ def _on_rows(rule: Rule) -> Rule:
 
     def either(op: Op) -> Owned | Failure:
         x = operands(op.node)[0]
-        dims = _dim_argument(op.node) or []
+        dims = dim_argument(op.node) or []
         return rule(op) if x in op.owned and [op.owned[x].dim] == [dim % len(shape(x)) for dim in dims] else _kept(op)
 
     return either
@@ -138,7 +98,7 @@ def _reshape(op: Op) -> Owned | Failure:
 
 
 def _slice(op: Op) -> Owned | Failure:
-    """Whole repeats may be taken, as when two inputs have gone through a layer one below the other."""
+    """Entire repeats may be taken, as when two inputs have gone through a layer one below the other."""
     x, _, start, stop, step = arguments(op.node)
     fact = op.owned[x]
     if fact.axis is None and not fact.pointer:
@@ -153,7 +113,7 @@ def _slice(op: Op) -> Owned | Failure:
 
 
 def _cat(op: Op) -> Owned | Failure:
-    parts = arguments(op.node)[0]
+    parts = argument(op.node, "tensors")
     if any(x not in op.owned or op.owned[x].pointer for x in parts):
         raise Unproven
     axes = [op.owned[x].axis or op.rows for x in parts]
@@ -173,12 +133,12 @@ def _select(op: Op) -> Owned | Failure:
     ((_, fact),) = op.owned.items()
     if fact.pointer is None or fact.pointer.column is None:
         return _kept(op)
-    points = arguments(op.node)[2] == fact.pointer.column
+    points = argument(op.node, "index") == fact.pointer.column
     return Owned(op.dim, fact.axis, replace(fact.pointer, column=None) if points else None)
 
 
 def _division(op: Op) -> Owned | Failure:
-    x, divisor = arguments(op.node)[:2]
+    x, divisor = arguments(op.node)
     floors = op.node.target is not aten.div.Tensor_mode or op.node.kwargs["rounding_mode"]
     points = x in op.owned and op.owned[x].pointer and floors and not isinstance(divisor, Node | float)
     return indexing.divided(op, x, divisor) if points else _kept(op)

@@ -13,13 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dscc.compiler.capture.devices.disguise import CPU
 from dscc.compiler.deferred.skeleton import seeded
-from dscc.compiler.ir.dataflow import Dataflow, is_opaque
+from dscc.compiler.ir.dataflow import Dataflow
 from dscc.compiler.ir.graph import Size, Trace, aten, form, info, nameless, shape
+from dscc.compiler.ir.ops.queries import is_opaque
+from dscc.compiler.ir.ops.table import target_info
 from dscc.passes.analysis.batch_counts import rows_of, total
 from dscc.passes.analysis.places.sample import Sample, made_up_tensor
 from dscc.passes.analysis.places.sealed import call_sealed
 from dscc.passes.analysis.rows.facts import Owned
-from dscc.passes.analysis.rows.routers import chooses
 from dscc.runtime.program.device import local_device
 from dscc.runtime.rank.block import Block
 
@@ -152,7 +153,7 @@ class _WithoutNoise(TorchDispatchMode):
         if op is aten.multinomial.default and args[1] == 1:
             op, args, kwargs = aten.argmax.default, (args[0], -1, True), {}
         result, packet = op(*args, **kwargs or {}), op.overloadpacket
-        self.chose |= chooses(op) and (isinstance(result, tuple) or result.dtype is torch.int64)
+        self.chose |= target_info(op).chooses and (isinstance(result, tuple) or result.dtype is torch.int64)
         if packet in (aten.bernoulli, aten.bernoulli_):
             return result.fill_(1)
         if packet in (aten.randint, aten.randint_like):

@@ -5,13 +5,13 @@ from typing import Any
 from torch.fx import Node
 
 from dscc.compiler.capture.tensors import fake
-from dscc.compiler.ir.dataflow import analyse, is_random
+from dscc.compiler.ir.arguments import set_argument
+from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import (
     Ambient,
     Shape,
     Trace,
     annotate,
-    aten,
     common_scope,
     insert,
     operands,
@@ -20,6 +20,8 @@ from dscc.compiler.ir.graph import (
     settle,
     shape,
 )
+from dscc.compiler.ir.ops.queries import is_random
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.sharding.sequence.stretches import Along, Stretches, find_stretches, is_entry, quotient
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 
@@ -48,8 +50,8 @@ class _Rewrite:
         for node, sliced in self._found.ops.items():
             sizes = self._local(shape(node), sliced.gives)
             annotate(node, shape=sizes, along=_where(sliced.gives), own_rng=is_random(node))
-            if node.target in (aten.reshape.default, aten.expand.default):
-                node.update_arg(1, list(shape(node)))
+            if name := op_info(node).shape_parameter:
+                set_argument(node, name, list(sizes))
 
     def _serve(self, x: Node) -> None:
         """Give each user of `x` the form of it that it takes."""

@@ -8,11 +8,12 @@ from functools import cache
 import sympy
 from torch.fx import Node
 
-from dscc.compiler.ir.canonical import is_pointwise
-from dscc.compiler.ir.dataflow import analyse, has_effect
-from dscc.compiler.ir.graph import ROWS, Shape, Size, Trace, arguments, aten, info, operands, settle, shape, symbols
-from dscc.compiler.ir.ops.labels import WHOLE, labels
-from dscc.compiler.ir.ops.projections import CONVOLUTIONS, projection
+from dscc.compiler.ir.arguments import argument, first_operand
+from dscc.compiler.ir.dataflow import analyse
+from dscc.compiler.ir.graph import ROWS, Shape, Size, Trace, aten, info, operands, settle, shape, symbols
+from dscc.compiler.ir.ops.labels import UNSHARDED
+from dscc.compiler.ir.ops.queries import has_effect, is_pointwise, labels, projection
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.sharding.derive import weight_of
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 
@@ -70,7 +71,7 @@ def is_entry(node: Node) -> bool:
 
 @cache
 def quotient(size: Size, divisor: Size) -> Size | None:
-    """None unless it is whole for every batch."""
+    """None unless it is an integer for every batch."""
     ratio = sympy.cancel(sympy.sympify(size) / divisor)
     return settle(ratio) if ratio.is_integer else None
 
@@ -83,7 +84,7 @@ class _Search:
 
     def sequence_of(self, total: Node) -> Along | None:
         """Among the dims of a projection's or a lookup's result, that which is neither the rows nor the channels."""
-        term, sizes = arguments(total)[1], shape(total)
+        term, sizes = argument(total, "partial"), shape(total)
         while is_pointwise(term):  # The terms of several projections share this sum.
             term = next(x for x in term.all_input_nodes if info(x).held is not None)
         found = projection(term)
@@ -127,13 +128,12 @@ class _Search:
 
     def _sliced(self, node: Node, gives: Along) -> Sliced | None:
         """None if it cannot run on a slice. Projections do not: their large gradients would have to be summed."""
-        convolves = getattr(node.target, "overloadpacket", None) in CONVOLUTIONS
-        if info(node).held is not None or weight_of(node) or convolves or has_effect(node):
+        if info(node).held is not None or weight_of(node) or op_info(node).convolution or has_effect(node):
             return None
         if node.target is aten.reshape.default:
-            taken = self._reshaped(gives, shape(node), shape(arguments(node)[0]))
+            taken = self._reshaped(gives, shape(node), shape(first_operand(node)))
             return Sliced(gives, (taken,)) if taken else None
-        if not (known := labels(node)) or (label := known.output[gives.dim]) == WHOLE:
+        if not (known := labels(node)) or (label := known.output[gives.dim]) == UNSHARDED:
             return None
         takes = tuple(
             replace(gives, dim=term.index(label)) if label in term and shape(x)[term.index(label)] != 1 else None

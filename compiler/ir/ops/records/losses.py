@@ -1,0 +1,124 @@
+"""Losses, and the output projection that is fused with its cross-entropy."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, broadcast_shapes
+from torch.fx import Node
+
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
+from dscc.compiler.ir.graph import aten, shape
+from dscc.compiler.ir.ops.costs import GATHER, Collective, Footprint, Setting, Sizes
+from dscc.compiler.ir.ops.labels import einsum
+from dscc.compiler.ir.ops.record import Loss, OpInfo
+from dscc.runtime.ops.head import chunk_rows, linear_cross_entropy
+
+NO_REDUCTION, MEAN, SUM = range(3)
+"""The values of ATen's `reduction`."""
+_FP32 = 4
+
+
+def _fake_class_loss(
+    op: Any, x: Tensor, target: Tensor, weight: Any = None, reduction: int = MEAN, *rest: Any
+) -> Tensor:
+    """torch takes the `reduction` of `nll_loss` for its `size_average`, and so gives a scalar for "none" too."""
+    result: Tensor = op(x, target, weight, reduction, *rest)
+    if reduction == NO_REDUCTION and x.ndim > 1:
+        return result.new_empty(x.shape[:1] + x.shape[2:])
+    return result
+
+
+def _fake_ctc_loss(
+    log_probs: Tensor, targets: Tensor, lengths: Any, its_lengths: Any, blank: int = 0, reduction: int = MEAN, *_: Any
+) -> Tensor:
+    """torch gives up, because the size of what backward keeps depends on the lengths' values."""
+    return log_probs.new_empty(log_probs.shape[1:-1] if reduction == NO_REDUCTION else ())
+
+
+def _fake_margin_loss(op: Any, count: int, *args: Any) -> Tensor:
+    """For an op on `count` tensors, a margin and a reduction. torch expects a word there, and gets its number."""
+    tensors, reduction = args[:count], args[count + 1 :]
+    mean: Tensor = op(*tensors)
+    if reduction == (NO_REDUCTION,):
+        return mean.new_empty(broadcast_shapes(*(x.shape for x in tensors)))
+    return mean
+
+
+def _class_dim(node: Node, x: Node) -> tuple[int, ...]:
+    """The scores have the classes on dim 1, as has a target of probabilities."""
+    return (1,) if shape(x) == shape(first_operand(node)) else ()
+
+
+def _class_loss(op: Any) -> OpInfo:
+    return OpInfo(op, mixes=_class_dim, shape_function=partial(_fake_class_loss, op), loss=Loss.CLASSES)
+
+
+def _head_flops(node: Node, sizes: Sizes) -> Any:
+    hidden, weight = arguments_named(node, "hidden", "weight")
+    return 2 * sizes.elements(hidden) * sizes.size(shape(weight)[0])
+
+
+def _head_payload(node: Node, sizes: Sizes) -> Any:
+    ranks = len(argument(node, "assignment").runs)
+    return 2 * _FP32 * sizes.elements(argument(node, "target")) * ranks
+
+
+def _head_footprint(node: Node, setting: Setting) -> Footprint:
+    """It works in chunks of logits. It keeps the input's gradient, and the logits' or, in fp32, the weight's."""
+    sizes = setting.sizes
+    hidden, weight = arguments_named(node, "hidden", "weight")
+    classes, width = setting.shape(weight)
+    tokens = sizes.elements(hidden) / width
+    logits = classes * np.minimum(tokens, chunk_rows(classes, width, accelerator=setting.accelerator))
+    itemsize = sizes.bytes(weight) / classes / width
+    is_narrow = itemsize < _FP32
+    # In a narrow dtype the logits exist in that one too, as on a CPU does a chunk's term of the weight's gradient.
+    term = 0 if setting.accelerator else sizes.bytes(weight)
+    scratch = _FP32 * logits + is_narrow * (itemsize * logits + term)
+    if argument(node, "per_token"):
+        return Footprint(saves=setting.all_operands(node), scratch=scratch)
+    if weight not in setting.differentiable:
+        return Footprint(hidden=sizes.bytes(hidden), scratch=scratch)
+    # With few tokens, the logits' gradient is the smaller one, and backward makes the weight's from it.
+    few = tokens <= width
+    for_weight = np.where(few, itemsize * classes * tokens + sizes.bytes(hidden), _FP32 * sizes.elements(weight))
+    return Footprint(
+        hidden=sizes.bytes(hidden) + for_weight,
+        scratch=np.where(few, is_narrow * _FP32 * logits, scratch),
+        late=few * sizes.bytes(weight),
+    )
+
+
+RECORDS = [
+    _class_loss(aten.cross_entropy_loss.default),
+    _class_loss(aten.nll_loss_nd.default),
+    OpInfo(aten.nll_loss.default, shape_function=partial(_fake_class_loss, aten.nll_loss.default)),
+    OpInfo((aten.mse_loss, aten.l1_loss, aten.smooth_l1_loss, aten.huber_loss), loss=Loss.ELEMENTS),
+    OpInfo((aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits), loss=Loss.ELEMENTS),
+    OpInfo((aten.soft_margin_loss, aten.kl_div), loss=Loss.ELEMENTS),
+    OpInfo(aten.ctc_loss.Tensor, labels=einsum("_b_, b_, b, b -> b"), shape_function=_fake_ctc_loss),
+    OpInfo(aten.ctc_loss.IntList, shape_function=_fake_ctc_loss),
+    OpInfo(
+        aten.hinge_embedding_loss.default,
+        shape_function=partial(_fake_margin_loss, aten.hinge_embedding_loss.default, 2),
+    ),
+    OpInfo(
+        aten.margin_ranking_loss.default,
+        shape_function=partial(_fake_margin_loss, aten.margin_ranking_loss.default, 3),
+    ),
+    OpInfo(
+        linear_cross_entropy,
+        vocabulary=True,
+        flops=_head_flops,
+        footprint=_head_footprint,
+        collective=Collective(
+            "tp",
+            GATHER,
+            None,
+            "the vocabulary is split, so the ranks share two numbers a token for the loss",
+            payload=_head_payload,
+        ),
+        result_name="loss",
+    ),
+]
