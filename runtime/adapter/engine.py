@@ -1,7 +1,7 @@
 """Starts one of DeepSpeed's two engines, and takes steps with it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -13,15 +13,16 @@ from torch import Tensor
 
 from dscc.runtime.adapter.experts import Experts
 from dscc.runtime.adapter.grid import GridTopology, mesh_of
-from dscc.runtime.adapter.norm import measure_partitions, measure_whole
+from dscc.runtime.adapter.norm import measure_partitions, measure_unpartitioned
+from dscc.runtime.adapter.overrides import Override, require_known_signatures
 from dscc.runtime.adapter.pipeline import Pipeline, tied_groups
 from dscc.runtime.adapter.precision import dtypes_left_alone, fp32_apart, require_fp32_on_device, sum_in_fp32
 from dscc.runtime.adapter.replicas import equalize_after_updates
 from dscc.runtime.adapter.schedulers import needs_a_metric, scheduler_from
-from dscc.runtime.adapter.streams import order_on_device
-from dscc.runtime.adapter.transfers import leave_in_place
 from dscc.runtime.adapter.world import join_world, quietly, require_one_plan
-from dscc.runtime.adapter.zero3 import Partitioned
+from dscc.runtime.adapter.zero.stage3 import Partitioned
+from dscc.runtime.adapter.zero.streams import order_on_device
+from dscc.runtime.adapter.zero.transfers import leave_in_place
 from dscc.runtime.config.precision import OTHER_FLAGS
 from dscc.runtime.config.resolve import Resolved
 from dscc.runtime.config.zero import default_bucket
@@ -40,6 +41,7 @@ class Adapter:
     """Made in two steps, because a rank's module needs the groups and the engine needs the module."""
 
     def __init__(self, plan: Plan, tuning: Tuning) -> None:
+        require_known_signatures()
         # ZeRO calls these by old names, about which a user can do nothing.
         warnings.filterwarnings("ignore", ".*(all_gather_into|reduce_scatter)_tensor.* is deprecated", FutureWarning)
         with quietly():
@@ -78,7 +80,7 @@ class Adapter:
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise needs_a_metric()
         if settings["zero_optimization"]["stage"]:
-            optimizer.state.clear()  # Adagrad has made it for whole parameters, and ZeRO makes its own.
+            optimizer.state.clear()  # Adagrad has made it for unpartitioned parameters, and ZeRO makes its own.
             if config.zero < 3:
                 scheduler = fp32_apart(optimizer, scheduler, module)
             scheduler = experts.regroup(optimizer, scheduler, module)
@@ -108,18 +110,16 @@ class Adapter:
         if self.engine.zero_optimization():
             measure_partitions(self.engine, gradients)
         else:
-            measure_whole(self.engine, gradients)
-            experts.spare_copies(self.engine)
-            if self.mesh.replicas.size == 1:  # It would copy all gradients twice for an all-reduce with itself.
-                self.engine.enable_backward_allreduce = self.engine.pipeline_enable_backward_allreduce = False
-        if not self._pipeline:
-            self._prepare_backward, self.engine._backward_prologue = self.engine._backward_prologue, lambda: None
+            measure_unpartitioned(self.engine, gradients)
+            experts.skip_lone_allreduce(self.engine)
+            if self.mesh.replicas.size == 1:
+                allreduce = Override.PIPELINE_ALLREDUCE if self._pipeline else Override.BACKWARD_ALLREDUCE
+                allreduce.replace(self.engine, False)
+        if self._pipeline:
+            Override.RECEIVE_BUFFERS.replace(self.engine, self._new_buffer)
         else:
-            # A middle stage would reuse one receive buffer for both of its boundaries, whatever their dtypes.
-            device = self.mesh.device
-            self.engine._allocate_or_extend_buffers = lambda _, shape, dtype: torch.empty(
-                shape, dtype=dtype, device=device
-            )
+            self._prepare_backward = Override.BACKWARD_PROLOGUE.current(self.engine)
+            Override.BACKWARD_PROLOGUE.replace(self.engine, lambda: None)
 
     @property
     def loss_scale(self) -> float:
@@ -136,8 +136,7 @@ class Adapter:
             self.engine.step()
 
     def backward(self, loss: Tensor) -> None:
-        # DeepSpeed prepares for backward on reaching each result of its module. A user's loss may come from the
-        # module's other outputs, or from several calls, so it prepares once, on leaving the loss.
+        """DeepSpeed prepares for backward once, when that leaves `loss`."""
         loss = loss.view(())
         loss.register_hook(lambda _: self._prepare_backward())
         self.engine.backward(loss)
@@ -148,15 +147,17 @@ class Adapter:
     def evaluate(self, micro_batches: int) -> None:
         if self._pipeline:
             options = {"compute_loss": False, "reduce_output": None, "num_micro_batches": micro_batches}
-            monitor, self.engine.monitor.enabled = self.engine.monitor.enabled, False  # It would report a loss of None.
-            self.engine.eval_batch(self._nothing(), **options)
-            self.engine.monitor.enabled = monitor
+            with Override.MONITOR.replaced(self.engine.monitor, False):
+                self.engine.eval_batch(self._nothing(), **options)
             return
         self.engine.eval()
         for _ in range(micro_batches):
             self.engine()
         if self._partitioned:  # It has kept and prefetched blocks for a backward pass that does not come.
             self.engine.optimizer.empty_partition_cache()
+
+    def _new_buffer(self, index: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.mesh.device)
 
     def _nothing(self) -> Iterator[tuple[Tensor, Tensor]]:
         """DeepSpeed feeds only the first and last stages, but all need the batch, so it comes by the module's queue."""
@@ -172,7 +173,7 @@ def _engine_config(config: Resolved, mesh: Mesh) -> dict[str, Any]:
     # The default bucket is allocated in full, 2 GB in fp32, on every step.
     zero.setdefault("reduce_bucket_size", default_bucket(mesh.replicas.size))
     if mesh.device.type != "cpu":
-        # ZeRO-1 and 2 would lay the parameters end to end, and a GPU's fastest products need aligned weights.
+        # ZeRO-1 and 2 would lay the parameters end to end, and a GPU's fastest matmuls need aligned weights.
         zero.setdefault("parameter_alignment", True)
     if config.zero < 2:
         values["data_types"] = values.get("data_types", {}) | {"grad_accum_dtype": None}  # See `sum_in_fp32`.

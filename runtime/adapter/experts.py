@@ -7,7 +7,8 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 from torch import nn, optim
 
-from dscc.runtime.adapter.groups import set_apart
+from dscc.runtime.adapter.overrides import Override
+from dscc.runtime.adapter.zero.parameter_groups import set_apart
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
 
@@ -38,15 +39,15 @@ class Experts:
             return set_apart({spare}, optimizer, scheduler, module, moe=True, name=self._name)
         return set_apart(self._parameters, optimizer, scheduler, module, moe=True, name=self._name)
 
-    def spare_copies(self, engine: Any) -> None:
-        """Without ZeRO, it would copy the gradients of experts that have no replica twice, to sum them with nothing."""
+    def skip_lone_allreduce(self, engine: Any) -> None:
+        """For an engine without ZeRO. The gradients of experts that have no replica need only be scaled."""
 
         def average(gradients: dict[str, list[torch.Tensor]], _: int) -> None:
             for gradient in gradients[self._name]:
                 gradient.div_(self._mesh.loss_factor)
 
         if self._parameters and self._mesh.expert_replicas.size == 1:
-            engine._reduce_expert_gradients = average
+            Override.EXPERT_ALLREDUCE.replace(engine, average)
 
 
 class _Marker(MoE):  # type: ignore[misc]
@@ -57,5 +58,6 @@ class _Marker(MoE):  # type: ignore[misc]
     def __init__(self) -> None:
         nn.Module.__init__(self)
 
+    @Override.EXPERT_GROUPS.in_subclass
     def set_deepspeed_parallelism(self, *_: Any) -> None:
         """The groups exist already."""

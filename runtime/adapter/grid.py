@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.pipe.topology import ProcessTopology
 
+from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.comm.group import Group
 from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.comm.shared_memory import SharedMemory
@@ -24,10 +25,11 @@ class GridTopology(ProcessTopology):  # type: ignore[misc]
 
     def __init__(self, topology: Topology) -> None:
         super().__init__(list(_DEEPSPEED_AXES), [topology.size(axes) for axes in _DEEPSPEED_AXES.values()])
-        self.mapping = {}
+        mapping = {}
         for rank in range(topology.world):
             indices = {name: topology.index(rank, axes) for name, axes in _DEEPSPEED_AXES.items()}
-            self.mapping[self.ProcessCoord(**indices)] = rank
+            mapping[self.ProcessCoord(**indices)] = rank
+        Override.RANK_MAPPING.replace(self, mapping)
 
 
 def mesh_of(plan: Plan, grid: Any, device: torch.device, tuning: Tuning) -> Mesh:

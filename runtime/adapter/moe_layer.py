@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -13,6 +12,7 @@ from deepspeed.utils import groups
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.comm.group import Group
 from dscc.runtime.ops.experts.layer import add_balancing_loss
 from dscc.runtime.ops.experts.parallel import OwnDispatch
@@ -34,10 +34,11 @@ class Layer(MoE, OwnDispatch):  # type: ignore[misc]
         self._count_load: Callable[[Tensor, int], None] | None = None
         gate = self.deepspeed_moe.gate
         noisy = gate.noisy_gate_policy not in (None, "None") or (gate.k == 2 and gate.top2_2nd_expert_sampling)
-        habits = ["drops tokens"] * gate.drop_tokens + ["samples"] * noisy
+        habits = [habit for habit, has in (("drops tokens", gate.drop_tokens), ("samples", noisy)) if has]
         self.depends_on_plan = bool(habits)
         self.remark = "DeepSpeed's MoE layer runs its own code, and tp does not split it"
-        self.remark += f"; it {' and '.join(habits)}, so its results depend on the plan" * bool(habits)
+        if habits:
+            self.remark += f"; it {' and '.join(habits)}, so its results depend on the plan"
 
     @classmethod
     def like(cls, old: Any) -> "Layer":
@@ -61,8 +62,7 @@ class Layer(MoE, OwnDispatch):  # type: ignore[misc]
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> Any:
         self._require_equal_sizes(hidden_states)
-        # Seeing tp, it would deal the tokens to those ranks, which fails on gloo and leaves partial gradients.
-        with patch.object(groups, "mpu", None):
+        with Override.MOE_GRID.replaced(groups, None):
             results = super().forward(hidden_states, used_token)
         self.deepspeed_moe.l_aux = None  # It would keep the autograd graph alive.
         return results

@@ -10,34 +10,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.rank.gradients import Gradients, Piece
 
 _UNSCALING = (torch.optim.Adam, torch.optim.AdamW)
 """Their fused kernels divide by `grad_scale` as they read a gradient, which saves clipping a pass of its own."""
 
 
-def measure_whole(engine: Any, gradients: Gradients) -> None:
+def measure_unpartitioned(engine: Any, gradients: Gradients) -> None:
     """For an engine without ZeRO."""
     limit = engine.gradient_clipping()
 
     def before_step(optimizer: Any, *_: Any) -> None:
-        norm = engine._global_grad_norm = float(gradients.measure(gradients.unpartitioned()))
+        norm = float(gradients.measure(gradients.unpartitioned()))
+        Override.REPORTED_NORM.replace(engine, norm)
         for parameter in gradients.idle():
             parameter.grad = None
-        excess = (norm + 1e-6) / limit if 0 < limit < norm + 1e-6 else None
+        divisor = _clip_divisor(norm, limit)
         if type(optimizer) in _UNSCALING and all(group["fused"] for group in optimizer.param_groups):
-            optimizer.grad_scale = excess and torch.full((), excess, dtype=torch.float32, device=engine.device)
-        elif excess and (grads := [p.grad for p in engine.module.parameters() if p.grad is not None]):
-            torch._foreach_div_(grads, excess)
+            optimizer.grad_scale = None
+            if divisor != 1:
+                optimizer.grad_scale = torch.full((), divisor, dtype=torch.float32, device=engine.device)
+        elif divisor != 1 and (grads := [p.grad for p in engine.module.parameters() if p.grad is not None]):
+            torch._foreach_div_(grads, divisor)
 
-    engine.clip_fp32_gradients = lambda: None
+    Override.CLIP.replace(engine, lambda: None)
     engine.optimizer.register_step_pre_hook(before_step)
+
+
+def _clip_divisor(norm: float, limit: float) -> float:
+    """1 when the norm is within the limit. A limit of 0 is none."""
+    return max((norm + 1e-6) / limit, 1.0) if limit > 0 else 1.0
 
 
 def measure_partitions(engine: Any, gradients: Gradients) -> None:
     """For ZeRO, which skips the step and lowers the loss scale when it is given a norm that is not finite."""
     zero = engine.optimizer
-    pieces = _of_stage_3 if engine.zero_optimization_partition_weights() else _of_stages_1_and_2
+    is_stage_3 = engine.zero_optimization_partition_weights()
+    pieces = _of_stage_3 if is_stage_3 else _of_stages_1_and_2
 
     def scaled_norm() -> Tensor:
         """On the host, where ZeRO can branch on it without a wait, and scale gradients on either side by it."""
@@ -45,10 +55,12 @@ def measure_partitions(engine: Any, gradients: Gradients) -> None:
         may_overflow = engine.fp16_enabled() and not (scaler.dynamic and scale <= scaler.min_scale)
         return gradients.measure(pieces(zero), scale=scale, may_overflow=may_overflow) * scale
 
-    # Its own search for an overflow would be a second pass over the gradients, and would skip the norm.
-    zero.check_overflow = lambda partition_gradients=True: None
-    zero.scaled_global_norm = scaled_norm
-    zero._get_norm_groups = lambda: [scaled_norm()]
+    if is_stage_3:
+        Override.ZERO_3_OVERFLOW.replace(zero, lambda partition_gradients=True: None)
+        Override.ZERO_3_NORM.replace(zero, lambda: [scaled_norm()])
+    else:
+        Override.ZERO_OVERFLOW.replace(zero, lambda partition_gradients=True: None)
+        Override.ZERO_NORM.replace(zero, scaled_norm)
 
 
 def _of_stages_1_and_2(zero: Any) -> Iterator[Piece]:

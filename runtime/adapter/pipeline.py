@@ -7,6 +7,7 @@ from deepspeed.runtime.pipe.module import PipelineModule
 from torch import Tensor
 
 from dscc.runtime.adapter.grid import connect_stages
+from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.spec.manifest.manifest import Manifest
@@ -39,6 +40,7 @@ class Pipeline(PipelineModule):  # type: ignore[misc]
         first = _first(result)
         return _with_first(result, _Linked.apply(first, entry)) if first.is_floating_point() else tuple(result)
 
+    @Override.TIED_WEIGHTS.in_subclass
     def get_tied_weights_and_groups(self) -> list[tuple[Tensor, Any]]:
         tied = [(weight, group) for weight, group in self._tied if weight.requires_grad]
         for weight, _ in tied:

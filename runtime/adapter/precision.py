@@ -2,12 +2,12 @@
 
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 
-from dscc.runtime.adapter.groups import set_apart
+from dscc.runtime.adapter.overrides import Override
+from dscc.runtime.adapter.zero.parameter_groups import set_apart
 from dscc.runtime.config.resolve import Resolved
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.spec.errors import DsccError
@@ -15,8 +15,8 @@ from dscc.runtime.spec.manifest.manifest import Manifest
 
 
 def dtypes_left_alone() -> AbstractContextManager[Any]:
-    """Each parameter has the dtype that the emitted code expects, and a starting engine would cast them all to one."""
-    return patch.object(DeepSpeedEngine, "_cast_module_mixed_precision", lambda *_: None)
+    """An engine that starts inside leaves each parameter the dtype that it has."""
+    return Override.CAST_MODULE.replaced(DeepSpeedEngine, lambda *_: None)
 
 
 def fp32_apart(optimizer: torch.optim.Optimizer, scheduler: Any, module: RankModule) -> Any:
@@ -45,4 +45,5 @@ def sum_in_fp32(zero: Any) -> None:
         for parameter in group:
             parameter.grad_dtype = torch.float32
     # Once it has started, these two say only what its buffers for gradients are made of.
-    zero.dtype = zero.gradient_accumulation_dtype = torch.float32
+    Override.ZERO_BUCKET_DTYPE.replace(zero, torch.float32)
+    Override.ZERO_PARTITION_DTYPE.replace(zero, torch.float32)

@@ -1,6 +1,6 @@
 """Where DeepSpeed keeps a run's state, at each ZeRO stage.
 
-Its own accessors gather whole parameters, and fail before the first step, so this goes to the partitions themselves.
+Its own accessors gather entire parameters, and fail before the first step, so this goes to the partitions themselves.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn, optim
 
-from dscc.runtime.adapter.stepped import Stepped
+from dscc.runtime.adapter.zero.stepped import Stepped
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.state import Bank, Span
 
@@ -24,7 +24,10 @@ class State:
         self._engine, self._zero, self._stage = engine, engine.optimizer, engine.zero_optimization_stage()
         self._names = {parameter: name for name, parameter in held.items()}
         self._module: RankModule = getattr(engine.module, "stage", engine.module)
-        stepped = self._subgroups() if self._stage == 3 else self._partitions() if self._stage else self._whole()
+        if self._stage == 3:
+            stepped = self._subgroups()
+        else:
+            stepped = self._partitions() if self._stage else self._unpartitioned()
         self._stepped = Stepped(self.optimizer, list(stepped), self._module.usage)
 
     @property
@@ -85,13 +88,13 @@ class State:
         scaler = getattr(self._zero, "loss_scaler", None)
         return scaler if getattr(scaler, "dynamic", False) else None
 
-    def _whole(self) -> Iterator[Bank]:
+    def _unpartitioned(self) -> Iterator[Bank]:
         for group in self.optimizer.param_groups:
             for parameter in filter(self._names.__contains__, group["params"]):
                 yield Bank(parameter, [Span(self._names[parameter], 0, 0, parameter.numel())], True, group)
 
     def _partitions(self) -> Iterator[Bank]:
-        """ZeRO 1 and 2 lay a group's parameters end to end, and cut the whole into equal partitions."""
+        """ZeRO 1 and 2 lay a group's parameters end to end, and cut that buffer into equal partitions."""
         for group, parameters in zip(self.optimizer.param_groups, self._zero.bit16_groups, strict=True):
             spans = []
             for parameter in filter(self._names.__contains__, parameters):

@@ -1,15 +1,13 @@
-"""The process group, and this rank's place in it."""
+"""The process group of all ranks, and this rank's device."""
 
-import atexit
 import contextlib
 import io
 import logging
 import os
 import socket
-import time
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -17,8 +15,10 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch.distributed import distributed_c10d
 
+from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.comm.hosts import hosts, meeting, rank_and_world
 from dscc.runtime.comm.rendezvous import keep_to_loopback
+from dscc.runtime.comm.shutdown import drain_gloo_at_exit
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.system.launchers import current_task, local_rank, require_no_peers
@@ -59,11 +59,9 @@ def join_world() -> torch.device:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     elif place := meeting().place:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR=place[0], MASTER_PORT=str(place[1]))
-    # On a CPU it would probe the C++ compiler, then spend a minute building an all-reduce that training never calls.
-    with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
+    with Override.SHARED_MEMORY_OP.replaced(import_module("deepspeed.comm.torch"), lambda: None):
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=limit)
-    atexit.unregister(_let_threads_finish)
-    atexit.register(_let_threads_finish)
+    drain_gloo_at_exit()
     return torch.device(accelerator.device_name(index))
 
 
@@ -94,11 +92,6 @@ def _require_own_devices(devices: list[str | None]) -> None:
                 f"ranks {first} and {rank} would share the GPU {device}",
                 "start at most one task for each GPU, or give the tasks more GPUs",
             )
-
-
-def _let_threads_finish() -> None:
-    """gloo's threads need the GIL to drop the last collective's tensors, and abort a process that is finalising."""
-    time.sleep(0.2)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dscc.runtime.comm.rendezvous import Meeting
+from dscc.runtime.comm.shutdown import SECONDS_AT_EXIT, drain_gloo
 from dscc.runtime.system.launchers import current_task
 from dscc.runtime.system.peers import naming_lost_peers
 from dscc.runtime.system.timeout import naming_timeouts, timeout
@@ -26,7 +27,6 @@ T = TypeVar("T")
 
 _SECONDS_BETWEEN_SIGNS = 0.25
 """Well under the shortest time-out."""
-_SECONDS_AT_EXIT = 3.0
 
 
 class Hosts:
@@ -58,8 +58,7 @@ class _Connected(Hosts):
         threading.Thread(target=self._serve, name="dscc hosts", daemon=True).start()
         # In the background, so that a rank can refuse its input without waiting for the others.
         self._group = self._last = self._submit(meeting.connect)
-        # A thread that returns from gloo while the interpreter is finalising aborts the process.
-        atexit.register(lambda: wait([self._last], _SECONDS_AT_EXIT))
+        atexit.register(self._finish)
 
     def share(self, value: T) -> list[T]:
         pickles = self._result(self._submit(partial(self._gather, pickle.dumps(value))))
@@ -77,6 +76,11 @@ class _Connected(Hosts):
         finally:
             done.set()
         self._result(all_done)
+
+    def _finish(self) -> None:
+        """A thread that returns from gloo while the interpreter is finalising aborts the process."""
+        wait([self._last], SECONDS_AT_EXIT)
+        drain_gloo()
 
     def _call_the_roll(self, done: threading.Event) -> None:
         """Each round is a sign of life from every rank, and counts those that are still at work."""

@@ -88,7 +88,7 @@ def importers_of(package, imports):
 
 
 def test_only_the_adapter_imports_deepspeed(imports):
-    assert {module.rpartition(".")[0] for module in importers_of("deepspeed", imports)} == {"dscc.runtime.adapter"}
+    assert {".".join(x.split(".")[:3]) for x in importers_of("deepspeed", imports)} == {"dscc.runtime.adapter"}
 
 
 def test_plain_data_needs_no_torch(imports):

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 Kernel = Callable[..., Tensor]
@@ -51,6 +51,12 @@ def flex(
 ) -> Tensor:
     """`flex_attention`, which skips the blocks that a boolean or a causal mask hides."""
     (rows, heads, length, _), keys = query.shape, key.size(2)
+    grouped = heads != key.size(1)
+    if query.is_cpu and any(x.requires_grad for x in (query, key, value)):  # There, torch has no backward for it.
+        mask = None if is_causal else attn_mask
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped
+        )
     full = None if attn_mask is None else attn_mask.expand(rows, heads, length, keys)
     score_mod = block_mask = None
     if is_causal:
@@ -59,12 +65,8 @@ def flex(
         block_mask = create_block_mask(lambda b, h, i, j: full[b, h, i, j], rows, heads, length, keys, query.device)
     elif full is not None:
         score_mod = lambda score, b, h, i, j: score + full[b, h, i, j]  # noqa: E731
-    args = query, key, value, score_mod, block_mask, scale, heads != key.size(1)
-    if query.device.type != "cpu":
-        return _fused_flex()(*args)  # type: ignore[no-any-return]
-    # The CPU has a backward only for the unfused form, which torch turns away along with the fused one.
-    with patch("torch.nn.attention.flex_attention._validate_device"):
-        return flex_attention(*args)  # type: ignore[no-any-return]
+    kernel = flex_attention if query.is_cpu else _fused_flex()
+    return kernel(query, key, value, score_mod, block_mask, scale, grouped)  # type: ignore[return-value]
 
 
 @cache

@@ -180,7 +180,7 @@ def test_ranks_may_evaluate_different_numbers_and_shapes_of_batches():
 
 
 def test_blocks_are_the_items_of_lists_unless_those_are_large():
-    from dscc.runtime.adapter.zero3 import LARGE_BLOCK, blocks_of
+    from dscc.runtime.adapter.zero.stage3 import LARGE_BLOCK, blocks_of
 
     sizes = {"embed.weight": 9, "scale": 1, "layers.0.mlp.1.weight": 9, "stages.0.blocks.1.up.weight": LARGE_BLOCK}
     sizes |= {"stages.0.norm.weight": 9}

@@ -15,34 +15,35 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.partition_parameters import AllGatherHandle, MultipleAllGatherHandles, ZeroParamStatus
 from torch import Tensor
 
+from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.comm.group import Group
 from dscc.runtime.config.zero import least_alone
 from dscc.runtime.tensors.compat import all_gather_single
 
 _PIECE = 2**20
 """The elements that gloo receives at once for a sum, so that they are added while they are in the cache."""
-_SCATTER = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
 
 
 def leave_in_place(zero: Any) -> None:
     """For ZeRO-1 and 2 on a lone replica, which would reduce with itself, and at ZeRO-1 fill a bucket only for that."""
-    zero.allreduce_bucket = lambda bucket, *_, **__: zero.flatten(bucket)
+    Override.ZERO_ALLREDUCE.replace(zero, lambda bucket, *_, **__: zero.flatten(bucket))
     if not zero.cpu_offload and not zero.partition_gradients:  # For those, the bucket is the way to their memory.
-        zero.contiguous_gradients = False
-        zero.reduce_ready_partitions_and_remove_grads = zero.reduce_ipg_grads = lambda *_: None
+        Override.ZERO_ALLOCATE_BUCKET.replace(zero, False)
+        Override.ZERO_FILL_BUCKET.replace(zero, lambda *_: None)
+        Override.ZERO_REDUCE_BUCKET.replace(zero, lambda *_: None)
 
 
 def move_directly(zero: Any, parameters: Iterable[Any], group: Group, device: torch.device) -> None:
     """Has ZeRO-3 move large tensors one by one, from and to where they lie. `parameters` include the frozen ones."""
-    zero._prepare_fp32_grad_for_sub_group = partial(_unflattened, zero, zero._prepare_fp32_grad_for_sub_group)
+    Override.ZERO_3_FLATTEN.wrap(zero, partial(_unflattened, zero))
     transfers = _Transfers(group, device)
-    setattr(zero, _SCATTER, partial(transfers.scatter, getattr(zero, _SCATTER)))
+    Override.ZERO_3_SCATTER.wrap(zero, transfers.scatter)
     for parameter in parameters:
-        parameter.all_gather_coalesced = partial(transfers.gather, parameter.all_gather_coalesced)
+        Override.ZERO_3_GATHER.wrap(parameter, transfers.gather)
 
 
 def _unflattened(zero: Any, prepare: Callable[[int], None], sub_group: int) -> None:
-    """It would concatenate the gradients for the optimizer, though they lie side by side in one buffer."""
+    """Shows `prepare` the gradients as the one buffer in which they lie side by side."""
     parts = zero.averaged_gradients[sub_group]
     zero.averaged_gradients[sub_group] = [parts[0].as_strided((sum(map(len, parts)),), (1,))]
     prepare(sub_group)
@@ -50,11 +51,11 @@ def _unflattened(zero: Any, prepare: Callable[[int], None], sub_group: int) -> N
 
 @dataclass(frozen=True)
 class _Pending:
-    works: Sequence[Any]
+    handles: Sequence[Any]
 
     def wait(self) -> None:
-        for work in self.works:
-            work.wait()
+        for handle in self.handles:
+            handle.wait()
 
 
 @dataclass(frozen=True)
@@ -93,17 +94,17 @@ class _Transfers:
 
     def _gather_alone(self, parameter: Any) -> Any:
         mine, processes = parameter.ds_tensor.detach().to(self.device, non_blocking=True), self.group.processes
-        whole = mine.new_empty(self.group.size, len(mine)) if self.group.size > 1 else mine
+        full = mine.new_empty(self.group.size, len(mine)) if self.group.size > 1 else mine
         if self.group.size == 1:
-            works = []
+            handles = []
         elif self.on_cpu:
-            whole[self.group.rank] = mine
-            works = [dist.broadcast(x, group_src=rank, group=processes, async_op=True) for rank, x in enumerate(whole)]
+            full[self.group.rank] = mine
+            handles = [dist.broadcast(x, group_src=rank, group=processes, async_op=True) for rank, x in enumerate(full)]
         else:
-            works = [all_gather_single(whole.view(-1), mine, group=processes, async_op=True)]
-        parameter.data = whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
+            handles = [all_gather_single(full.view(-1), mine, group=processes, async_op=True)]
+        parameter.data = full.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
         parameter.ds_status = ZeroParamStatus.INFLIGHT
-        return AllGatherHandle(_Pending(works), parameter)
+        return AllGatherHandle(_Pending(handles), parameter)
 
     def _mean(self, grad: Tensor) -> Tensor:
         """This rank's part of the mean, made in its place in `grad`."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.rank.state import Bank, Span
 from dscc.runtime.rank.usage import Usage
 
@@ -32,7 +33,7 @@ class Stepped:
             return self._step(lambda: step(*args, **kwargs))
 
         if not all(bank.replicated for bank in banks):  # Without ZeRO, an idle parameter has lost its gradient.
-            optimizer.step = step_those_in_use  # type: ignore[method-assign]
+            Override.OPTIMIZER_STEP.replace(optimizer, step_those_in_use)
 
     def banks(self) -> list[Bank]:
         return [part for bank in self._banks for part in self._views.get(bank.tensor, [bank])]
@@ -90,16 +91,20 @@ class Stepped:
         state, parts = self._optimizer.state.pop(bank.tensor, {}), []
         for span in bank.spans:
             view = _part(bank.tensor.detach(), span)
-            self._optimizer.state[view] = {
-                key: _part(x, span) if _is_elementwise(x, bank.tensor) else x.clone() if isinstance(x, Tensor) else x
-                for key, x in state.items()
-            }
+            self._optimizer.state[view] = {key: _state_of(span, x, bank.tensor) for key, x in state.items()}
             parts.append(replace(bank, tensor=view, spans=[replace(span, offset=0)]))
         self._views[bank.tensor] = parts
 
 
 def _part(flat: Tensor, span: Span) -> Tensor:
     return flat[span.offset : span.offset + span.count]
+
+
+def _state_of(span: Span, value: Any, flat: Tensor) -> Any:
+    """A parameter's own entry, from the one that the optimizer has for the partition `flat`."""
+    if _is_elementwise(value, flat):
+        return _part(value, span)
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _is_elementwise(value: Any, flat: Tensor) -> bool:
@@ -110,6 +115,8 @@ def _history(state: dict[str, Any], flat: Tensor) -> str:
     """Equal for two states that differ only in what they have for each element."""
 
     def plain(value: Any) -> Any:
-        return None if _is_elementwise(value, flat) else value.tolist() if isinstance(value, Tensor) else value
+        if _is_elementwise(value, flat):
+            return None
+        return value.tolist() if isinstance(value, Tensor) else value
 
     return repr(sorted((key, plain(value)) for key, value in state.items()))

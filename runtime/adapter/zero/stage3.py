@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from dscc.runtime.adapter.transfers import move_directly
+from dscc.runtime.adapter.zero.transfers import move_directly
 from dscc.runtime.ops.accumulation import Lent, Shaping
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
@@ -33,7 +33,7 @@ _SOURCE = "dscc_source"
 
 @dataclass(frozen=True)
 class _Saved:
-    """A view of a parameter that backward needs. Keeping the view itself would keep the whole parameter alive."""
+    """A view of a parameter that backward needs. Keeping the view itself would keep the full parameter alive."""
 
     parameter: nn.Parameter
     shape: torch.Size
@@ -58,7 +58,7 @@ class Partitioned(Store):
         )
 
     def keep(self, layout: Layout, parameter: nn.Parameter) -> nn.Parameter:
-        # DeepSpeed's usual way would put the whole parameter on the device, and broadcast the first replica's.
+        # DeepSpeed's usual way would put the full parameter on the device, and broadcast the first replica's.
         self._init._convert_to_deepspeed_param(parameter)
         parameter.partition()  # type: ignore[attr-defined]
         parameter.data = parameter.data.to(self._mesh.device)
@@ -87,9 +87,9 @@ class Partitioned(Store):
 
     def gathered(self, parameter: Any) -> Tensor:
         mine = parameter.ds_tensor.to(self._mesh.device)
-        whole: Tensor = mine.new_empty(self._mesh.replicas.size * len(mine))
-        all_gather_single(whole, mine, group=self._mesh.replicas.processes)
-        return whole[: parameter.ds_numel].view(parameter.ds_shape)
+        full: Tensor = mine.new_empty(self._mesh.replicas.size * len(mine))
+        all_gather_single(full, mine, group=self._mesh.replicas.processes)
+        return full[: parameter.ds_numel].view(parameter.ds_shape)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -120,7 +120,7 @@ class Partitioned(Store):
             self._coordinator.release_sub_module(self._at_hand.pop(), forward=True)
 
     def _need(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Make these whole, in place of those that were."""
+        """Gather these, in place of those that were."""
         blocks = list(dict.fromkeys(self._block_of[parameter] for parameter in parameters))
         if all(block in self._at_hand for block in blocks):
             return
@@ -137,8 +137,8 @@ class Partitioned(Store):
         if isinstance(saved, Tensor):
             return saved
         self._need([saved.parameter])
-        whole = saved.parameter.detach()
-        return whole.as_strided(saved.shape, saved.strides, whole.storage_offset() + saved.offset)
+        full = saved.parameter.detach()
+        return full.as_strided(saved.shape, saved.strides, full.storage_offset() + saved.offset)
 
 
 def blocks_of(layouts: Sequence[Layout]) -> dict[str, str]:
