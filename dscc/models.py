@@ -32,13 +32,15 @@ from dscc.runtime.rank.weights import require_place_for
 from dscc.runtime.spec.dtypes import FULL_NAMES, full_name
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.init import Init
+from dscc.runtime.spec.manifest.definitions import digest_of
 from dscc.runtime.spec.manifest.device_use import Answer, DeviceUse
 from dscc.runtime.spec.manifest.manifest import Manifest
 from dscc.runtime.spec.manifest.origin import Origin
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.tensors.dtypes import dtype_of
-from dscc.schedules.build import Placement
+from dscc.schedules.graphs import graph_texts
 from dscc.schedules.package import Package, package
+from dscc.schedules.pass_manager import Options, Placement
 from dscc.schedules.schedule import History, Schedule
 from dscc.schedules.steps import Step
 from dscc.schedules.traced import Traced
@@ -217,10 +219,8 @@ class LiveModel(_TakesWeights):
         return weightless_copy(self.source.module.get_submodule(path))
 
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
-        recipe, layouts = manifest.recipe, (*manifest.parameters, *manifest.buffers)
-        placement = Placement(recipe.cuts, {x.name: (x.dim, x.assignment) for x in layouts if x.assignment})
         schedule = self._schedule_like(manifest, example, dtype, manifest.device_type)
-        return self.compile(schedule, manifest.plan, derive=recipe.derive, placement=placement)
+        return self.compile(schedule, manifest.plan, derive=manifest.recipe.derive, placement=_placement_of(manifest))
 
     def compile_for_device(self, manifest: Manifest, device: str) -> Program:
         schedule = self._schedule_like(manifest, example_like(manifest.training[0]), manifest.dtype, device)
@@ -229,6 +229,19 @@ class LiveModel(_TakesWeights):
     def compile_for_calls(self, manifest: Manifest, example: Mapping[str, Tensor], keep_logits: bool) -> Program:
         return replace(self, loss=Returning(self.loss, keep_logits)).compile_again(manifest, example, manifest.dtype)
 
+    def graphs(self, manifest: Manifest) -> dict[str, str]:
+        code = manifest.training[0]
+        if code.digest is None:
+            raise DsccError("an earlier dscc compiled it", "compile the model again")
+        schedule = self._schedule_like(manifest, example_like(code), manifest.dtype, manifest.device_type)
+        options = Options(manifest.recipe.derive, _placement_of(manifest))
+        texts, source = graph_texts(schedule, manifest.plan, options)
+        if digest_of(source) != code.digest:
+            raise DsccError(
+                "compiling it again gives other code, so the model or dscc has changed since", "compile the model again"
+            )
+        return texts
+
     def _schedule_like(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str, device: str) -> Schedule:
         """In the program's own dtype, each parameter has the dtype that it has there."""
         keeps_fp32 = dtype != manifest.dtype or any(layout.dtype == "float32" for layout in manifest.parameters)
@@ -236,6 +249,12 @@ class LiveModel(_TakesWeights):
         schedule = _scheduled(source, example, self.loss, dtype_of(dtype), device, self.steps)
         is_of_format_1 = manifest.recipe.rewrites_graph is None
         return replace(schedule, tuning=manifest.recipe.tuning, by_cost=not is_of_format_1)
+
+
+def _placement_of(manifest: Manifest) -> Placement:
+    layouts = (*manifest.parameters, *manifest.buffers)
+    assignments = {layout.name: (layout.dim, layout.assignment) for layout in layouts if layout.assignment}
+    return Placement(manifest.recipe.cuts, assignments)
 
 
 @dataclass(frozen=True)
@@ -305,6 +324,9 @@ class SavedModel(_TakesWeights):
 
     def compile_for_calls(self, manifest: Manifest, example: Mapping[str, Tensor], keep_logits: bool) -> Program:
         return self._live().compile_for_calls(manifest, example, keep_logits)
+
+    def graphs(self, manifest: Manifest) -> dict[str, str]:
+        return self._live().graphs(manifest)
 
     def _live(self) -> LiveModel:
         source, steps = self.original_source, self.manifest.recipe.steps

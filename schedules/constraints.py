@@ -9,6 +9,7 @@ from dscc.passes.attention.rewrite import SDPA
 from dscc.passes.sharding.derive import Constraints, Split, weight_names
 from dscc.runtime.ops.attention.kernels import Kernel, flex
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.plan import Plan
 from dscc.schedules.paths import is_within
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.steps import Step
@@ -55,7 +56,34 @@ def attention_kernels(schedule: Schedule, *, derive: bool) -> Callable[[Node], K
     return kernel
 
 
-def cuts(schedule: Schedule, trace: Trace) -> list[Call]:
+def names_attention(schedule: Schedule) -> bool:
+    return any(step.method == "replace_attention" for step in schedule.steps)
+
+
+def skipped(schedule: Schedule, plan: Plan) -> Iterator[str]:
+    """A note for each thing that is asked of an axis of size 1."""
+    if plan.sp and plan.tp == 1:
+        yield "sp is skipped: the plan has tp1"
+    axes = {"cut_pipeline": ("pp", plan.pp)} | {split.value: ("tp", plan.tp) for split in Split}
+    for step in schedule.steps:
+        axis, degree = axes.get(step.method, ("", 0))
+        if degree == 1:
+            yield f"{step} is skipped: the plan has {axis}1"
+
+
+def cuts(schedule: Schedule, trace: Trace, stages: int, *, derive: bool) -> list[Call]:
+    """The calls that the schedule cuts after. Without `derive`, they must be all that `stages` takes."""
+    given, needed = _named_cuts(schedule, trace), stages - 1
+    if len(given) > needed or (len(given) < needed and not derive):
+        raise DsccError(
+            f"pp{stages} needs {needed} {'cut' if needed == 1 else 'cuts'}, and the schedule makes {len(given)}",
+            *(step.line for step in schedule.steps if step.method == "cut_pipeline"),
+            f"use pp{len(given) + 1}, or change the cuts",
+        )
+    return given
+
+
+def _named_cuts(schedule: Schedule, trace: Trace) -> list[Call]:
     """The last call of each module named; of a module that is never called itself, of the last one inside it."""
     calls = list(dict.fromkeys(call for node in trace.graph.nodes for call in reversed(info(node).scope)))
     found = []

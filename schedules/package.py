@@ -30,7 +30,8 @@ from dscc.runtime.spec.manifest.token_format import TokenFormat
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.terminal import printable
 from dscc.runtime.tensors.dtypes import dtype_name
-from dscc.schedules.build import Lowered, Observer, Options, Placement, lower
+from dscc.schedules.build import Lowered, lower
+from dscc.schedules.pass_manager import Options, Placement
 from dscc.schedules.schedule import Schedule
 from dscc.schedules.traced import Traced
 
@@ -51,11 +52,10 @@ def package(
     *,
     derive: bool = True,
     placement: Placement | None = None,
-    observe: Observer = lambda name, graph: None,
     probe: bool = False,
 ) -> Package:
     traced = schedule.traced
-    training = evaluation = lower(schedule, traced.training, plan, Options(derive, placement, observe, probe))
+    training = evaluation = lower(schedule, traced.training, plan, Options(derive, placement, probe))
     if (
         not same_graph(traced.training.graph, traced.evaluation.graph)
         or traced.training.guards != traced.evaluation.guards

@@ -78,6 +78,8 @@ def ranks(request):
 def _before_any_test(request):
     import torch
 
+    import tests.support.verified_passes  # noqa: F401
+
     # The models are so small that more threads only wait for each other.
     torch.set_num_threads(1)
     # The first launch decides what the server imports, so in a run of several files the longer list must come first.

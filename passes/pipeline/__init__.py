@@ -1,1 +1,1 @@
-"""Pipeline parallelism: `cuts` chooses where to cut, and `stages` makes a graph for each stage."""
+"""Pipeline parallelism: `cuts` chooses the calls to cut after, `partition` the ops, and `stages` makes the graphs."""

@@ -64,6 +64,9 @@ class Model(Protocol):
     ) -> "CompiledProgram":
         """The same again, as code that hands out what `forward` returns."""
 
+    def graphs(self, manifest: Manifest) -> dict[str, str]:
+        """The text of the training graphs after each pass, from compiling the same code again."""
+
 
 @dataclass(frozen=True)
 class CompiledProgram:

@@ -1,11 +1,11 @@
-"""What one rank computes, keeps and sends for a micro-batch, op by op. A stage's work is a span of that."""
+"""What one rank computes, keeps and sends for a micro-batch, op by op. A stage's workload is a span of that."""
 
 import operator
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from dscc.compiler.ir.ops.costs import Collective, Footprint
 from dscc.compiler.ir.ops.queries import collective
 from dscc.passes.analysis.cost import Costs, backward_matmuls
 from dscc.passes.analysis.footprint import Footprints, is_gathered_twice
+from dscc.passes.pipeline.partition import Partitioner, Span
 from dscc.passes.recompute.selective import cheap_stretches
 from dscc.runtime.ops.head import linear_cross_entropy
 from dscc.runtime.spec.tuning import Recompute
@@ -33,7 +34,7 @@ class Transfer:
     collective: Collective
     place: Info
     payload: Array
-    """The bytes of the whole tensor."""
+    """The bytes of the unsharded tensor."""
     backward: bool
     """Whether a gradient passes it."""
     twice: bool
@@ -51,7 +52,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """Of one stage, for one micro-batch."""
 
     parameters: tuple[Parameter, ...]
@@ -104,9 +105,10 @@ class Ledger:
         nodes = [node for node in trace.graph.nodes if node.op != "output"]
         self._shape = len(nodes) + 1, len(batches)
         self._scopes = [() if node.op != "call_function" or flow.is_fixed(node) else info(node).scope for node in nodes]
-        self._ends = {call: index + 1 for index, scope in enumerate(self._scopes) for call in scope}
+        self._partition = cache(Partitioner(trace, flow).partition)
+        self._bytes = [cost.bytes(node) for node in nodes]
         self._forward, self._backward = np.zeros((2, len(nodes), 3, len(batches)))
-        self._scratch, self._gradients, self._terms, self._late, self._crossing = np.zeros((5, *self._shape))
+        self._scratch, self._gradients, self._terms, self._late = np.zeros((4, *self._shape))
         self._memories: list[_Memory] = []
         self._timelines: dict[Recompute, tuple[Array, Array, Array]] = {}
         self.transfers: dict[int, Transfer] = {}
@@ -131,27 +133,19 @@ class Ledger:
             if node.op == "call_function":
                 self._count(index, node, found, cost, flow.differentiable)
         self._parameters = _parameters(trace, homes, cost, experts)
-        self._weight_uses = sorted(index for parameter in self._parameters for index in parameter.readers)
-        self._add_gradients(nodes, {homes[node].born for node in nodes if not flow.is_fixed(node)})
+        self._add_gradients(nodes)
         self._layers, self._stretches = set(layers), dict[int, tuple[int, bool]]()
         """For the ops in a stretch of selective recomputation: its number, and whether they run again."""
         places = {node: index for index, node in enumerate(nodes)}
-        for number, (cheap, products) in enumerate(cheap_stretches(trace, layers, prints, cost)):
-            self._stretches |= {places[node]: (number, node in cheap) for node in (*cheap, *products)}
+        for number, (cheap, matmuls) in enumerate(cheap_stretches(trace, layers, prints, cost)):
+            self._stretches |= {places[node]: (number, node in cheap) for node in (*cheap, *matmuls)}
 
-    def stages(self, cuts: Sequence[Call], recompute: Recompute) -> list[Work]:
+    def stages(self, cuts: Sequence[Call], recompute: Recompute) -> list[Workload]:
         """`recompute` is for the layers, beside what the graph marks."""
         if recompute not in self._timelines:
             self._timelines[recompute] = self._timeline(recompute)
-        ends = [0, *map(self._cut_after, cuts), len(self._scopes)]
-        return [self._work(start, stop, *self._timelines[recompute]) for start, stop in pairwise(ends)]
-
-    def _cut_after(self, call: Call) -> int:
-        """Where the least crosses before the next use of a weight, as in `split_stages`."""
-        first = self._ends[call]
-        following = bisect_left(self._weight_uses, first)
-        last = self._weight_uses[following] if following < len(self._weight_uses) else first
-        return first + int(self._crossing[first : last + 1, 0].argmin())
+        spans = self._partition(tuple(cuts))
+        return [self._workload(span, *self._timelines[recompute]) for span in spans]
 
     def _count(self, index: int, node: Node, found: Footprint, cost: Costs, learning: Collection[Node]) -> None:
         inputs, learns = node.all_input_nodes, node in learning
@@ -165,17 +159,15 @@ class Ledger:
             payload = cost.payload(node) + np.zeros(self._shape[1])
             self.transfers[index] = Transfer(kind, info(node), payload, learns, is_gathered_twice(node))
 
-    def _add_gradients(self, nodes: list[Node], varying: set[int]) -> None:
+    def _add_gradients(self, nodes: list[Node]) -> None:
         """A value's gradient lives from its last reader's backward to its own. Each reader makes a weight's term."""
-        for memory in (memory for memory in self._memories if memory.readers):
-            if memory.learns:
+        for memory in self._memories:
+            if memory.learns and memory.readers:
                 _during(self._gradients, memory.born, memory.readers[-1], memory.size)
-            if memory.born in varying:
-                _during(self._crossing, memory.born + 1, memory.readers[-1], memory.size)
         for parameter in (parameter for parameter in self._parameters if parameter.trainable):
             for index in (index for index in parameter.readers if nodes[index].target is not linear_cross_entropy):
                 self._terms[index] += parameter.elements * parameter.itemsize
-        self._gradients, self._crossing = self._gradients.cumsum(0), self._crossing.cumsum(0)
+        self._gradients = self._gradients.cumsum(0)
 
     def _regions(self, recompute: Recompute) -> list[Hashable]:
         """For each op, the recomputed call or stretch that it is in, if any."""
@@ -216,35 +208,66 @@ class Ledger:
         alive = again.cumsum(0) + np.maximum(passing.cumsum(0), self._gradients) + self._scratch
         return kept, alive, np.array(repeats, dtype=np.float64)
 
-    def _work(self, start: int, stop: int, kept: Array, alive: Array, repeats: Array) -> Work:
-        span, unread, tied = slice(start, stop), np.zeros((stop - start + 1, 1)), 0
-        held = [] if start else [parameter for parameter in self._parameters if not parameter.readers]
+    def _workload(self, span: Span, kept: Array, alive: Array, repeats: Array) -> Workload:
+        ops = slice(span.start, span.stop)
+        held, tied, unread = self._held(span)
+        forward = self._forward[ops]
+        repeated = np.tensordot(repeats[ops], forward, 1)
+        kept_so_far = kept[ops].cumsum(0)
+        return Workload(
+            parameters=held,
+            tied=tied,
+            forward=forward.sum(0),
+            backward=self._backward[ops].sum(0) + repeated,
+            messages=self._messages(span, repeats),
+            kept=kept_so_far[-1],
+            live=kept_so_far + alive[ops],
+            terms=self._terms[ops, 0],
+            late=self._late[ops],
+            unread=unread,
+            sent=sum((self._bytes[position] for position in span.sent), np.zeros(self._shape[1])),
+        )
+
+    def _held(self, span: Span) -> tuple[tuple[Parameter, ...], int, Array]:
+        """A workload's `parameters`, `tied` and `unread`. The first stage holds those that no op reads."""
+        held = [] if span.start else [parameter for parameter in self._parameters if not parameter.readers]
+        unread, tied = np.zeros(span.stop - span.start + 1), 0
         for parameter in self._parameters:
-            first, last = bisect_left(parameter.readers, start), bisect_left(parameter.readers, stop)
-            if first < last:
-                held.append(parameter)
-                size = parameter.elements * parameter.itemsize * parameter.trainable
-                _during(unread, 0, parameter.readers[last - 1] - start - 1, size)
-                tied += size * (last - first < len(parameter.readers))
+            first = bisect_left(parameter.readers, span.start)
+            last = bisect_left(parameter.readers, span.stop)
+            if first == last:
+                continue
+            held.append(parameter)
+            if parameter.trainable:
+                size = parameter.elements * parameter.itemsize
+                _during(unread, 0, parameter.readers[last - 1] - span.start - 1, size)
+                if last - first < len(parameter.readers):
+                    tied += size
+        return tuple(held), tied, unread.cumsum()[:-1]
+
+    def _messages(self, span: Span, repeats: Array) -> Mapping[tuple[str, str, bool], Array]:
         messages = defaultdict[tuple[str, str, bool], Array](lambda: np.zeros((2, self._shape[1])))
         for index, transfer in self.transfers.items():
-            for kind, backward in _kinds(transfer, bool(repeats[index])) if start <= index < stop else ():
+            if not span.start <= index < span.stop:
+                continue
+            for kind, backward in _kinds(transfer, bool(repeats[index])):
                 entry = messages[transfer.collective.axis, kind, backward]
                 entry[0] += 1
                 entry[1] += transfer.payload
-        forward, so_far = self._forward[span], kept[span].cumsum(0)
-        backward = self._backward[span].sum(0) + np.tensordot(repeats[span], forward, 1)
-        sent = self._crossing[stop] * (stop < len(self._scopes))
-        live, behind = so_far + alive[span], unread.cumsum(0)[:-1, 0]
-        terms = self._terms[span, 0], self._late[span]
-        return Work(tuple(held), tied, forward.sum(0), backward, messages, so_far[-1], live, *terms, behind, sent)
+        return messages
 
 
-def _kinds(transfer: Transfer, repeats: bool) -> list[tuple[str, bool]]:
+def _kinds(transfer: Transfer, repeats: bool) -> Iterator[tuple[str, bool]]:
+    """Each collective that the transfer runs, and whether it does so in backward."""
     forward, backward = transfer.collective.forward, transfer.collective.backward
-    runs = ((forward, False, True), (forward, True, repeats), (backward, True, transfer.backward))
-    again = ((forward, True, transfer.twice),)
-    return [(kind, in_backward) for kind, in_backward, happens in runs + again if kind and happens]
+    if forward:
+        yield forward, False
+    if forward and repeats:
+        yield forward, True
+    if backward and transfer.backward:
+        yield backward, True
+    if forward and transfer.twice:
+        yield forward, True
 
 
 def _parameters(trace: Trace, homes: Mapping[Node, _Memory], cost: Costs, experts: Collection[str]) -> list[Parameter]:

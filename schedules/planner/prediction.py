@@ -11,7 +11,7 @@ from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import EXPERT_REPLICAS, REPLICAS, Axes
 from dscc.runtime.spec.tuning import Recompute
 from dscc.schedules.planner.devices import Device
-from dscc.schedules.planner.ledger import BYTES, FLOPS, OPS, Array, Work
+from dscc.schedules.planner.ledger import BYTES, FLOPS, OPS, Array, Workload
 
 # DeepSpeed's defaults, in elements: what it reduces at once without ZeRO, and what ZeRO-3 keeps gathered for
 # backward, gathers ahead, and updates at once.
@@ -87,13 +87,13 @@ class Prediction:
         return max(stage.peak for stage in self.stages)
 
 
-def predict(job: Job, choice: Choice, works: Sequence[Work], column: int) -> Prediction:
-    """`column` is the place of the choice's micro-batch in the arrays of `works`."""
+def predict(job: Job, choice: Choice, workloads: Sequence[Workload], column: int) -> Prediction:
+    """`column` is the place of the choice's micro-batch in the arrays of `workloads`."""
     count = job.batch // (choice.plan.dp or 1) // choice.micro_batch
-    received = [0.0, *(float(work.sent[column]) for work in works)]
+    received = [0.0, *(float(workload.sent[column]) for workload in workloads)]
     stages = tuple(
-        _Rank(job, choice.plan, work, column, count, min(len(works) - index, count), received[index]).stage()
-        for index, work in enumerate(works)
+        _Rank(job, choice.plan, workload, column, count, min(len(workloads) - index, count), received[index]).stage()
+        for index, workload in enumerate(workloads)
     )
     each = [stage.forward + stage.backward for stage in stages]
     waiting = sum(each) - max(each)
@@ -103,10 +103,11 @@ def predict(job: Job, choice: Choice, works: Sequence[Work], column: int) -> Pre
 
 class _Rank:
     def __init__(
-        self, job: Job, plan: Plan, work: Work, column: int, count: int, in_flight: int, received: float
+        self, job: Job, plan: Plan, workload: Workload, column: int, count: int, in_flight: int, received: float
     ) -> None:
-        self._job, self._plan, self._work, self._column = job, plan, work, column
-        self._count, self._in_flight, self._received, self._sent = count, in_flight, received, float(work.sent[column])
+        self._job, self._plan, self._workload, self._column = job, plan, workload, column
+        self._count, self._in_flight = count, in_flight
+        self._received, self._sent = received, float(workload.sent[column])
         self._dp = plan.dp or 1
         self._zero = max(plan.zero or 0, job.dtype != "float32")
         self._in_place = job.accumulates and self._zero < 2
@@ -119,11 +120,11 @@ class _Rank:
         """The same, while the replicas sum it."""
         self._traffic: dict[tuple[str, str], Traffic] = {}
         least = least_alone(accelerator=job.device.accelerator)
-        self._small = sum(x.elements * x.itemsize for x in work.parameters if x.trainable and x.elements < least)
+        self._small = sum(x.elements * x.itemsize for x in workload.parameters if x.trainable and x.elements < least)
         """The bytes of the gradients that ZeRO-3 copies together before it reduces them."""
         self._held, self._trained = Counter[str](), Counter[str]()
         """The parameters' bytes, by the axis along which they are replicated."""
-        for parameter in work.parameters:
+        for parameter in workload.parameters:
             axis, size = "expert dp" if parameter.expert else "dp", parameter.elements * parameter.itemsize
             self._held[axis] += size
             self._trained[axis] += size * parameter.trainable
@@ -131,14 +132,14 @@ class _Rank:
         """The bytes of the parameters that this rank updates."""
 
     def stage(self) -> Stage:
-        work, column, device = self._work, self._column, self._job.device
-        times = [self._computing(work.forward), self._computing(work.backward)]
+        workload, column, device = self._workload, self._column, self._job.device
+        times = [self._computing(workload.forward), self._computing(workload.backward)]
         trained = self._trained.total()
         # Adding a micro-batch's gradients to the earlier ones, and ZeRO's copies into and out of its bucket.
         adding = trained * self._summed * (1 if self._in_place else 3) * (self._count - 1) / self._count
         copying = {2: 6 * trained, 3: 2 * trained + 2 * self._small}.get(self._zero, 0)
         times[1] += (adding + copying) / device.bandwidth
-        for (axis, kind, backward), entry in work.messages.items():
+        for (axis, kind, backward), entry in workload.messages.items():
             times[backward] += self._send(axis, kind, entry[1, column], entry[0, column], self._count)
         for backward, size in ((False, self._sent), (True, self._received)):
             times[backward] += self._send("pp", SEND, size, 1, self._count) if size else 0
@@ -150,21 +151,21 @@ class _Rank:
         memory = max(moments, key=lambda kinds: sum(kinds.values()))
         most = {kind: max(moment[kind] for moment in moments) for kind in memory}
         most["activations"] = float(self._live().max())
-        flops = float(work.forward[FLOPS, column] + work.backward[FLOPS, column]) * self._count
+        flops = float(workload.forward[FLOPS, column] + workload.backward[FLOPS, column]) * self._count
         update = self._update()
         return Stage(memory, most, self._in_flight, times[0], times[1], update, flops, tuple(self._traffic.values()))
 
     def _computing(self, totals: Array) -> float:
         device, mine = self._job.device, totals[:, self._column]
-        products = mine[FLOPS] / device.flops[self._job.dtype]
-        return float(products + mine[BYTES] / device.bandwidth + mine[OPS] * device.op_seconds)
+        matmuls = mine[FLOPS] / device.flops[self._job.dtype]
+        return float(matmuls + mine[BYTES] / device.bandwidth + mine[OPS] * device.op_seconds)
 
     def _zero_traffic(self) -> tuple[float, float]:
         """The seconds of what ZeRO sends for each micro-batch, in forward and in backward."""
         if self._zero < 2:
             return 0, 0
         reducing = self._replicas(SCATTER if self._zero == 3 else REDUCE, self._trained, self._count)
-        hooks = _HOOK_OPS * len(self._work.parameters) * self._job.device.op_seconds
+        hooks = _HOOK_OPS * len(self._workload.parameters) * self._job.device.op_seconds
         reducing += hooks
         if self._zero == 2:
             return 0, reducing
@@ -173,7 +174,7 @@ class _Rank:
         return gathering + hooks, reducing + self._replicas(GATHER, again, self._count) + 2 * hooks
 
     def _update(self) -> float:
-        seconds = self._send("pp", REDUCE, self._work.tied * self._summed, 1, 1) if self._work.tied else 0
+        seconds = self._send("pp", REDUCE, self._workload.tied * self._summed, 1, 1) if self._workload.tied else 0
         seconds += self._replicas(REDUCE, self._trained, 1) if self._zero < 2 else 0
         seconds += self._replicas(GATHER, self._trained, 1) if self._zero in (1, 2) else 0
         # Gradients are flattened, scaled and copied back; ZeRO also moves its share to and from fp32.
@@ -214,15 +215,16 @@ class _Rank:
 
     def _live(self) -> Array:
         """At each op of backward, the activations of all micro-batches in flight, and the gradients under way."""
-        work = self._work
-        waiting = (self._in_flight - 1) * work.kept[self._column] + (self._in_flight + 1) * self._sent + self._received
-        terms = work.terms + work.late[:, self._column] * (self._zero < 3)
-        live: Array = work.live[:, self._column] + waiting + terms * (self._count == 1 or not self._in_place)
+        workload = self._workload
+        at_the_cuts = (self._in_flight + 1) * self._sent + self._received
+        waiting = (self._in_flight - 1) * workload.kept[self._column] + at_the_cuts
+        terms = workload.terms + workload.late[:, self._column] * (self._zero < 3)
+        live: Array = workload.live[:, self._column] + waiting + terms * (self._count == 1 or not self._in_place)
         return live
 
     def _moments(self) -> Iterator[dict[str, float]]:
         """The memory at the worst op of backward, while gradients are reduced, and while the optimizer steps."""
-        work, zero, share, itemsize = self._work, self._zero, self._share, self._itemsize
+        workload, zero, share, itemsize = self._workload, self._zero, self._share, self._itemsize
         held, trained, wide = self._held.total(), self._trained.total(), 4 * share / itemsize
         bucket = self._bucket * itemsize if zero > 1 or (zero and self._dp > 1) else 0
         filled = min(trained, bucket or _PLAIN_BUCKET * itemsize) * (self._dp > 1)
@@ -240,26 +242,26 @@ class _Rank:
 
         live = self._live()
         if zero < 2:
-            gradients = work.unread if self._count == 1 else work.unread * 0 + trained * summed
+            gradients = workload.unread if self._count == 1 else workload.unread * 0 + trained * summed
             worst = (live + gradients).argmax()
             yield moment(gradients[worst], bucket * summed, live[worst])
             buckets = bucket * (summed + sent_wider * (self._plan.pp > 1))
             yield moment((trained + share * bool(bucket)) * summed, buckets + (0 if zero else filled))
         else:
             most = min(held, _REUSED * itemsize) * (zero == 3)
-            gathered = (held - work.unread).clip(max=most)
+            gathered = (held - workload.unread).clip(max=most)
             kept = share * summed * (zero == 3 or self._count > 1)
             # ZeRO-2 makes its bucket at the first gradient. Once that is full it makes a tensor for this pass's share,
             # unless it is adding to a wider one.
             passing = share * (zero == 2 and summed == 1)
             if zero == 3:  # Going forwards, it also has what comes next.
-                ahead, forward = (gathered + _PREFETCHED * itemsize).clip(max=most), work.live[:, self._column]
+                ahead, forward = (gathered + _PREFETCHED * itemsize).clip(max=most), workload.live[:, self._column]
                 worst = (forward + ahead).argmax()
                 yield moment(kept, 0, forward[worst], ahead[worst])
-            begun, flushed = work.unread > 0, work.unread > bucket
+            begun, flushed = workload.unread > 0, workload.unread > bucket
             gradients = kept + passing * flushed
             # ZeRO-3 has no bucket: the gradients themselves wait until they would fill one.
-            pending = work.unread.clip(max=bucket) if zero == 3 else bucket * begun
+            pending = workload.unread.clip(max=bucket) if zero == 3 else bucket * begun
             copied = min(filled, self._small) if zero == 3 else filled
             copied += filled * sent_wider * (sent_wider > 1)
             buffers = pending + copied * flushed

@@ -1,39 +1,24 @@
-"""Ranks the ways to run a model. It is sharded once for each tp and ep, and all else is read off those graphs."""
+"""Ranks the ways to run a model. `Variants` compiles it, and `predict` costs each way."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from sympy import divisors
 
-from dscc.compiler.capture.collector import uncollected
-from dscc.compiler.capture.example import token_format
-from dscc.compiler.capture.model import sealed_layers
-from dscc.compiler.ir.graph import ROWS, Call, Trace, info, shape
+from dscc.compiler.ir.graph import ROWS, Trace, info
 from dscc.compiler.ir.ops.queries import written
-from dscc.passes.experts.batched import sort_batched_experts
-from dscc.passes.experts.layers import find_layers
-from dscc.passes.experts.reports import add_reports
-from dscc.passes.experts.spread import spread_experts
-from dscc.passes.pipeline.cuts import layers_of
-from dscc.passes.pipeline.stages import split_stages
-from dscc.passes.sharding.agreement import agree_on_decisions
-from dscc.passes.sharding.rewrite import shard
-from dscc.passes.sharding.sequence.rewrite import slice_sequence
 from dscc.runtime.rank.optimizer import limits_of
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.tuning import Recompute
-from dscc.schedules import constraints
-from dscc.schedules.build import Options, cuts_for, fuse_kernels, prepare
 from dscc.schedules.planner.devices import show_bytes
-from dscc.schedules.planner.ledger import Ledger, Work
+from dscc.schedules.planner.ledger import Ledger, Workload
 from dscc.schedules.planner.prediction import Choice, Job, Prediction, predict
+from dscc.schedules.planner.variants import Variants
 from dscc.schedules.schedule import Schedule
 
-T = TypeVar("T")
 MOST_DEVICES = 2**14
 
 
@@ -62,32 +47,18 @@ class Planner:
     def __init__(self, schedule: Schedule, job: Job, fixed: Fixed, *, derive: bool = True) -> None:
         if job.batch % (fixed.micro_batch or 1):
             raise DsccError(f"--micro-batch {fixed.micro_batch} does not divide the batch of {job.batch} rows")
-        self.job, self._schedule, self._fixed, self._derive = job, schedule, fixed, derive
-        self._known: dict[Hashable, Any] = {}
-        self._constraints = constraints.splits(schedule, derive=derive)
-        with uncollected():
-            self._trace, _ = prepare(schedule, schedule.traced.training, Plan(), Options(derive, any_plan=True))
-            routed = self._trace.copy()
-            sort_batched_experts(routed)
-            self._sealed = sealed_layers(schedule.traced.source.module)
-            self._experts = math.gcd(*(layer.count for layer in find_layers(routed, self._sealed))) or 1
-            # This also sets the estimates that the cuts depend on.
-            self._routed = bool(find_layers(self._trace, self._sealed))
-            self._layers = layers_of(self._trace)
+        self.job, self._fixed = job, fixed
+        self._sizes = _micro_batch_sizes(schedule, job, fixed)
+        self._variants = Variants(schedule, job, self._sizes, derive=derive)
+        self._trace, self._layers = self._variants.trace, self._variants.layers
+        self._experts = math.gcd(*self._variants.expert_counts()) or 1
+
         changing = {call for node in self._trace.graph.nodes if written(node) for call in info(node).scope}
         self._repeatable = bool(self._layers) and changing.isdisjoint(self._layers)
         if fixed.recompute is Recompute.FULL and not self._repeatable:
             raise DsccError(f"{self._trace.name} has no layers that can run twice", "use --recompute none")
-        self._optimizer = limits_of(schedule.traced.source.optimizer, schedule.traced.source.module.named_parameters())
-        self._changes_buffers = any(map(written, self._trace.graph.nodes))
-        self._sizes: list[int] = [fixed.micro_batch] if fixed.micro_batch else [*map(int, divisors(job.batch))]
-        if all(size.name != ROWS for size in self._trace.hints):  # The graph tells nothing of other numbers of rows.
-            self._sizes = [next((len(x) for x in schedule.traced.example.values() if x.ndim), 1)]
-            if fixed.micro_batch not in (None, *self._sizes):
-                raise DsccError(
-                    f"{self._trace.name} was traced for {self._sizes[0]} rows, not {fixed.micro_batch}",
-                    "leave --micro-batch out, or give the example that many rows",
-                )
+        source = schedule.traced.source
+        self._optimizer = limits_of(source.optimizer, source.module.named_parameters())
 
     def rank(self, devices: int) -> Ranking:
         fitting, too_big, out = list[Prediction](), list[Prediction](), dict[str, list[str]]()
@@ -138,17 +109,21 @@ class Planner:
         free = [x for x in Recompute if self._repeatable or x is not Recompute.FULL]
         options = []
         for recompute in free if self._fixed.recompute is None else (self._fixed.recompute,):
-            works = self._works(plan, recompute)
+            workloads = self.workloads(plan, recompute)
             for column, size in sizes:
-                options.append(predict(self.job, Choice(plan, size, recompute), works, column))
+                options.append(predict(self.job, Choice(plan, size, recompute), workloads, column))
                 if options[-1].peak > self.job.device.memory and size < rows // 2:
                     break
         fitting = [option for option in options if option.peak <= self.job.device.memory]
         return min(fitting, key=lambda x: x.seconds) if fitting else min(options, key=lambda x: x.peak)
 
+    def workloads(self, plan: Plan, recompute: Recompute) -> list[Workload]:
+        """What each stage does for one micro-batch."""
+        cuts = self._variants.cuts(plan, recompute)
+        return self.ledger(plan).stages(cuts, recompute)
+
     def ledger(self, plan: Plan) -> Ledger:
-        whole, sliced = self._once((plan.tp, plan.ep), lambda: self._ledgers(plan))
-        return sliced if plan.sp and sliced else whole
+        return self._variants.ledger(plan)
 
     @property
     def trace(self) -> Trace:
@@ -215,54 +190,17 @@ class Planner:
         plans = (plan for count in range(first, enough.world + 1) for plan in self._plans(count, lambda *_: None))
         return next(filter(fits, plans), None)
 
-    def _works(self, plan: Plan, recompute: Recompute) -> list[Work]:
-        whole_layers = recompute is Recompute.FULL or self._schedule.tuning.torch_compile
-        cuts: Sequence[Call] = self._once(("cuts", plan.pp, whole_layers), partial(self._cuts, plan, whole_layers))
-        return self.ledger(plan).stages(cuts, recompute)
 
-    def _cuts(self, plan: Plan, whole_layers: bool) -> list[Call]:
-        cuts = cuts_for(self._schedule, self._trace, plan, self._derive, whole_layers=whole_layers)
-        if cuts and self._changes_buffers:
-            split_stages(self._trace, cuts)  # It refuses a buffer that two stages would change.
-        return cuts
-
-    @uncollected()
-    def _ledgers(self, plan: Plan) -> tuple[Ledger, Ledger | None]:
-        """Without sp, and with it if that changes anything."""
-        trace, spreads = self._trace.copy(), {}
-        if plan.ep > 1:
-            sort_batched_experts(trace)
-        if self._routed or plan.ep > 1:
-            layers = find_layers(trace, self._sealed)
-            counts = add_reports(trace, layers)
-            spreads = spread_experts(trace, layers, counts, plan.ep) if plan.ep > 1 else {}
-        if plan.tp > 1:
-            shard(trace, plan.tp, self._constraints)
-            agree_on_decisions(trace)
-        fuse_kernels(trace, self._schedule.tuning)
-        batches, accelerator = self._batches(trace), self.job.device.accelerator
-        ledger = partial(Ledger, trace, batches, spreads, self._layers, accelerator=accelerator)
-        if plan.tp == 1:
-            return ledger(), None
-        whole = ledger()
-        slice_sequence(trace, plan.tp)
-        return whole, ledger() if any(info(node).along for node in trace.graph.nodes) else None
-
-    def _batches(self, trace: Trace) -> list[dict[Any, int]]:
-        """The sizes of each micro-batch, after one of two rows, on which the ops are tried."""
-        traced, sizes = self._schedule.traced, {}
-        if (tokens := token_format(traced.source.module, traced.example)) and self.job.length:
-            ids = next(node for node in trace.graph.find_nodes(op="placeholder") if node.target == tokens.ids)
-            sizes = {size: self.job.length for size in shape(ids)[1:2] if size in trace.hints}
-        return [sizes | {size: rows for size in trace.hints if size.name == ROWS} for rows in (2, *self._sizes)]
-
-    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, or the refusal that it ended in."""
-        if key not in self._known:
-            try:
-                self._known[key] = make()
-            except DsccError as error:
-                self._known[key] = error
-        if isinstance(found := self._known[key], DsccError):
-            raise found
-        return found  # type: ignore[no-any-return]
+def _micro_batch_sizes(schedule: Schedule, job: Job, fixed: Fixed) -> list[int]:
+    """The numbers of rows to weigh."""
+    trace = schedule.traced.training
+    if any(size.name == ROWS for size in trace.hints):
+        return [fixed.micro_batch] if fixed.micro_batch else [*map(int, divisors(job.batch))]
+    # The graph tells nothing of other numbers of rows.
+    rows = next((len(x) for x in schedule.traced.example.values() if x.ndim), 1)
+    if fixed.micro_batch not in (None, rows):
+        raise DsccError(
+            f"{trace.name} was traced for {rows} rows, not {fixed.micro_batch}",
+            "leave --micro-batch out, or give the example that many rows",
+        )
+    return [rows]

@@ -14,7 +14,8 @@ import dscc
 from dscc.compiler.ir.graph import info, shape
 from dscc.compiler.ir.ops.queries import collective
 from dscc.runtime.spec.tuning import Recompute
-from dscc.schedules.build import Options, lower
+from dscc.schedules.build import lower
+from dscc.schedules.pass_manager import Options
 from dscc.schedules.planner.devices import read_device
 from dscc.schedules.planner.prediction import Job
 from dscc.schedules.planner.search import Fixed, Planner
@@ -29,16 +30,12 @@ SMALL = {"layers": 2, "width": 32, "ffn": 64, "heads": 4, "key_heads": 2, "vocab
 
 def sharded(schedule, plan):
     """The collectives that carry a value for each token, and the dim along which each parameter is split."""
+    lowered = lower(schedule, schedule.traced.training, dscc.Plan.parse(plan), Options())
     found = Counter()
-
-    def observe(step, graph):
-        for node in graph.nodes if step == "stage0" else ():
-            if (kind := collective(node)) and any(not isinstance(size, int) for size in shape(node)):
-                found[kind.forward, shape(node)[-1], info(node).dtype] += 1
-
-    assignments = lower(
-        schedule, schedule.traced.training, dscc.Plan.parse(plan), Options(observe=observe)
-    ).placement.assignments
+    for node in lowered.trace.graph.nodes:
+        if (kind := collective(node)) and any(not isinstance(size, int) for size in shape(node)):
+            found[kind.forward, shape(node)[-1], info(node).dtype] += 1
+    assignments = lowered.placement.assignments
     return found, {name.removeprefix("base_model.model."): dim for name, (dim, _) in assignments.items()}
 
 

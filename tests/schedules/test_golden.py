@@ -1,16 +1,13 @@
 """The graph after each pass, and the emitted source. With `--refresh-goldens`, pytest rewrites them."""
 
-import re
-from dataclasses import replace
+from itertools import dropwhile
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 import dscc
-from dscc.compiler.ir.printer import graph_text
-from dscc.runtime.spec.tuning import Tuning
-from dscc.schedules.package import package
+from dscc.testing import assert_golden
 from examples import llama_schedule
 from tests.models import routed, tiny
 from tests.support.harness import tokens
@@ -29,35 +26,14 @@ def check(request):
     if others := unpinned("torch", "transformers"):
         pytest.skip(f"the golden graphs are those of the releases in constraints.txt, not of {others}")
 
-    def check(name, schedule, plan, *, derive=True, first="capture"):
+    def check(name, schedule, plan, *, first="capture", **options):
         """Compare the graphs from the pass `first` on, and the source, with the folder `name`."""
-        graphs = {}
-
-        def observe(step, graph):
-            text = graph_text(graph)
-            if step == first or text not in graphs.values():  # A pass that changes nothing has no file.
-                graphs[f"{len(graphs):02}-{step}.txt"] = text
-
-        source = package(schedule, dscc.Plan.parse(plan), derive=derive, observe=observe).sources["model.py"]
-        start = next(index for index, file in enumerate(graphs) if file.endswith(f"-{first}.txt"))
-        # The lines of transformers' files move with each of its releases.
-        texts = dict(list(graphs.items())[start:]) | {"source.txt": re.sub(r"\.py:\d+", ".py", source)}
-        folder = TESTS / "golden" / name
-        if request.config.getoption("--refresh-goldens"):
-            rewrite(folder, texts)
-        assert sorted(file.name for file in folder.iterdir()) == sorted(texts)
-        for file, text in texts.items():
-            assert text == (folder / file).read_text(encoding="utf-8"), f"{name}/{file} differs"
+        program = dscc.compile(schedule, plan=plan, **options)
+        passes = dropwhile(lambda step: step != first, program.graphs)
+        refresh = request.config.getoption("--refresh-goldens")
+        assert_golden(program, TESTS / "golden" / name, passes=passes, refresh=refresh)
 
     return check
-
-
-def rewrite(folder, texts):
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in folder.iterdir():
-        file.unlink()
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
 
 
 def test_the_hand_written_llama_schedule(check, llama):
@@ -86,11 +62,11 @@ def test_sequence_parallelism(check):
 
 
 def test_selective_recomputation(check, llama):
-    check("selective", replace(llama, tuning=Tuning.of("selective")), "tp2sp", first="selective")
+    check("selective", llama, "tp2sp", recompute="selective", first="selective")
 
 
 def test_layers_under_torch_compile(check, llama):
-    check("torch_compile", replace(llama, tuning=Tuning.of("selective", True)), "tp2", first="selective")
+    check("torch_compile", llama, "tp2", recompute="selective", torch_compile=True, first="selective")
 
 
 def test_recomputed_compiled_and_replaced_parts(check):

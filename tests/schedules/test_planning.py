@@ -301,6 +301,6 @@ def test_keys_that_a_gpus_kernel_needs_repeated_are_counted(dtype, repeated):
         build = partial(tiny.LM, attention=partial(tiny.Attention, 4, key_heads))
         schedule = api.create_schedule(build, example=tokens(2), dtype=dtype)
         planner = Planner(schedule, Job(read_device("h100"), dtype, batch=8, length=64), Fixed(8))
-        return planner.ledger(Plan()).stages([], Recompute.NONE)[0].kept[-1]
+        return planner.workloads(Plan(), Recompute.NONE)[0].kept[-1]
 
     assert (kept(1) == kept(4)) == repeated

@@ -32,6 +32,7 @@ PRELOAD = (
     *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
     "tests.models.routed",
     *("pytest", "hypothesis.strategies", "tests.support.harness", "tests.models.tiny"),
+    "tests.support.verified_passes",
 )
 
 

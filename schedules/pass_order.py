@@ -1,0 +1,230 @@
+"""The passes, in the order in which they run. A new pass is a file under `passes/` and an entry of `PASSES`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from dscc.compiler.capture.model import sealed_layers
+from dscc.compiler.ir.graph import Call, Mode, Size, Stored
+from dscc.passes.analysis.cost import training_flops
+from dscc.passes.analysis.properties import NO_DEAD_CODE, TOTALS_AS_INPUTS, UNSHARDED
+from dscc.passes.attention.rewrite import replace_attention
+from dscc.passes.cleanup.sharing import share_fixed_values, share_repeated_values
+from dscc.passes.cleanup.simplify import merge_slices, simplify
+from dscc.passes.experts.batched import sort_batched_experts
+from dscc.passes.experts.fusion import fuse_routes
+from dscc.passes.experts.layers import Layer, find_layers
+from dscc.passes.experts.reports import add_reports
+from dscc.passes.experts.spread import Spreads, spread_experts
+from dscc.passes.experts.waits import count_rows_first
+from dscc.passes.fusion.accumulation import accumulate_in_place
+from dscc.passes.fusion.head import fuse_head
+from dscc.passes.fusion.kernels import fuse_norms, fuse_rotations
+from dscc.passes.fusion.overlap import bucket_sums, fuse_entries
+from dscc.passes.fusion.siblings import fuse_siblings
+from dscc.passes.loss.additive import weigh_loss
+from dscc.passes.loss.gates import Gating, add_gates
+from dscc.passes.loss.own_backward import require_whole_gradients, show_true_gradients
+from dscc.passes.loss.own_state import note_own_state
+from dscc.passes.loss.prelude import extract_prelude
+from dscc.passes.pipeline.cuts import balanced_cuts, layers_of
+from dscc.passes.pipeline.stages import split_stages
+from dscc.passes.recompute.marks import mark_modules
+from dscc.passes.recompute.selective import recompute_cheap_ops
+from dscc.passes.sharding.agreement import agree_on_decisions
+from dscc.passes.sharding.derive import Constraints, Split
+from dscc.passes.sharding.rewrite import Assignments, shard
+from dscc.passes.sharding.sequence.rewrite import slice_sequence
+from dscc.passes.user.probes import Probe, add_probes
+from dscc.runtime.ops.experts.parallel import OwnDispatch
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.tuning import Recompute, Rewrite, Tuning
+from dscc.schedules import constraints
+from dscc.schedules.pass_manager import Pass, Result, Unit
+
+CONSTRAINTS: Result[Constraints] = Result("the schedule's sharding constraints")
+PRELUDE: Result[Graph] = Result("the prelude")
+SEALED: Result[dict[str, OwnDispatch]] = Result("the routed modules that run their own code")
+ROUTED_LAYERS: Result[list[Layer]] = Result("the routed layers")
+FLOPS: Result[Size] = Result("the FLOPs of a step")
+CUTS: Result[list[Call]] = Result("the calls to cut after", default=list)
+LOADS: Result[list[Node | None]] = Result("the rows of each layer's experts", default=list)
+GATING: Result[Gating] = Result("the gates of the parameters")
+SPREADS: Result[Spreads] = Result("how the experts lie", default=dict)
+ASSIGNMENTS: Result[Assignments] = Result("how the parameters are sharded", default=dict)
+PROBES: Result[list[Probe]] = Result("the probes", default=list)
+STAGES: Result[list[Graph]] = Result("the stages' graphs")
+
+
+def _constraints(unit: Unit) -> Constraints:
+    for note in constraints.skipped(unit.schedule, unit.plan):
+        unit.trace.note(note)
+    return constraints.splits(unit.schedule, derive=unit.options.derive)
+
+
+def _attention(unit: Unit) -> None:
+    derive = unit.options.derive and unit.tuning.enabled(Rewrite.ATTENTION)
+    kernels = constraints.attention_kernels(unit.schedule, derive=derive)
+    found = replace_attention(unit.trace, kernels, split=unit.plan.tp > 1)
+    if not found and constraints.names_attention(unit.schedule):
+        unit.trace.note("replace_attention found no attention")
+
+
+def _sharing(unit: Unit) -> None:
+    share_fixed_values(unit.trace)
+    share_repeated_values(unit.trace)
+
+
+def _head(unit: Unit) -> None:
+    splits = unit[CONSTRAINTS]
+    fuse_head(unit.trace, lambda head: unit.plan.tp == 1 or splits.of(head) is not Split.ROWS)
+
+
+def _layer_modes(tuning: Tuning) -> list[Mode]:
+    modes = []
+    if tuning.recompute is Recompute.FULL:
+        modes.append(Mode.RECOMPUTED)
+    if tuning.torch_compile:
+        modes.append(Mode.COMPILED)
+    return modes
+
+
+def _marks(unit: Unit) -> None:
+    for mode in _layer_modes(unit.tuning):
+        paths = {call.path for call in layers_of(unit.trace)}
+        if not mark_modules(unit.trace, paths.__contains__, mode):
+            raise DsccError(f"{unit.trace.name} has no layers to be {mode.value}", "leave the option out")
+
+
+def _cuts(unit: Unit) -> list[Call]:
+    if placement := unit.options.placement:
+        return [Call(path, turn, kind="", defined=None) for path, turn in placement.cuts]
+    given = constraints.cuts(unit.schedule, unit.trace, unit.plan.pp, derive=unit.options.derive)
+    inner = unit.tuning.enabled(Rewrite.INNER_CUTS) and not _layer_modes(unit.tuning)
+    return balanced_cuts(unit.trace, unit.plan.pp, given, inner=inner)
+
+
+def _sharding(unit: Unit) -> Assignments:
+    placement = unit.options.placement
+    fixed = placement.assignments if placement else None
+    assignments = shard(unit.trace, unit.plan.tp, unit[CONSTRAINTS], fixed)
+    require_whole_gradients(unit.trace)
+    return assignments
+
+
+def _stage_pass(name: str, run: Callable[[Graph, Mapping[str, Stored]], None]) -> Pass[None]:
+    """A pass that works on each stage's graph."""
+
+    def on_each_stage(unit: Unit) -> None:
+        for stage in unit[STAGES]:
+            run(stage, unit.trace.stored)
+
+    return Pass(name, on_each_stage, needs=(STAGES,))
+
+
+def _has_tp(unit: Unit) -> bool:
+    return unit.plan.tp > 1
+
+
+def _has_ep(unit: Unit) -> bool:
+    return unit.plan.ep > 1
+
+
+def _is_routed(unit: Unit) -> bool:
+    return bool(unit[ROUTED_LAYERS])
+
+
+def _may_fuse(unit: Unit) -> bool:
+    """A diagnosis names the model's own ops."""
+    return not unit.options.probe
+
+
+PASSES: tuple[Pass[Any], ...] = (
+    # The model as one rank would run it.
+    Pass("constraints", _constraints, returns=CONSTRAINTS),
+    Pass("simplify", lambda unit: simplify(unit.trace), leaves=(NO_DEAD_CODE,)),
+    Pass("attention", _attention, needs=(UNSHARDED, NO_DEAD_CODE)),
+    Pass(Rewrite.SHARING, _sharing, needs=(UNSHARDED,)),
+    Pass("loss", lambda unit: weigh_loss(unit.trace, unit.model), needs=(UNSHARDED,)),
+    Pass("own-state", lambda unit: note_own_state(unit.trace, unit.model)),
+    Pass("own-backward", lambda unit: show_true_gradients(unit.trace, unit.model), needs=(UNSHARDED,)),
+    Pass(
+        "prelude",
+        lambda unit: extract_prelude(unit.trace),
+        needs=(UNSHARDED,),
+        leaves=(TOTALS_AS_INPUTS, NO_DEAD_CODE),
+        returns=PRELUDE,
+    ),
+    Pass("sealed-layers", lambda unit: sealed_layers(unit.model), returns=SEALED),
+    # Before anything is sharded. These ask whether tp and ep are above 1, and not what they are.
+    Pass(Rewrite.HEAD, _head, needs=(CONSTRAINTS, UNSHARDED, TOTALS_AS_INPUTS)),
+    Pass(Rewrite.ROUTES, lambda unit: fuse_routes(unit.trace), needs=(UNSHARDED,), leaves=(NO_DEAD_CODE,)),
+    Pass("marks", _marks, when=lambda unit: bool(_layer_modes(unit.tuning))),
+    Pass("batched-experts", lambda unit: sort_batched_experts(unit.trace), when=_has_ep, needs=(UNSHARDED,)),
+    Pass(
+        "routed-layers",
+        lambda unit: find_layers(unit.trace, unit[SEALED]),
+        needs=(SEALED, UNSHARDED),
+        returns=ROUTED_LAYERS,
+    ),
+    Pass("flops", lambda unit: training_flops(unit.trace), needs=(ROUTED_LAYERS, UNSHARDED), returns=FLOPS),
+    Pass("cuts", _cuts, when=lambda unit: unit.plan.pp > 1, needs=(ROUTED_LAYERS, UNSHARDED), returns=CUTS),
+    # The model as one rank of its tp and ep groups runs it.
+    Pass(
+        "reports",
+        lambda unit: add_reports(unit.trace, unit[ROUTED_LAYERS]),
+        when=_is_routed,
+        needs=(ROUTED_LAYERS,),
+        returns=LOADS,
+    ),
+    Pass("gates", lambda unit: add_gates(unit.trace, unit[SEALED]), needs=(SEALED, UNSHARDED), returns=GATING),
+    Pass(
+        "experts",
+        lambda unit: spread_experts(unit.trace, unit[ROUTED_LAYERS], unit[LOADS], unit.plan.ep),
+        when=_has_ep,
+        needs=(ROUTED_LAYERS, LOADS, GATING, UNSHARDED),
+        returns=SPREADS,
+    ),
+    Pass("sharding", _sharding, when=_has_tp, needs=(CONSTRAINTS, UNSHARDED, TOTALS_AS_INPUTS), returns=ASSIGNMENTS),
+    Pass("agreement", lambda unit: agree_on_decisions(unit.trace), when=_has_tp, needs=(ASSIGNMENTS,)),
+    # Sharding may split a norm's own dim, so kernels are fused after it.
+    Pass(Rewrite.NORMS, lambda unit: fuse_norms(unit.trace), when=_may_fuse, needs=(ASSIGNMENTS,)),
+    Pass(Rewrite.ROTARY, lambda unit: fuse_rotations(unit.trace), when=_may_fuse, needs=(ASSIGNMENTS,)),
+    Pass(
+        "sequence",
+        lambda unit: slice_sequence(unit.trace, unit.plan.tp),
+        when=lambda unit: unit.plan.sp and _has_tp(unit),
+        needs=(ASSIGNMENTS,),
+    ),
+    Pass("waits", lambda unit: count_rows_first(unit.trace.graph), when=_is_routed, needs=(ROUTED_LAYERS, SPREADS)),
+    Pass(
+        "selective",
+        lambda unit: recompute_cheap_ops(unit.trace, layers_of(unit.trace)),
+        when=lambda unit: unit.tuning.recompute is Recompute.SELECTIVE,
+        needs=(ASSIGNMENTS,),
+    ),
+    Pass("probes", lambda unit: add_probes(unit.trace), when=lambda unit: unit.options.probe, returns=PROBES),
+    # One graph for each stage.
+    Pass("pipeline", lambda unit: split_stages(unit.trace, unit[CUTS]), needs=(CUTS, TOTALS_AS_INPUTS), returns=STAGES),
+    _stage_pass(Rewrite.SIBLINGS, fuse_siblings),
+    _stage_pass(Rewrite.OVERLAP, lambda stage, _: fuse_entries(stage)),
+    _stage_pass(Rewrite.BUCKETS, lambda stage, _: bucket_sums(stage)),
+    _stage_pass(Rewrite.SPLITS, lambda stage, _: merge_slices(stage)),
+    _stage_pass(Rewrite.ACCUMULATION, accumulate_in_place),
+)
+
+
+def passes_between(first: str | None, stop: str) -> tuple[Pass[Any], ...]:
+    """The passes from `first`, by default from the start, up to but without `stop`."""
+    names = [entry.name for entry in PASSES]
+    start = names.index(first) if first else 0
+    return PASSES[start : names.index(stop)]
+
+
+def graphs_of(unit: Unit) -> dict[str, Graph]:
+    """The graphs that make up the program so far, by their titles."""
+    graphs = {"prelude": unit[PRELUDE]} if PRELUDE in unit.results else {}
+    if STAGES not in unit.results:
+        return graphs | {"model": unit.trace.graph}
+    return graphs | {f"stage {index}": stage for index, stage in enumerate(unit[STAGES])}

@@ -1,0 +1,111 @@
+"""Takes a model through the compiler's own passes for many plans, and runs no pass more often than it must.
+
+The passes before `head` run once, and sharding once for each tp and ep. The rest of a plan costs no compile: a ledger
+counts each kind of recomputation, and its stages are spans of the one sharded graph.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import sympy
+
+from dscc.compiler.capture.collector import uncollected
+from dscc.compiler.capture.example import token_format
+from dscc.compiler.ir.graph import ROWS, Call, info, shape
+from dscc.passes.pipeline.cuts import layers_of
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import Recompute, Rewrite
+from dscc.schedules.pass_manager import Options, Unit, run_passes
+from dscc.schedules.pass_order import CUTS, ROUTED_LAYERS, SPREADS, passes_between
+from dscc.schedules.planner.ledger import Ledger
+from dscc.schedules.planner.prediction import Job
+from dscc.schedules.schedule import Schedule
+
+T = TypeVar("T")
+
+
+class Variants:
+    def __init__(self, schedule: Schedule, job: Job, micro_batches: Sequence[int], *, derive: bool) -> None:
+        """`micro_batches` are the numbers of rows that the ledgers count for."""
+        self._schedule, self._accelerator = schedule, job.device.accelerator
+        self._batches = _batches(schedule, job, micro_batches)
+        self._known: dict[Hashable, Any] = {}
+
+        # No layer is marked: a ledger counts recomputation itself, and takes dscc's fused ops for Inductor's.
+        unmarked = replace(schedule.tuning, recompute=Recompute.NONE, torch_compile=False)
+        schedule = replace(schedule, tuning=unmarked)
+        with uncollected():
+            # Attention that is ready to be sharded costs the same where it is not, so tp2 stands for all plans.
+            unit = Unit(schedule, Plan(tp=2), Options(derive), schedule.traced.training.copy())
+            self._prepared = run_passes(passes_between(None, Rewrite.HEAD), unit)
+            self.trace = self._unsharded(Plan()).trace
+            """The graph before anything is sharded."""
+            self.layers = layers_of(self.trace)
+
+    def expert_counts(self) -> list[int]:
+        """For each layer that ep would spread, how many experts it has."""
+        unit = self._unsharded(Plan(ep=2))
+        return [layer.count for layer in unit[ROUTED_LAYERS]]
+
+    def cuts(self, plan: Plan, recompute: Recompute) -> list[Call]:
+        def choose() -> list[Call]:
+            schedule = replace(self._schedule, tuning=replace(self._schedule.tuning, recompute=recompute))
+            unit = replace(self._unsharded(plan), schedule=schedule, plan=plan)
+            return run_passes(passes_between("cuts", "reports"), unit)[CUTS]
+
+        if plan.pp == 1:
+            return []
+        return self._once(("cuts", plan.tp > 1, plan.ep > 1, plan.pp, recompute is Recompute.FULL), choose)
+
+    def ledger(self, plan: Plan) -> Ledger:
+        """Where sp changes nothing, the plans with and without it have the very same ledger."""
+        plain, sliced = self._once(("ledgers", plan.tp, plan.ep), lambda: self._ledgers(Plan(tp=plan.tp, ep=plan.ep)))
+        return sliced if plan.sp else plain
+
+    def _unsharded(self, plan: Plan) -> Unit:
+        """The unit that `cuts` reads. It serves all plans that agree on having tp, and on having ep."""
+
+        @uncollected()
+        def run() -> Unit:
+            return run_passes(passes_between(Rewrite.HEAD, "cuts"), self._prepared.fork(plan))
+
+        return self._once(("unsharded", plan.tp > 1, plan.ep > 1), run)
+
+    @uncollected()
+    def _ledgers(self, plan: Plan) -> tuple[Ledger, Ledger]:
+        """Without sp, and with it."""
+        sharded = run_passes(passes_between(Rewrite.HEAD, "sequence"), self._prepared.fork(plan))
+        rest = passes_between("sequence", "pipeline")
+        sliced = run_passes(rest, sharded.fork(replace(plan, sp=True))) if plan.tp > 1 else None
+        plain = self._ledger_of(run_passes(rest, sharded))
+        if sliced is None or not any(info(node).along for node in sliced.trace.graph.nodes):
+            return plain, plain
+        return plain, self._ledger_of(sliced)
+
+    def _ledger_of(self, unit: Unit) -> Ledger:
+        return Ledger(unit.trace, self._batches, unit[SPREADS], self.layers, accelerator=self._accelerator)
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, or the refusal that it ended in."""
+        if key not in self._known:
+            try:
+                self._known[key] = make()
+            except DsccError as error:
+                self._known[key] = error
+        found: T | DsccError = self._known[key]
+        if isinstance(found, DsccError):
+            raise found
+        return found
+
+
+def _batches(schedule: Schedule, job: Job, micro_batches: Sequence[int]) -> list[dict[sympy.Symbol, int]]:
+    """The sizes of each micro-batch, after one of two rows, on which the ops are tried."""
+    traced, trace = schedule.traced, schedule.traced.training
+    lengths = {}
+    if job.length and (tokens := token_format(traced.source.module, traced.example)):
+        ids = next(node for node in trace.graph.find_nodes(op="placeholder") if node.target == tokens.ids)
+        lengths = {size: job.length for size in shape(ids)[1:2] if size in trace.hints}
+    row_symbols = [size for size in trace.hints if size.name == ROWS]
+    return [lengths | dict.fromkeys(row_symbols, rows) for rows in (2, *micro_batches)]
