@@ -1,12 +1,11 @@
-"""Read a text file as editors save it."""
+"""Reads a text file, which may be compressed: UTF-8, or UTF-16 or UTF-32 with a byte order mark."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import os
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,23 +14,9 @@ from typing import Any, BinaryIO
 
 from dscc.runtime.spec.errors import DsccError
 
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = {
-    "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _PIECE = 2**16
-_UNDECODED = "dscc.undecoded"
-_NO_TEXT = re.compile("[\0\udc00-\udcff]")
-
-
-def _stand_in(error: UnicodeError) -> tuple[str, int]:
-    """A bad byte becomes a lone surrogate, so that its line is known. surrogateescape skips bytes below 128."""
-    assert isinstance(error, UnicodeDecodeError)
-    return chr(0xDC00 + error.object[error.start]), error.end
-
-
-codecs.register_error(_UNDECODED, _stand_in)
+_ENCODINGS = {"utf-8": "UTF-8", "utf-8-sig": "UTF-8", "utf-16": "UTF-16", "utf-32": "UTF-32"}
+"""The codecs that a file's first bytes leave no doubt about, with their names in errors."""
 
 
 def _open_zstd(path: Path) -> BinaryIO:
@@ -52,7 +37,8 @@ UNPACKERS: dict[str, Callable[[Path], Any]] = {
 @contextmanager
 def open_bytes(path: str | os.PathLike[str], kind: str) -> Iterator[io.BufferedReader]:
     """The file, unpacked if its suffix says so. Any fault in reading it is a refusal, which names it by `kind`."""
-    name, file = f"the {kind} {os.fspath(path)}", Path(path).expanduser()
+    name = _name(path, kind)
+    file = Path(path).expanduser()
     unpack = UNPACKERS.get(file.suffix.lower())
     try:
         with unpack(file) if unpack else file.open("rb") as raw:
@@ -65,32 +51,61 @@ def open_bytes(path: str | os.PathLike[str], kind: str) -> Iterator[io.BufferedR
 
 def read_text(path: str | os.PathLike[str], kind: str, *, max_bytes: int | None = None) -> str:
     """The text of a file, with no byte order mark and with `\\n` for line ends. `kind` names the file in errors."""
-    name, pieces, size = f"the {kind} {os.fspath(path)}", list[str](), 0
-    for piece in read_pieces(path, kind):
-        size += len(piece.encode())
+    lines = []
+    size = 0
+    for line in read_lines(path, kind):
+        size += len(line.encode())
         if max_bytes is not None and size > max_bytes:
-            raise DsccError(f"{name} is larger than the limit of {max_bytes:,} bytes")
-        pieces.append(piece)
-    if all(piece.isspace() for piece in pieces):
-        raise DsccError(f"{name} is empty")
-    return "".join(pieces)
+            raise DsccError(f"{_name(path, kind)} is larger than the limit of {max_bytes:,} bytes")
+        lines.append(line)
+    text = "".join(lines)
+    if not text.strip():
+        raise DsccError(f"{_name(path, kind)} is empty")
+    return text
 
 
-def read_pieces(path: str | os.PathLike[str], kind: str, *, size: int = _PIECE, lines: bool = False) -> Iterator[str]:
-    """The same text in pieces of up to `size` characters. With `lines`, a piece also ends where a line does."""
-    name, line = f"the {kind} {os.fspath(path)}", 1
+def read_pieces(path: str | os.PathLike[str], kind: str, *, size: int = _PIECE) -> Iterator[str]:
+    """The same text in pieces of `size` characters. The last may be shorter."""
+    pending = ""
+    for line in read_lines(path, kind, size=size):
+        pending += line
+        if len(pending) >= size:
+            yield pending[:size]
+            pending = pending[size:]
+    if pending:
+        yield pending
+
+
+def read_lines(path: str | os.PathLike[str], kind: str, *, size: int = _PIECE) -> Iterator[str]:
+    """The same text line by line. A line of more than `size` characters comes in parts."""
+    name = _name(path, kind)
     with open_bytes(path, kind) as raw:
-        start = raw.peek(4)
-        encoding = next((encoding for encoding, marks in _MARKS.items() if start.startswith(marks)), "UTF-8")
-        text = io.TextIOWrapper(raw, "utf-8-sig" if encoding == "UTF-8" else encoding, _UNDECODED)
-        while piece := text.readline(size) if lines else text.read(size):
-            if bad := _NO_TEXT.search(piece):
-                raise _not_text(name, encoding, bad[0], line + piece.count("\n", 0, bad.start()))
-            line += piece.count("\n")
-            yield piece
+        codec = json.detect_encoding(raw.peek(4))
+        if codec not in _ENCODINGS:
+            raise _not_text(name, "utf-8", f"it holds NUL bytes, as binary data and {codec.upper()} without a mark do")
+        text = io.TextIOWrapper(raw, codec)
+        number = 1
+        try:
+            while line := text.readline(size):
+                if "\0" in line:
+                    raise _not_text(name, codec, f"it holds NUL bytes on line {number}")
+                yield line
+                number += line.endswith("\n")
+        except UnicodeDecodeError as error:
+            number += _line_ends_before(error)
+            raise _not_text(name, codec, f"byte {error.object[error.start]:#04x} on line {number}") from None
 
 
-def _not_text(name: str, encoding: str, character: str, line: int) -> DsccError:
-    # UTF-16 without its mark, and much binary data, is valid UTF-8.
-    fault = "it holds NUL bytes" if character == "\0" else f"byte {ord(character) & 0xFF:#04x} on line {line}"
-    return DsccError(f"{name} is not {encoding} text: {fault}", "save it as UTF-8, or as UTF-16 with a byte order mark")
+def _line_ends_before(error: UnicodeDecodeError) -> int:
+    """How many lines end between the start of the block that could not be decoded and its bad byte."""
+    valid = io.BytesIO(error.object[: error.start])
+    return io.TextIOWrapper(valid, error.encoding).read().count("\n")
+
+
+def _name(path: str | os.PathLike[str], kind: str) -> str:
+    return f"the {kind} {os.fspath(path)}"
+
+
+def _not_text(name: str, codec: str, fault: str) -> DsccError:
+    way_out = "save it as UTF-8, or as UTF-16 with a byte order mark"
+    return DsccError(f"{name} is not {_ENCODINGS[codec]} text: {fault}", way_out)
