@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from dscc.runtime.engine.engine import Engine
 from dscc.runtime.spec.terminal import say
+from dscc.runtime.spec.units import show_bytes
 
 Metrics = dict[str, Any]
 
@@ -102,7 +103,7 @@ def display(start: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
         yield show
     for metrics in last:
         times = ", ".join(f"{name} {metrics[f'step_seconds_{name}']:.3g} s" for name in ("mean", "p50", "p99"))
-        say(f"step time: {times}; peak memory {metrics['peak_memory_bytes'] / 2**30:.2f} GiB a device")
+        say(f"step time: {times}; peak memory {show_bytes(metrics['peak_memory_bytes'])} a device")
 
 
 def _line(metrics: Metrics) -> str:

@@ -124,10 +124,5 @@ def parse_bytes(text: str) -> float:
     return float(found[1]) * _UNITS[found[2] if found[2] or found[3] else "g"]
 
 
-def show_bytes(count: float) -> str:
-    power = min(max(int(math.log10(max(count * 1.0005, 1)) // 3), 0), 4)
-    return f"{count / 1000**power:.{3 if count < 1e15 else 6}g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
 def show_seconds(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"

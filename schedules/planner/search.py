@@ -13,7 +13,7 @@ from dscc.runtime.rank.optimizer import limits_of
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.tuning import Recompute
-from dscc.schedules.planner.devices import show_bytes
+from dscc.runtime.spec.units import show_bytes
 from dscc.schedules.planner.ledger import Ledger, Workload
 from dscc.schedules.planner.prediction import Choice, Job, Prediction, predict
 from dscc.schedules.planner.variants import Variants

@@ -151,7 +151,7 @@ def test_plans_that_the_files_optimizer_cannot_run_are_out(dscc):
 def test_when_nothing_fits_the_fewest_devices_are_named(dscc):
     options = "plan", GPT, "--batch", 8, "--memory", "2MB", "--json"
     err = dscc(*options, "--devices", 1, status=2).err
-    assert re.search(r"needs [\d.]+ MB a device, which is [\d.]+ MB more than the 2 MB", err)
+    assert re.search(r"needs [\d.]+ MB a device, which is [\d.]+ MB more than the 2\.0 MB", err)
     fewest = int(re.search(r"the fewest devices that would do are (\d+)", err)[1])
     assert json.loads(dscc(*options, "--devices", fewest).out)[0]["peak_bytes"] <= 2e6
     dscc(*options, "--devices", fewest - 1, status=2)

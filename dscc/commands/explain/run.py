@@ -21,7 +21,8 @@ from dscc.runtime.program.folder import is_program
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.terminal import say
 from dscc.runtime.spec.tuning import Recompute
-from dscc.schedules.planner.devices import show_bytes, show_seconds
+from dscc.runtime.spec.units import show_bytes
+from dscc.schedules.planner.devices import show_seconds
 from dscc.schedules.planner.prediction import Prediction, timeline
 from dscc.schedules.planner.search import Planner
 

@@ -27,9 +27,10 @@ from dscc.runtime.launch.local import warm_up
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.spec.terminal import say
 from dscc.runtime.spec.tuning import Recompute
+from dscc.runtime.spec.units import show_bytes
 from dscc.runtime.system.launchers import is_first, launched
 from dscc.runtime.tensors.dtypes import dtype_name
-from dscc.schedules.planner.devices import show_bytes, show_seconds
+from dscc.schedules.planner.devices import show_seconds
 from dscc.schedules.planner.prediction import Choice, Job, Prediction
 from dscc.schedules.planner.search import Planner, Ranking
 from dscc.schedules.schedule import Schedule

@@ -15,6 +15,7 @@ from dscc.runtime.program.device import local_device
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.terminal import say
 from dscc.runtime.spec.topology import REPLICAS
+from dscc.runtime.spec.units import show_bytes
 
 COPIES = 12
 """For the original and for the program: weights, gradients, a copy of each, and two moments. A replica adds four."""
@@ -29,7 +30,7 @@ def fitting(program: Program, request: Request, scratch: Path) -> Program:
     config, name = copy.deepcopy(getattr(model, "config", None)), program.manifest.model
     layers, fewer = getattr(config, "num_hidden_layers", 0), max(2, program.plan.pp)
     problem = (
-        f"verifying {name} at {program.plan} takes about {_bytes(program) / 1e9:.0f} GB, and {free / 1e9:.0f} are free"
+        f"verifying {name} at {program.plan} takes about {show_bytes(_bytes(program))}, and {show_bytes(free)} are free"
     )
     if config is None or layers <= fewer or not type(model).__module__.startswith("transformers."):
         raise DsccError(problem, "verify a smaller copy, with --arg")
@@ -39,7 +40,7 @@ def fitting(program: Program, request: Request, scratch: Path) -> Program:
     if _bytes(smaller) > free:
         raise DsccError(
             problem,
-            f"with {fewer} layers it takes {_bytes(smaller) / 1e9:.0f} GB",
+            f"with {fewer} layers it takes {show_bytes(_bytes(smaller))}",
             "use fewer ranks, or shrink it with --arg",
         )
     say(f"note: {problem}; verifying a copy with {fewer} of its {layers} layers, random weights and a derived schedule")
