@@ -1,7 +1,6 @@
-"""Writes a checkpoint. Each rank writes what it owns, and rank 0 publishes the whole."""
+"""Writes a checkpoint. Each rank writes what it owns, and rank 0 publishes the folder."""
 
 import json
-import shutil
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -21,6 +20,7 @@ from dscc.runtime.rank.state import Bank, Share, Span
 from dscc.runtime.spec.boxes import Box, box_of, inner, positions
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.spec.layout import Layout
+from dscc.runtime.system import drafts
 from dscc.runtime.tensors.json_values import encoded
 from dscc.runtime.tensors.parts import select
 
@@ -48,8 +48,10 @@ def save(
     weights_only: bool = False,
 ) -> Path:
     """Publish `folder/step-N`. If any rank fails, all raise, and the folder's checkpoints are as they were."""
-    mesh, step, first = share.mesh, position.step, share.mesh.rank == 0
-    draft, action = folders.draft_of(folder, step), f"save step {step} to {folder}"
+    mesh, step = share.mesh, position.step
+    first = mesh.rank == 0
+    draft = folders.draft_of(folder, step)
+    action = f"save step {step} to {folder}"
     intact = None if weights_only else "the checkpoints that were saved before are intact"
     with together(mesh, action, intact):
         _check_keep(keep)
@@ -71,7 +73,7 @@ def save(
                 part.add(known if first else Contents())
             elif frozen:
                 _write_parameters(share, frozen, Writer(folder, f"{stems[0]}-{mesh.rank}", part.files), part)
-                folders.sync(folder / FROZEN)
+                drafts.sync(folder / FROZEN)
             _part_file(draft, mesh.rank).write_text(json.dumps(asdict(part)), encoding="utf-8")
         with together(mesh, action, intact):
             if first:
@@ -79,7 +81,7 @@ def save(
                 folders.publish(folder, step)
     finally:
         if first:  # On a full disk, the draft's room is needed.
-            shutil.rmtree(draft, ignore_errors=True)
+            drafts.discard(draft)
             with suppress(OSError):
                 remove_unused(folder)
     with together(mesh, f"remove the older checkpoints of {folder}", f"step {step} was saved"):

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-import tempfile
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor
 from dscc.runtime.program.edits import is_edited
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.manifest import Manifest, read_program
+from dscc.runtime.system import drafts
 from dscc.runtime.system.file_digest import sha256_of
 from dscc.runtime.system.text_file import read_text
 
@@ -47,16 +48,12 @@ def publish(folder: Path, write: Callable[[Path], Manifest]) -> None:
     try:
         if folder.exists() and any(folder.iterdir()) and not is_program(folder):
             raise DsccError(f"{folder} holds files that are no compiled program", "choose a new or empty folder")
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".draft") as name:
-            manifest = write(draft := Path(name))
+        with drafts.drafting(folder / f".draft-{secrets.token_hex(4)}") as draft:
+            manifest = write(draft)
             files = {file.name: sha256_of(file) for file in sorted(draft.iterdir())}
             (draft / MANIFEST).write_text(replace(manifest, files=files).to_json(), encoding="utf-8")
-            if is_program(folder):
-                _make_room(folder, draft, files)
-            # The manifest comes last, so that a folder that was left half replaced does not load.
-            for file in (*files, MANIFEST):
-                (draft / file).replace(folder / file)
+            earlier = _make_room(folder, draft, files) if is_program(folder) else []
+            drafts.publish_into(draft, folder, earlier, is_required=lambda name: name == MANIFEST)
     except (OSError, SafetensorError) as error:
         raise DsccError(f"cannot write the program to {folder}: {error}") from error
 
@@ -70,8 +67,8 @@ def _read_code(folder: Path) -> tuple[Manifest, dict[str, str]]:
     return read_program(read_text(folder / MANIFEST, "manifest"), str(folder / MANIFEST), read_source)
 
 
-def _make_room(folder: Path, draft: Path, new: dict[str, str]) -> None:
-    """Removes the earlier program, unless that would lose something."""
+def _make_room(folder: Path, draft: Path, new: dict[str, str]) -> list[str]:
+    """The files of the earlier program, which may now be removed. Refuses if that would lose something."""
     manifest, sources = _read_code(folder)
     codes = {code.file: code for code in (*manifest.training, *manifest.evaluation)}
     # A program starts from any weights that lie beside it, so those are in the way of every new one.
@@ -94,12 +91,10 @@ def _make_room(folder: Path, draft: Path, new: dict[str, str]) -> None:
                 f"{folder / name} is not as dscc compiled it, and would be lost",
                 "choose another folder, or move this one away",
             )
-    (folder / MANIFEST).unlink()
     for name in unknown:
         (folder / name).rename(folder / f"{name}.orig")
         _log.warning("dscc: %s may have edits, and is kept as %s.orig", folder / name, name)
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
+    return [MANIFEST, *names]
 
 
 def _text_of(file: Path) -> str:

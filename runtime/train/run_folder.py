@@ -13,9 +13,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dscc.runtime.checkpoint.format.folder import is_checkpoint, newest, sync
+from dscc.runtime.checkpoint.format.folder import is_checkpoint, newest
 from dscc.runtime.spec.credentials import without_credentials
 from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.system import drafts
 
 METRICS, CONFIG, _LOCK = "metrics.jsonl", "resolved_config.json", ".lock"
 _IDS = ".tracker-ids.json"
@@ -66,15 +67,13 @@ class RunFolder:
 
     def begin(self, step: int, config: Mapping[str, Any]) -> None:
         """Write the config, and drop the metrics of the steps after `step`, which are about to be taken again."""
-        with self._writing(CONFIG):
-            draft = self.path / f".{CONFIG}"
-            draft.write_text(json.dumps(without_credentials(dict(config)), indent=2) + "\n", encoding="utf-8")
-            draft.replace(self.path / CONFIG)
+        self._publish_json(CONFIG, without_credentials(dict(config)))
         with self._writing(METRICS), (self.path / METRICS).open("a+b") as file:
             file.seek(0)
             kept = 0
             for line in file:
-                kept = file.tell() if _step_of(line) in range(1, step + 1) else kept
+                if _step_of(line) in range(1, step + 1):
+                    kept = file.tell()
             file.truncate(kept)
 
     def has_begun(self) -> bool:
@@ -95,15 +94,18 @@ class RunFolder:
         return json.loads(file.read_bytes()) if file.is_file() else {}
 
     def keep_tracker_id(self, tracker: str, run: str) -> None:
-        with self._writing(_IDS):
-            draft = self.path / f"{_IDS}.draft"
-            draft.write_text(json.dumps(self.tracker_ids() | {tracker: run}), encoding="utf-8")
-            draft.replace(self.path / _IDS)
+        self._publish_json(_IDS, self.tracker_ids() | {tracker: run})
 
     def settle(self) -> None:
         """Before a checkpoint: a resumed run never writes the lines up to it again."""
         with self._writing(METRICS):
-            sync(self.path / METRICS)
+            drafts.sync(self.path / METRICS)
+
+    def _publish_json(self, name: str, values: Mapping[str, Any]) -> None:
+        draft = self.path / f".{name}.draft"
+        with self._writing(name):
+            draft.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+            drafts.publish(draft, self.path / name)
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[None]:

@@ -2,14 +2,13 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from dscc.runtime.checkpoint.format.folder import sync
 from dscc.runtime.checkpoint.format.index import is_inside
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system import drafts
 from dscc.runtime.system.file_digest import sha256_of
 
 RECORD, _DRAFT = "dscc_export.json", ".dscc-draft"
@@ -32,8 +31,8 @@ class Output:
         self._is_new = not self.folder.exists()
         if not self._is_new and self._earlier() is None and set(os.listdir(self.folder)) - {_DRAFT}:
             raise DsccError(f"{self.folder} holds files that are no earlier export", _ELSEWHERE)
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        self.draft.mkdir(parents=True)
+        drafts.begin(self.scratch)
+        self.draft.mkdir()
 
     def spare(self, needs: Iterable[Path]) -> None:
         """Refuse to replace one of these files, or a file of one of these folders, whatever links lead there."""
@@ -46,27 +45,18 @@ class Output:
                     )
 
     def publish(self, step: int) -> None:
-        """The old weights go first and the new ones come last, so a folder that is left half replaced does not load."""
-        earlier, files = self._earlier() or {}, filter(Path.is_file, self.draft.rglob("*"))
-        new = {file.relative_to(self.draft).as_posix(): [sha256_of(file)] for file in files}
+        """Replace the earlier export. Meanwhile the record lists both, so that the next can go on after a kill."""
+        earlier = self._earlier() or {}
+        new = {name: [sha256_of(self.draft / name)] for name in drafts.files_in(self.draft)}
         either = {name: [*earlier.get(name, ()), *new.get(name, ())] for name in sorted({*earlier, *new})}
         for name, digests in either.items():
             self._require_replaceable(name, digests, earlier)
         self._record(step, either)
-        for name in sorted(earlier, key=_is_weights, reverse=True):
-            (self.folder / name).unlink(missing_ok=True)
-            for parent in Path(name).parents[:-1]:
-                with suppress(OSError):  # It holds more.
-                    (self.folder / parent).rmdir()
-        for name in sorted(new, key=_is_weights):
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.draft / name).rename(self.folder / name)
+        drafts.publish_into(self.draft, self.folder, earlier, is_required=_is_weights)
         self._record(step, new)
-        for folder in {(self.folder / name).parent for name in new}:
-            sync(folder)
 
     def clean(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        drafts.discard(self.scratch)
         if self._is_new:
             with suppress(OSError):  # It goes only if the export has failed, and left it empty.
                 self.folder.rmdir()
@@ -92,7 +82,7 @@ class Output:
     def _record(self, step: int, digests: Digests) -> None:
         record = {"step": step, "files": sorted(digests), "sha256": dict(sorted(digests.items()))}
         (self.scratch / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
-        (self.scratch / RECORD).replace(self.folder / RECORD)
+        drafts.publish(self.scratch / RECORD, self.folder / RECORD)
 
     def _earlier(self) -> Digests | None:
         try:

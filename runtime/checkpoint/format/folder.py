@@ -1,11 +1,10 @@
-"""A folder of checkpoints. Whenever a save is killed, each `step-N` in it is whole.
+"""A folder of checkpoints. Whenever a save is killed, each `step-N` in it is complete.
 
 Whatever else is put into a `step-N` stays there, also when its checkpoint is replaced or removed.
 """
 
 import os
 import re
-import shutil
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +12,13 @@ from typing import Any
 
 from dscc.runtime.checkpoint.format.index import FROZEN, INDEX, read_index
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system import drafts
 
 Folder = str | os.PathLike[str]
 
 # A folder cannot be renamed over another, so one that is saved again steps aside first, and counts until it is gone.
 _ASIDE = ".replaced"
-_PUBLISHED = re.compile(rf"step-(0|[1-9][0-9]*)({re.escape(_ASIDE)})?")
+_PUBLISHED = re.compile(rf"step-(?P<step>0|[1-9][0-9]*)(?P<aside>{re.escape(_ASIDE)})?")
 _DRAFT, _TRASH = ".draft-", ".trash-"
 _TENSORS = re.compile(r"(weights|optimizer)-[0-9]+-[0-9]+\.safetensors")
 
@@ -60,7 +60,7 @@ def begin(folder: Path, step: int) -> None:
     """Make an empty draft, after clearing away what killed saves have left."""
     folder.mkdir(parents=True, exist_ok=True)
     for draft in folder.glob(f"{_DRAFT}step-*"):
-        shutil.rmtree(draft)
+        drafts.discard(draft)
     for trash in folder.glob(f"{_TRASH}step-*"):
         _sweep(trash)
     for aside in folder.glob(f"step-*{_ASIDE}"):
@@ -71,13 +71,14 @@ def begin(folder: Path, step: int) -> None:
         else:
             aside.rename(aside.with_suffix(""))
     _require_free(folder / f"step-{step}")
-    draft_of(folder, step).mkdir()
+    drafts.begin(draft_of(folder, step))
 
 
 def require_room(folder: Path, steps: Container[int]) -> None:
     """Refuse what is in the way of a save at one of `steps`."""
     for path in folder.glob("step-*"):
-        if (match := _PUBLISHED.fullmatch(path.name)) and not match[2] and int(match[1]) in steps:
+        match = _PUBLISHED.fullmatch(path.name)
+        if match and not match["aside"] and int(match["step"]) in steps:
             _require_free(path)
     if (folder / FROZEN).is_file():
         raise _in_the_way(folder / FROZEN)
@@ -93,14 +94,9 @@ def _in_the_way(path: Path) -> DsccError:
 
 
 def publish(folder: Path, step: int) -> None:
-    """Turn the draft, whose files are on the disk, into the checkpoint of `step`."""
-    draft, target, aside = draft_of(folder, step), folder / f"step-{step}", folder / f"step-{step}{_ASIDE}"
-    for part in (*filter(Path.is_dir, draft.rglob("*")), draft):
-        sync(part)
-    if target.exists():
-        target.rename(aside)
-    draft.rename(target)
-    sync(folder)
+    """Turn the draft into the checkpoint of `step`."""
+    aside = folder / f"step-{step}{_ASIDE}"
+    drafts.publish(draft_of(folder, step), folder / f"step-{step}", aside=aside)
     if aside.exists():
         _remove(aside)
 
@@ -113,15 +109,6 @@ def prune(folder: Path, step: int, keep: int) -> None:
             _remove(path)
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _published(folder: Path) -> dict[int, Path]:
     try:
         names = sorted(os.listdir(folder), reverse=True)
@@ -129,9 +116,13 @@ def _published(folder: Path) -> dict[int, Path]:
         return {}
     except OSError as error:
         raise DsccError(f"cannot read the folder {folder}: {error.strerror}") from error
-    matches = filter(None, map(_PUBLISHED.fullmatch, names))
-    found = ((int(match[1]), folder / match[0]) for match in matches)
-    return {step: path for step, path in found if path.is_dir() and not _holds_only_others(path)}
+    found = {}
+    for name in names:
+        path = folder / name
+        match = _PUBLISHED.fullmatch(name)
+        if match and path.is_dir() and not _holds_only_others(path):
+            found[int(match["step"])] = path
+    return found
 
 
 def _holds_only_others(folder: Path) -> bool:
@@ -157,18 +148,17 @@ def _remove(checkpoint: Path) -> None:
     if checkpoint.is_symlink():
         checkpoint.unlink()
     else:
-        _sweep(checkpoint.rename(checkpoint.with_name(_TRASH + checkpoint.name)))
+        trash = checkpoint.with_name(_TRASH + checkpoint.name)
+        checkpoint.rename(trash)
+        _sweep(trash)
 
 
 def _sweep(trash: Path) -> None:
     """Delete what the save wrote, the index last, and put all else back under the step's name."""
     for name in (*_listed(trash), *filter(_TENSORS.fullmatch, os.listdir(trash)), INDEX):
-        parents = [trash / parent for parent in Path(name).parents[:-1]]
-        if not any(map(Path.is_symlink, parents)):
-            (trash / name).unlink(missing_ok=True)
-            for parent in parents:
-                with suppress(OSError):  # It holds more.
-                    parent.rmdir()
+        is_behind_link = any((trash / parent).is_symlink() for parent in Path(name).parents[:-1])
+        if not is_behind_link:
+            drafts.remove_file(trash, name)
     if any(trash.iterdir()):
         _move(trash, trash.with_name(trash.name.removeprefix(_TRASH).removesuffix(_ASIDE)))
     else:

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dscc.runtime.checkpoint.format.checksums import joined, measure, stretches_of
-from dscc.runtime.checkpoint.format.folder import sync
 from dscc.runtime.checkpoint.format.index import FROZEN, File, Index, Piece, Stored, damaged
 from dscc.runtime.spec.boxes import Box, box_of, positions, sizes
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.drafts import sync
 from dscc.runtime.tensors.dtypes import dtype_name
 from dscc.runtime.tensors.files import FileTensor, tensors_in
 from dscc.runtime.tensors.parts import put
@@ -133,11 +133,11 @@ class Reader:
             if (there := positions(box, piece.box)) is not None:
                 put(target, positions(piece.box, box) or {}, self._read(piece, there))
 
-    def whole(self, name: str) -> Tensor:
+    def unsharded(self, name: str) -> Tensor:
         stored = self.index.contents.values[name]
-        whole = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype))
-        self.fill(whole, box_of(stored.shape), stored)
-        return whole
+        tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype))
+        self.fill(tensor, box_of(stored.shape), stored)
+        return tensor
 
     def _read(self, piece: Piece, selection: dict[int, Any]) -> Tensor:
         with self._reading(piece.file):

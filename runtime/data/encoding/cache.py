@@ -3,9 +3,7 @@
 import hashlib
 import json
 import os
-import shutil
 import stat
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system import drafts
 
 _VERSION, _INDEX = 3, "index.json"
 _ENTRIES = "[0-9a-f]" * 32
@@ -31,7 +30,8 @@ def cached(key: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
     Only its owner can read it. Who may read the data also depends on the folders around it, on groups and on ACLs.
     """
     root = cache_folder()
-    folder = root / hashlib.sha256(json.dumps([_VERSION, os.getuid(), key]).encode()).hexdigest()[:32]
+    identity = json.dumps([_VERSION, os.getuid(), key])
+    folder = root / hashlib.sha256(identity.encode()).hexdigest()[:32]
     try:
         _close_older_entries(root)
         if (index := _intact(folder)) is None:
@@ -61,24 +61,24 @@ def _make_private(folder: Path) -> None:
 
 
 def _intact(folder: Path) -> Any:
+    """The index of an entry whose files all have their recorded sizes, or None."""
     try:
         index = json.loads((folder / _INDEX).read_bytes())
-        return index if all((folder / name).stat().st_size == size for name, size in index["sizes"].items()) else None
+        sizes = {name: (folder / name).stat().st_size for name in index["sizes"]}
+        return index if sizes == index["sizes"] else None
     except (OSError, ValueError, KeyError):
         return None
 
 
 def _build(folder: Path, build: Callable[[Path], Any]) -> Any:
     for remains in (folder, *folder.parent.glob(f"{folder.name}.draft*")):
-        shutil.rmtree(remains, ignore_errors=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{folder.name}.draft") as scratch:
-        draft = Path(scratch, "files")
-        draft.mkdir()
-        index = {"result": build(draft), "sizes": {file.name: file.stat().st_size for file in draft.iterdir()}}
+        drafts.discard(remains)
+    with drafts.drafting(folder.with_suffix(".draft")) as draft:
+        _make_private(draft)  # While it is empty, so that the tokens are never open to others.
+        result = build(draft)
+        sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+        index = {"result": result, "sizes": sizes}
         (draft / _INDEX).write_text(json.dumps(index), encoding="utf-8")
-        for file in draft.iterdir():
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
         _make_private(draft)
-        draft.rename(folder)
+        drafts.publish(draft, folder)
     return index
