@@ -18,7 +18,7 @@ from gpu_check import ROOT, CheckError
 _MACHINES_OWN = {"torch", "transformers"}
 """What is checked is that dscc works with these as they are."""
 _COME_WITH_THOSE = {"filelock", "huggingface-hub", "jinja2", "numpy", "pyyaml", "safetensors", "sympy"}
-_UNUSED = {"datasets", "mlflow-skinny", "mypy", "pyarrow", "ruff", "tensorboard", "trl", "wandb"}
+_UNUSED = set("datasets coverage mlflow-skinny mypy pyarrow ruff setuptools tensorboard trl wandb".split())
 """No part needs these, and the first alone would bring 60 MB."""
 _NEED_TORCH = ("accelerate", "deepspeed", "peft")
 _NEWEST_GLIBC = 28
