@@ -10,7 +10,8 @@ from dscc.runtime.system.signals import STOPPING
 die_with_parent()
 silence()
 # Its end would kill the ranks, which may be saving after a signal to the whole process group.
-for number in STOPPING if sys.platform == "linux" else ():
-    signal.signal(number, signal.SIG_IGN)
+if sys.platform == "linux":
+    for number in STOPPING:
+        signal.signal(number, signal.SIG_IGN)
 # An OpenMP thread pool does not survive a fork: a rank would wait for its threads for ever.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,4 +1,9 @@
-"""Run a job on local ranks, as torchrun would, and bring back their results or the cause of their failure."""
+"""Runs a job on local ranks, as torchrun would, and brings back their results or the cause of their failure.
+
+It uses `multiprocessing` directly, as the process context of `torch.distributed.elastic` does. That context can wait
+past any time-out: for a rank that dies while it sends its result, for a thread that a job leaves running, and for
+30 s on ranks that catch SIGTERM in order to save. It also keeps the caller's signal handlers for itself.
+"""
 
 import contextlib
 import math
@@ -19,10 +24,9 @@ from multiprocessing.reduction import send_handle
 from typing import Any, TypeVar
 
 from dscc.runtime.launch import rank_process
-from dscc.runtime.launch.rank_process import Failure
+from dscc.runtime.launch.failure import Failure
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.system.launchers import LOOPBACK, LOOPBACK_INTERFACE
-from dscc.runtime.system.peers import lost_peer
 from dscc.runtime.system.signals import catching
 
 T = TypeVar("T")
@@ -71,16 +75,17 @@ def launch(
     what it must; `Stopped` is raised once they have. A second Ctrl-C ends them at once.
     """
     context = _context(world, preload)
-    pickled = pickle.dumps(job)
+    pickled_job = pickle.dumps(job)
     sys.stdout.flush()
     sys.stderr.flush()
     with _reserved_port() as port, contextlib.ExitStack() as cleanup:
         ranks: list[_Rank] = []
         cleanup.callback(_end, ranks)
         for index in range(world):
-            ranks.append(_Rank.start(context, index, _environment(index, world, port), preload))
+            environment = _environment(index, world, port)
+            ranks.append(_Rank.start(context, index, environment, preload))
         for rank in ranks:
-            rank.send(pickled)
+            rank.send(pickled_job)
         requests = cleanup.enter_context(_forwarding(ranks)) if polite else []
         results = _results(ranks, timeout, requests)
         if requests:
@@ -90,6 +95,7 @@ def launch(
 
 @contextlib.contextmanager
 def _forwarding(ranks: list["_Rank"]) -> Iterator[list[int]]:
+    """Sends each request to stop on to the ranks, as SIGTERM. Yields the signals that have come so far."""
     requests: list[int] = []
 
     def forward(number: int, _: object) -> None:
@@ -108,6 +114,8 @@ def _forwarding(ranks: list["_Rank"]) -> Iterator[list[int]]:
 
 @dataclass(frozen=True)
 class _Rank:
+    """The launcher's side of a rank. The other side is `rank_process.run`."""
+
     index: int
     process: BaseProcess
     connection: Connection
@@ -139,7 +147,7 @@ class _Rank:
             if self.connection.poll():
                 return pickle.loads(self.connection.recv_bytes())
         self.process.join()
-        return Failure(_describe_exit(self.process.exitcode or 0))
+        return Failure.of_exit(self.process.exitcode or 0)
 
 
 def _context(world: int, preload: Sequence[str]) -> ForkServerContext | SpawnContext:
@@ -149,8 +157,9 @@ def _context(world: int, preload: Sequence[str]) -> ForkServerContext | SpawnCon
     if not devices:
         return _fork_server(preload)
     if world > devices:
+        noun = "device" if devices == 1 else "devices"
         raise DsccError(
-            f"the plan needs {world} ranks, but this machine has {devices} CUDA device{'s' * (devices > 1)}",
+            f"the plan needs {world} ranks, but this machine has {devices} CUDA {noun}",
             'use a smaller plan, start several machines with torchrun, or set CUDA_VISIBLE_DEVICES="" for the CPU',
         )
     # Importing DeepSpeed may touch CUDA, and a process that has cannot fork.
@@ -195,54 +204,42 @@ def _environment(rank: int, world: int, port: int) -> dict[str, str]:
 
 
 def _results(ranks: list[_Rank], timeout: float | None, requests: Sequence[int]) -> list[Any]:
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    answers: dict[int, Any] = {}
-    bystander: Exception | None = None
-    while ready := _ready([rank for rank in ranks if rank.index not in answers], deadline):
+    """Wait for every rank's result, or raise the true cause of a failure."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    waiting = list(ranks)
+    results: dict[int, Any] = {}
+    bystanders: list[Exception] = []
+    while waiting and (ready := _ready(waiting, deadline)):
         for rank in ready:
-            answer = answers[rank.index] = rank.receive()
+            waiting.remove(rank)
+            answer = rank.receive()
             if not isinstance(answer, Failure):
-                continue
-            if requests and answer.summary == _describe_exit(-signal.SIGTERM):
-                raise Stopped(requests[0])  # It had not begun the work that it would have had to finish.
-            if answer.refusal or not lost_peer(answer.summary):
-                raise _error(rank.index, answer)
-            # The peer that this rank lost is about to report why.
-            bystander = bystander or _error(rank.index, answer)
-            deadline = min(deadline, time.monotonic() + _SECONDS_TO_FIND_CAUSE)
-    if bystander:
-        raise bystander
-    if late := [str(rank.index) for rank in ranks if rank.index not in answers]:
-        raise RunError(f"rank{'s' * (len(late) > 1)} {', '.join(late)} did not finish within {timeout:g} s")
-    return [answers[rank.index] for rank in ranks]
+                results[rank.index] = answer
+            elif requests and answer.exit_code == -signal.SIGTERM:
+                raise Stopped(requests[0])  # It had not begun anything that it would have had to finish.
+            elif answer.is_bystander:
+                # The peer that this rank lost is about to report why.
+                bystanders.append(answer.as_error(rank.index))
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_FIND_CAUSE)
+            else:
+                raise answer.as_error(rank.index)
+    if bystanders:
+        raise bystanders[0]
+    if waiting:
+        noun = "rank" if len(waiting) == 1 else "ranks"
+        late = ", ".join(str(rank.index) for rank in waiting)
+        raise RunError(f"{noun} {late} did not finish within {timeout:g} s")
+    return [results[rank.index] for rank in ranks]
 
 
 def _ready(ranks: list[_Rank], deadline: float) -> list[_Rank]:
     """Wait for ranks that have answered or died; none if the deadline comes first."""
-    if not ranks:
-        return []
     seconds = None if math.isinf(deadline) else max(0.0, deadline - time.monotonic())
+    connections = [rank.connection for rank in ranks]
     # A dead rank's children may hold its connection open, so watch the process too.
-    ready = wait([*(rank.connection for rank in ranks), *(rank.process.sentinel for rank in ranks)], seconds)
+    sentinels = [rank.process.sentinel for rank in ranks]
+    ready = wait([*connections, *sentinels], seconds)
     return [rank for rank in ranks if rank.connection in ready or rank.process.sentinel in ready]
-
-
-def _error(rank: int, failure: Failure) -> Exception:
-    if failure.refusal:
-        refusal = DsccError(failure.summary)
-        refusal.__cause__ = RunError(f"on rank {rank}:\n{failure.traceback}")
-        return refusal
-    error = RunError(f"rank {rank} failed: {failure.summary}")
-    if failure.traceback:
-        error.add_note(failure.traceback)
-    return error
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"it exited with status {code} and no result"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"killed by {name}" + (", as happens when memory runs out" if -code == signal.SIGKILL else "")
 
 
 def _end(ranks: list[_Rank]) -> None:

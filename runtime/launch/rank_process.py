@@ -10,35 +10,15 @@ import os
 import pickle
 import signal
 import sys
-import traceback
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
-from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.launch.failure import Failure
 from dscc.runtime.system.signals import STOPPING
 
 OUTPUTS = (1, 2)
 _PR_SET_PDEATHSIG = 1
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why a rank has no result, as text, since not every exception survives pickling."""
-
-    summary: str
-    traceback: str | None = None
-    refusal: bool = False
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        if isinstance(error, DsccError):
-            return cls(str(error), trace, refusal=True)
-        if isinstance(error, RunError):
-            return cls(str(error), trace)
-        return cls(": ".join(filter(None, [type(error).__name__, str(error)])), trace)
 
 
 def run(launcher: Connection, environment: Mapping[str, str], preload: Iterable[str]) -> None:
@@ -50,15 +30,16 @@ def run(launcher: Connection, environment: Mapping[str, str], preload: Iterable[
     os.environ.clear()
     os.environ.update(environment)
     outputs = [recv_handle(launcher) for _ in OUTPUTS]
-    job = launcher.recv_bytes()
+    pickled_job = launcher.recv_bytes()
     try:
         _import_quietly(preload)
         _write_to(outputs)
         _set_threads(int(environment["OMP_NUM_THREADS"].split(",")[0]))
+        job = pickle.loads(pickled_job)
         # Connection.send would put tensors in shared memory, which ends with this process.
-        answer = pickle.dumps(pickle.loads(job)())
+        answer = pickle.dumps(job())
     except BaseException as error:
-        answer = pickle.dumps(Failure.of(error))
+        answer = pickle.dumps(Failure.of_error(error))
     _flush()
     launcher.send_bytes(answer)
     # Leaving would close sockets that other ranks still read, so the launcher ends all ranks together.

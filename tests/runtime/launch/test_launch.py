@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,6 +19,7 @@ from dscc.runtime.launch import local as launcher
 from dscc.runtime.launch.local import launch
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.system.launchers import launched
+from dscc.runtime.system.signals import STOPPING
 
 TIMEOUT = 120
 SLEEPERS = """
@@ -170,6 +172,33 @@ def test_a_rank_that_returns_early_keeps_its_sockets_open() -> None:
     assert launch(send_and_return, 2, timeout=TIMEOUT) == [7.0, 7.0]
 
 
+def killed_beside_a_rank_that_catches_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    dist.init_process_group("gloo")
+    if dist.get_rank() == 1:
+        signal.raise_signal(signal.SIGKILL)
+    time.sleep(TIMEOUT)  # As in a collective of NCCL, which does not notice the death.
+
+
+def test_a_failure_does_not_wait_for_ranks_that_catch_sigterm() -> None:
+    launch(os.getpid, 1, timeout=TIMEOUT)  # The fork server's imports are not timed.
+    start = time.monotonic()
+    with pytest.raises(RunError, match="rank 1 failed: killed by SIGKILL"):
+        launch(killed_beside_a_rank_that_catches_sigterm, 2, timeout=TIMEOUT)
+    assert time.monotonic() - start < 20
+
+
+def leave_a_thread() -> int:
+    threading.Thread(target=threading.Event().wait).start()
+    return 1
+
+
+def test_a_launch_waits_for_no_thread_of_its_job_and_restores_the_signal_handlers() -> None:
+    handlers = list(map(signal.getsignal, STOPPING))
+    assert launch(leave_a_thread, 2, timeout=TIMEOUT, polite=True) == [1, 1]
+    assert list(map(signal.getsignal, STOPPING)) == handlers
+
+
 def test_a_time_out_ends_the_ranks(tmp_path: Path) -> None:
     with pytest.raises(RunError, match="1 did not finish within 5 s"):
         launch(partial(rank_one_hangs, tmp_path), 2, timeout=5)
@@ -205,7 +234,7 @@ def test_nothing_outlives_the_launcher(
 
 POLITE = """
 import os, signal, sys, time
-from dscc.runtime import launch as launcher
+from dscc.runtime.launch import local as launcher
 
 def job():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
