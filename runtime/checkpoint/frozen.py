@@ -27,7 +27,7 @@ _FILE = re.compile(r"[0-9]+-[0-9]+-[0-9]+\.safetensors")
 
 
 def frozen_base(manifest: Manifest) -> dict[str, Layout]:
-    """Empty if most of the model trains. Little would be saved then, and a checkpoint by itself is whole."""
+    """Empty if most of the model trains. Little would be saved then, and a checkpoint by itself is complete."""
     frozen = {x.name: x for x in manifest.parameters if not x.trainable and 0 not in x.shape}
     trained = sum(math.prod(x.shape) for x in manifest.parameters if x.trainable)
     return frozen if 0 < trained <= sum(math.prod(x.shape) for x in frozen.values()) else {}

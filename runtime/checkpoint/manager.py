@@ -71,7 +71,9 @@ class CheckpointManager:
 
     def export(self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool) -> None:
         """The ranks write the weights side by side, and rank 0 goes on as `dscc export` does."""
-        output, first, action = Output(folder), self._mesh.rank == 0, f"export to {folder}"
+        output = Output(folder)
+        first = self._mesh.rank == 0
+        action = f"export to {folder}"
         try:
             with together(self._mesh, action):
                 wanted = export_dtype(dtype)

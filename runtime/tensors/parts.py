@@ -12,18 +12,21 @@ def select(x: Tensor, selection: Selection) -> Tensor:
     """A part of `x`; a view if each dim has one run."""
     for dim, runs in selection.items():
         if len(runs) == 1:
-            x = x.narrow(dim, runs[0][0], runs[0][1] - runs[0][0])
+            start, stop = runs[0]
+            x = x.narrow(dim, start, stop - start)
         else:
             x = x.index_select(dim, indices(runs, x.device))
     return x
 
 
-def put(whole: Tensor, selection: Selection, part: Tensor) -> None:
+def put(target: Tensor, selection: Selection, part: Tensor) -> None:
     """The reverse of `select`. At most one dim may have several runs."""
-    view = select(whole, {dim: runs for dim, runs in selection.items() if len(runs) == 1})
-    if scattered := [(dim, runs) for dim, runs in selection.items() if len(runs) > 1]:
+    contiguous = {dim: runs for dim, runs in selection.items() if len(runs) == 1}
+    scattered = [(dim, runs) for dim, runs in selection.items() if len(runs) > 1]
+    view = select(target, contiguous)
+    if scattered:
         ((dim, runs),) = scattered
-        view.index_copy_(dim, indices(runs, whole.device), part.to(whole))
+        view.index_copy_(dim, indices(runs, target.device), part.to(target))
     else:
         view.copy_(part)
 

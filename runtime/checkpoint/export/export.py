@@ -25,6 +25,7 @@ from dscc.runtime.spec.credentials import without_credentials
 from dscc.runtime.spec.dtypes import FULL_NAMES, full_name
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.hub import Repo
+from dscc.runtime.tensors.dtypes import dtype_of
 from dscc.runtime.tensors.fp32 import kept_in_fp32
 
 _ADAPTER_WEIGHTS, _README = "adapter_model.safetensors", "README.md"
@@ -42,7 +43,7 @@ class Exported:
 def export_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is not None and full_name(dtype) not in FULL_NAMES.values():
         raise DsccError(f"dscc does not export in {dtype}", f"use one of {', '.join(FULL_NAMES)}")
-    return None if dtype is None else getattr(torch, full_name(dtype))
+    return None if dtype is None else dtype_of(full_name(dtype))
 
 
 def write_export(

@@ -13,6 +13,7 @@ from dscc.runtime.checkpoint.model.privacy import public
 from dscc.runtime.checkpoint.model.provenance import CONFIG
 from dscc.runtime.checkpoint.model.stock import skeleton
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.tensors.dtypes import dtype_of
 
 
 class Source:
@@ -48,9 +49,10 @@ class Source:
             from dscc.runtime.checkpoint.model.adapters import Merger
         except ImportError as error:
             raise DsccError(f"merging needs peft, which cannot be imported: {error}", "pip install peft") from error
-        self._merger = Merger(
-            adapter, self._reader.folder / MODEL, base, lambda x: self._reader.unsharded(self._first[x])
-        )
+        self._merger = Merger(adapter, self._reader.folder / MODEL, base, self._stored)
+
+    def _stored(self, name: str) -> Tensor:
+        return self._reader.unsharded(self._first[name])
 
     def identity(self, name: str) -> str:
         """Equal for names that have one value. Merging into one side of a tie ends it."""
@@ -61,11 +63,11 @@ class Source:
 
     def as_trained(self, name: str) -> Tensor:
         first = self._first[name]
-        return self._reader.unsharded(first).to(getattr(torch, self.index.weights[first].dtype))
+        return self._reader.unsharded(first).to(dtype_of(self.index.weights[first].dtype))
 
     def read(self, name: str) -> Tensor:
         weight = self.index.weights[self._first[name]]
-        value: Tensor = self._merger.merged(name) if self._merges(name) else self._reader.unsharded(self._first[name])
+        value: Tensor = self._merger.merged(name) if self._merges(name) else self._stored(name)
         # A buffer, such as a rotary table, keeps its precision here as it does in training.
         is_cast = self._dtype and weight.kind == "parameter" and value.is_floating_point()
         dtype = torch.float32 if self._first[name] in self._in_fp32 else self._dtype

@@ -18,7 +18,7 @@ from dscc.runtime.checkpoint.format.index import FROZEN, File, Index, Piece, Sto
 from dscc.runtime.spec.boxes import Box, box_of, positions, sizes
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.drafts import sync
-from dscc.runtime.tensors.dtypes import dtype_name
+from dscc.runtime.tensors.dtypes import dtype_name, dtype_of
 from dscc.runtime.tensors.files import FileTensor, tensors_in
 from dscc.runtime.tensors.parts import put
 
@@ -135,7 +135,7 @@ class Reader:
 
     def unsharded(self, name: str) -> Tensor:
         stored = self.index.contents.values[name]
-        tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype))
+        tensor = torch.empty(stored.shape, dtype=dtype_of(stored.dtype))
         self.fill(tensor, box_of(stored.shape), stored)
         return tensor
 

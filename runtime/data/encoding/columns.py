@@ -99,10 +99,13 @@ def require_no_preferences(columns: Columns) -> None:
         )
 
 
-def _ends_with(whole: Any, part: Any) -> bool:
-    if isinstance(whole, list) and isinstance(part, str):
-        return bool(whole) and isinstance(whole[-1], Mapping) and whole[-1].get("content") == part
-    return type(whole) is type(part) and isinstance(part, str | list) and whole[len(whole) - len(part) :] == part
+def _ends_with(value: Any, end: Any) -> bool:
+    """Of two texts, two lists of turns, or a list of turns and the text of its last."""
+    if isinstance(value, list) and isinstance(end, str):
+        return bool(value) and isinstance(value[-1], Mapping) and value[-1].get("content") == end
+    if type(value) is not type(end) or not isinstance(end, str | list):
+        return False
+    return bool(value[len(value) - len(end) :] == end)
 
 
 def shape_of(columns: Columns, *, has_template: Callable[[], bool]) -> Shape | None:

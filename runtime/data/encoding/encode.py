@@ -200,11 +200,12 @@ class Encoder:
     def _joined(self, completion: Completion) -> Tokens:
         """A token that spans the joint is the answer's."""
         where = completion.turns.where
-        whole = Passage(where, completion.prompt + completion.answer, first=True, last=True)
+        joined = Passage(where, completion.prompt + completion.answer, first=True, last=True)
         start = Passage(where, completion.prompt, first=True, last=False)
-        ids, prompt = (tokens.ids for tokens in self._documents([whole, start], Tally()))
+        ids, prompt = (tokens.ids for tokens in self._documents([joined, start], Tally()))
         agrees = ids[: len(prompt)] == prompt[: len(ids)]
-        return Tokens.masked(where, ids, np.arange(len(ids)) >= np.append(agrees, False).argmin())
+        answer_start = np.append(agrees, False).argmin()
+        return Tokens.masked(where, ids, np.arange(len(ids)) >= answer_start)
 
     def _classified(self, columns: Columns, classes: Classes, tally: Tally) -> list[Tokens] | LeftOut:
         if not columns.names_any("label", "labels"):

@@ -72,23 +72,24 @@ class Transcript:
     def _anchoring(self) -> tuple[Anchored, Rendered]:
         for at_end in (True, False):
             anchored = self.template.anchored(self.turns, at_end=at_end)
-            if (whole := self.template.render(anchored, self.tools)).text == self.text:
-                return anchored, whole
+            rendered = self.template.render(anchored, self.tools)
+            if rendered.text == self.text:
+                return anchored, rendered
         raise UnclearTurns("what it prints round a turn depends on the turn's words")
 
     @property
-    def _whole(self) -> Rendered:
+    def _rendered(self) -> Rendered:
         return self._anchoring[1]
 
     def missing(self) -> list[tuple[int, str]]:
         """The fields that the text does not show."""
-        return [field for field in self._anchoring[0].fields if field not in self._whole.places]
+        return [field for field in self._anchoring[0].fields if field not in self._rendered.places]
 
     def spans(self, index: int) -> list[Span]:
         """Of the assistant's turn `index`, up to and with its stop token."""
         start = self._start(index)
         end = self._end(index, start)
-        place = self._whole.places.get((index, CONTENT), end)
+        place = self._rendered.places.get((index, CONTENT), end)
         if place <= end:
             return [(start, end)]
         # The words of a turn that calls tools may be printed after their results.
@@ -115,18 +116,18 @@ class Transcript:
         return max(self._places(index), default=None)
 
     def _places(self, index: int) -> list[int]:
-        return [place for (turn, _), place in self._whole.places.items() if turn == index]
+        return [place for (turn, _), place in self._rendered.places.items() if turn == index]
 
     def _start(self, index: int) -> int:
         template, anchored = self.template, self._anchoring[0]
         first = min(self._places(index), default=len(self.text))
         if index == 0:
             return self._after_header(0, first)
-        prompt, rest = _tails(template.render(anchored, self.tools, index, prompt=True), self._whole)
+        prompt, rest = _tails(template.render(anchored, self.tools, index, prompt=True), self._rendered)
         origin, matched = len(self.text) - len(rest), template.shared(prompt, rest)
         start, usual = origin + matched, self.delimiters.prompt
         if matched < len(prompt) or (usual and self.text.startswith(usual, start)):
-            closed, _ = _tails(template.render(anchored, self.tools, index), self._whole)
+            closed, _ = _tails(template.render(anchored, self.tools, index), self._rendered)
             # After a tool's result, a template may ask for no header, and may then print one or not.
             if usual and prompt == closed:
                 return start + len(usual) * self.text.startswith(usual, start)
@@ -156,12 +157,12 @@ class Transcript:
     def _end(self, index: int, start: int) -> int:
         turn, stop = self.turns[index], self.delimiters.stop
         is_last = index + 1 == len(self.turns)
-        through = self._whole if is_last else self.template.render(self._anchoring[0], self.tools, index + 1)
-        own = [field for field in through.places if field[0] == index and field in self._whole.places]
+        through = self._rendered if is_last else self.template.render(self._anchoring[0], self.tools, index + 1)
+        own = [field for field in through.places if field[0] == index and field in self._rendered.places]
         own = [field for field in own if field[1].startswith(CALL)] or own
         if own:
             anchor = max(own, key=through.places.__getitem__)
-            origin, alone = self._whole.places[anchor], through.text[through.places[anchor] :]
+            origin, alone = self._rendered.places[anchor], through.text[through.places[anchor] :]
         else:  # It has no words.
             before = Transcript(self.template, self.delimiters, self.turns[: index + 1], self.tools, self._text(index))
             origin, alone = start, before.text[before._start(index) :]

@@ -86,7 +86,7 @@ def format_of(path: Path) -> Format | None:
     refusal = DsccError(f"{path} holds records, and dscc does not read {suffix} files", _NOT_READ.get(suffix))
     if suffix in _NOT_READ and suffix not in (".yaml", ".yml", ".xml"):
         raise refusal
-    start, whole = start_of(path)
+    start, is_complete = start_of(path)
     if not start.strip():
         return None
     if named:
@@ -95,4 +95,4 @@ def format_of(path: Path) -> Format | None:
         return Format.JSON
     if suffix in _NOT_READ:
         raise refusal
-    return Format.SPREADSHEET if is_table(start, whole=whole) else Format.PROSE
+    return Format.SPREADSHEET if is_table(start, is_complete=is_complete) else Format.PROSE

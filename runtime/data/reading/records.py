@@ -66,15 +66,16 @@ def find(spelling: Spelling, *, resumed: bool = False) -> Source:
         return spelling
     if isinstance(spelling, tuple):
         return _joined([find(each, resumed=resumed) for each in spelling])
-    whole, limit = Path(spelling).expanduser(), NO_LIMIT if resumed else ROW_LIMIT
-    if whole.is_file():
-        format = format_of(whole)
+    as_path = Path(spelling).expanduser()
+    limit = NO_LIMIT if resumed else ROW_LIMIT
+    if as_path.is_file():
+        format = format_of(as_path)
         if format is None:
             raise DsccError(f"the data file {spelling} is empty")
-        return _of_files(f"the data file {spelling}", [DataFile(whole, format, {}, limit)])
+        return _of_files(f"the data file {spelling}", [DataFile(as_path, format, {}, limit)])
     parts = _SPELLING.fullmatch(spelling)
     assert parts
-    name, config, split = (spelling, None, None) if whole.is_dir() else parts.group("name", "config", "split")
+    name, config, split = (spelling, None, None) if as_path.is_dir() else parts.group("name", "config", "split")
     path = Path(name).expanduser()
     if name and path.is_dir():
         selection = select(path, config, split, settle=resumed)

@@ -85,7 +85,7 @@ def _possible_headers(lines: list[str], delimiter: str) -> Iterator[Header]:
             after_gap = not filled
 
 
-def is_table(start: str, *, whole: bool) -> bool:
+def is_table(start: str, *, is_complete: bool) -> bool:
     """Whether a text that starts so has a header of several names, and rows with as many cells."""
     header = find_header(start)
     if header is None or len(set(header.names)) < 2:
@@ -99,7 +99,8 @@ def is_table(start: str, *, whole: bool) -> bool:
         rows = list(filter(_filled, csv.reader(_lines(start)[header.line :], delimiter=header.delimiter)))
     except csv.Error:
         return False
-    rows = rows if whole else rows[:-1]
+    if not is_complete:
+        rows = rows[:-1]  # The last may be cut short.
     even = sum(len(row) == len(header.cells) for row in rows)
     return even > 0.9 * len(rows) and (header.known > 0 or list(header.cells) not in rows)
 
