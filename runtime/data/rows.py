@@ -13,6 +13,7 @@ from dscc.runtime.data.encoding.store import Corpus, Examples
 from dscc.runtime.data.encoding.tokens import IGNORED
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
+from dscc.runtime.tensors.dtypes import dtype_of
 
 LOSS_MASK = "loss_mask"
 
@@ -154,4 +155,4 @@ def _completed(row: dict[str, Tensor], format: TokenFormat) -> dict[str, Tensor]
     for key, (past, future, dims) in format.triangles.items():
         values = torch.tensor([past, future], dtype=torch.float64)
         row[key] = values[(places > places[:, None]).long()].view(*(1,) * (dims - 3), len(places), len(places))
-    return {key: x.to(getattr(torch, format.dtypes.get(key, "int64"))) for key, x in row.items()}
+    return {key: x.to(dtype_of(format.dtypes.get(key, "int64"))) for key, x in row.items()}

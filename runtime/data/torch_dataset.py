@@ -16,6 +16,7 @@ from dscc.runtime.data.rows import LOSS_MASK, Rows
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.manifest import Input
 from dscc.runtime.spec.manifest.token_format import TokenFormat
+from dscc.runtime.tensors.dtypes import dtype_of
 from dscc.runtime.tensors.parts import raw_bytes
 
 _SAMPLED_ROWS = 16
@@ -63,7 +64,7 @@ class Items:
                 seed(visit % 2**32)
             item = self.items[index]
             item = dict(zip(self.inputs, item, strict=True)) if isinstance(item, Sequence) else item
-            row = {key: torch.as_tensor(item[key], dtype=getattr(torch, x.dtype)) for key, x in self.inputs.items()}
+            row = {key: torch.as_tensor(item[key], dtype=dtype_of(x.dtype)) for key, x in self.inputs.items()}
         except Exception as error:  # the user's own code
             raise DsccError(
                 f"cannot read {where}: {type(error).__name__}: {error}",

@@ -157,9 +157,9 @@ def _context(world: int, preload: Sequence[str]) -> ForkServerContext | SpawnCon
     if not devices:
         return _fork_server(preload)
     if world > devices:
-        noun = "device" if devices == 1 else "devices"
+        plural = "s" if devices > 1 else ""
         raise DsccError(
-            f"the plan needs {world} ranks, but this machine has {devices} CUDA {noun}",
+            f"the plan needs {world} ranks, but this machine has {devices} CUDA device{plural}",
             'use a smaller plan, start several machines with torchrun, or set CUDA_VISIBLE_DEVICES="" for the CPU',
         )
     # Importing DeepSpeed may touch CUDA, and a process that has cannot fork.

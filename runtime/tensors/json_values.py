@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.tensors.dtypes import dtype_name
+from dscc.runtime.tensors.dtypes import dtype_name, dtype_of
 
 
 def encoded(value: Any, where: str, *, code: bool = True) -> Any:
@@ -54,7 +54,7 @@ def decoded(entry: Any, present: Any = None) -> Any:
             return present
         case "tensor":
             device = present.device if isinstance(present, Tensor) else None
-            return torch.tensor(entry["items"], dtype=getattr(torch, entry["dtype"]), device=device)
+            return torch.tensor(entry["items"], dtype=dtype_of(entry["dtype"]), device=device)
         case "array":
             return np.array(entry["items"], dtype=entry["dtype"])
         case "tuple" | "set" as kind:

@@ -21,7 +21,7 @@ class Source:
 
     def __init__(self, checkpoint: Path, index: Index, dtype: torch.dtype | None) -> None:
         self.index, self.is_stock = index, "class" in index.model and not index.model["changed"]
-        dtypes = {name: getattr(torch, x.dtype) for name, x in index.weights.items() if x.kind == "parameter"}
+        dtypes = {name: dtype_of(x.dtype) for name, x in index.weights.items() if x.kind == "parameter"}
         self._half = next((x for x in dtypes.values() if x in (torch.bfloat16, torch.float16)), None)
         self._in_fp32 = {name for name, x in dtypes.items() if self._half and x is torch.float32}
         self._reader, self._dtype = Reader(checkpoint, self.index), dtype
@@ -71,7 +71,7 @@ class Source:
         # A buffer, such as a rotary table, keeps its precision here as it does in training.
         is_cast = self._dtype and weight.kind == "parameter" and value.is_floating_point()
         dtype = torch.float32 if self._first[name] in self._in_fp32 else self._dtype
-        result = value.to(dtype if is_cast else getattr(torch, weight.dtype))
+        result = value.to(dtype if is_cast else dtype_of(weight.dtype))
         if result.dtype is torch.float16 and (result.isinf() & value.isfinite()).any():
             raise DsccError(f"{name} has values that are too large for fp16", "export in bf16 or fp32")
         return result
