@@ -36,9 +36,14 @@ def fuse_entries(graph: Graph) -> None:
         if any(len(home(user)) > len(scope) for user in users):
             continue
         group, x, *along = arguments(entry)
-        kwargs: dict[str, Any] = {"along": tuple(along[:2] if along[2] == 1 else along)} if along else {}
+        kwargs: dict[str, Any] = {}
+        if along:
+            dim, length, blocks = along
+            kwargs["along"] = (dim, length) if blocks == 1 else (dim, length, blocks)
         if len(users) == 1 and users[0].target is linears and first_operand(users[0]) is entry:
-            rebuild(users[0], TensorGroup.project, group, x, *arguments_named(users[0], "weights", "biases"), **kwargs)
+            (fused,) = users
+            weights, biases = arguments_named(fused, "weights", "biases")
+            rebuild(fused, TensorGroup.project, group, x, weights, biases, **kwargs, **fused.kwargs)
         elif all(can_join(user, entry) for user in users):
             join(users, TensorGroup.project, group, x, scope=scope, **kwargs, join=len(users) == 1)
         else:

@@ -22,7 +22,6 @@ from dscc.compiler.ir.graph import (
     insert,
     rebuild,
     shape,
-    wrap,
 )
 from dscc.compiler.ir.ops.queries import is_opaque, is_view, projection
 from dscc.compiler.ir.ops.table import op_info
@@ -42,14 +41,15 @@ def fuse_siblings(graph: Graph, stored: Mapping[str, Stored]) -> None:
         for family in (family for family in families.values() if len(family) > 1):
             # In the model's order, which is that of ZeRO's flat buffers.
             family.sort(key=lambda node: order.get(str(argument(node, "weight").target), 0))
-            join(family, linears, x, scope=common_scope(family))
-            _separate(family)
+            unshared = _unshared(family)
+            options = {"unshared": unshared} if unshared else {}
+            join(family, linears, x, scope=common_scope(family), **options)
 
 
 def neighbours(graph: Graph, stored: Mapping[str, Stored]) -> Iterator[tuple[str, ...]]:
-    """The weights that take one product if a rank keeps them back to back."""
+    """The weights that take one matmul if a rank keeps them back to back."""
     for node in graph.nodes:
-        if node.target in (linears, TensorGroup.project) and node.kwargs.get("join", True):
+        if node.target in (linears, TensorGroup.project) and argument(node, "join"):
             weights = argument(node, "weights")
             sources = [argument(x, "held") if x.target is TensorGroup.sum_shared_grad else x for x in weights]
             if len(set(sources)) == len(sources) > 1 and all(x.op == "get_attr" for x in sources):
@@ -100,14 +100,21 @@ def join(family: Sequence[Node], target: Target, *leading: Any, scope: tuple[Cal
         become_results(family, insert(first, target, *args, kwargs=kwargs, scope=scope, note=note))
 
 
-def _separate(results: Sequence[Node]) -> None:
-    """They share one tensor. So one is copied if it may be written to, or if backward would keep the others for it."""
-    readers = {result: [*_readers(result)] for result in results}
-    kept = [result for result in results if any(_keeps(*read) for read in readers[result])]
-    for result in results:
-        written = any(is_opaque(reader) or reader.target is TensorGroup.sum for reader, _ in readers[result])
-        if written or (result in kept and len(kept) < len(results)):
-            wrap(result, aten.clone.default, result)
+def _unshared(results: Sequence[Node]) -> list[int]:
+    """The numbers of those that need memory of their own, should one matmul make them all.
+
+    A write to one would count as a write to all, since they share autograd's version counter. And if backward keeps
+    only some, it would keep the others' memory for them.
+    """
+    reads = {result: list(_readers(result)) for result in results}
+    kept = [result for result in results if any(_keeps(reader, view) for reader, view in reads[result])]
+    written = [result for result in results if any(_may_write(reader) for reader, _ in reads[result])]
+    separate = written if len(kept) == len(results) else written + kept
+    return [number for number, result in enumerate(results) if result in separate]
+
+
+def _may_write(reader: Node) -> bool:
+    return is_opaque(reader) or reader.target is TensorGroup.sum
 
 
 def _readers(x: Node) -> Iterator[tuple[Node, Node]]:

@@ -11,8 +11,10 @@ from torch.nn import functional as F
 from torch.profiler import profile
 
 import dscc
+from dscc.runtime.ops.parallel.linears import linears
 from dscc.runtime.spec.tuning import Rewrite
 from tests.models.tiny import LM, MLP, VOCAB, WIDTH, Attention, build_model
+from tests.passes.test_sequence import saved_bytes
 from tests.support.harness import (
     RATE,
     assert_computes_alike,
@@ -161,6 +163,26 @@ def test_siblings_take_one_product_each_way(plan, width):
     assert ops["aten::addmm", (width,), (18, 32)] == 4
     assert ops["aten::mm", (18, width), (width, 32)] >= 4
     assert ops["aten::mm", (width, 18), (18, 32)] >= 2 and ops["aten::addmm_", (width, 32), (width, 18)] >= 2
+
+
+def test_backward_keeps_no_more_of_joined_siblings_than_of_separate_ones():
+    """Attention keeps the values as they are, and the queries and keys only once they are rotated."""
+    joined, separate = (compiled(llama, "tp1", tuning={"disable": disabled}) for disabled in ("", "siblings"))
+    assert "unshared=[2]" in joined.source and ".clone()" not in joined.source
+    assert run_program(saved_bytes, joined, llama) == run_program(saved_bytes, separate, llama)
+
+
+@pytest.mark.parametrize("are_adjacent", [True, False])
+def test_a_result_is_copied_only_out_of_a_joined_matmul(are_adjacent):
+    weights = [x if are_adjacent else x.clone() for x in torch.randn(12, 8).split(4)]
+    x = torch.randn(3, 8, requires_grad=True)
+    with profile() as profiler:
+        first, second, third = linears(x, weights, unshared=[2])
+    assert sum(event.name == "aten::clone" for event in profiler.events()) == are_adjacent
+    assert third.untyped_storage().nbytes() == third.nbytes
+    kept = (first * second).sum()
+    torch.testing.assert_close(third.mul_(2), 2 * F.linear(x, weights[2]))
+    kept.backward()  # The write has not touched the version of the two that it needs.
 
 
 def test_a_later_micro_batch_makes_no_tensor_for_a_weights_gradient():

@@ -18,6 +18,8 @@ from dscc.runtime.ops.matmul import add_matmul
 from dscc.runtime.ops.parallel.sequence import Slices
 
 _saving_only = ContextVar("saving_only", default=False)
+_WEIGHTS, _BIASES = slice(4, None, 2), slice(5, None, 2)
+"""Among the arguments of `_Linears`."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,16 @@ def linears(
     biases: Sequence[Tensor | None] | None = None,
     *,
     join: bool = True,
+    unshared: Sequence[int] = (),
     entry: Entry | None = None,
 ) -> tuple[Tensor, ...]:
-    """`linear` for each weight. With `join`, weights that lie back to back in memory take one matrix product."""
+    """`linear` for each weight. With `join`, weights that lie back to back in memory take one matmul.
+
+    The results are then parts of one tensor. Those numbered in `unshared` are copied out of it: something writes to
+    them, or backward keeps them and would keep all the others alive too.
+    """
     pairs = zip(weights, biases or [None] * len(weights), strict=True)
-    return _Linears.apply(x, entry, join, *chain.from_iterable(pairs))  # type: ignore[no-any-return]
+    return _Linears.apply(x, entry, join, unshared, *chain.from_iterable(pairs))  # type: ignore[no-any-return]
 
 
 def stacked(matrices: Sequence[Tensor | None]) -> Tensor | None:
@@ -74,10 +81,12 @@ class _Linears(Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, entry: Entry | None, join: bool, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, entry: Entry | None, join: bool, unshared: Sequence[int], *tensors: Any
+    ) -> tuple[Tensor, ...]:
         """`tensors` are each layer's weight and then its bias, which may be None."""
         weights, biases, sizes = tensors[::2], tensors[1::2], [len(weight) for weight in tensors[::2]]
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[3::2]) else None, *weights)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[_WEIGHTS]) else None, *weights)
         if _saving_only.get():
             return tuple(x.new_empty(0) for _ in weights)
         whole = entry.slices.gathered(x)() if entry and entry.slices else x
@@ -87,7 +96,8 @@ class _Linears(Function):
         # Joining the gradients copies them all, where separate products add to the input's gradient once for each.
         ctx.join = join and sum(sizes) <= x.size(-1) * (len(sizes) - 1)
         if join and (weight := stacked(weights)) is not None:
-            results = F.linear(whole, weight, _stacked_bias(biases, weights)).split(sizes, -1)
+            parts = F.linear(whole, weight, _stacked_bias(biases, weights)).split(sizes, -1)
+            results = tuple(part.clone() if number in unshared else part for number, part in enumerate(parts))
         else:
             results = tuple(map(F.linear, [whole] * len(weights), weights, biases))
         return tuple(result.detach() for result in results)  # Autograd forbids writes to a result that is a view.
@@ -97,19 +107,19 @@ class _Linears(Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         (x, *weights), wanted, slices = ctx.saved_tensors, ctx.needs_input_grad, ctx.entry and ctx.entry.slices
         gathering = slices.gathered(x, overlap=True) if slices and x is not None else lambda: x
-        weight = stacked(weights) if ctx.join and all(wanted[3::2]) else None
+        weight = stacked(weights) if ctx.join and all(wanted[_WEIGHTS]) else None
         flat = [grad.reshape(-1, grad.size(-1)) for grad in (grads if weight is None else [torch.cat(grads, -1)])]
         summing = _start_sum(ctx, flat, weights if weight is None else [weight]) if wanted[0] else lambda: None
         # Under autocast, the products were made in the gradients' dtype.
         rows: Any = None if x is None else gathering().reshape(-1, ctx.shape[-1]).to(flat[0].dtype)
         if weight is None:
-            each = zip(ctx.sinks, flat, wanted[3::2], strict=True)
+            each = zip(ctx.sinks, flat, wanted[_WEIGHTS], strict=True)
             of_weights = [sink.add_matmul(grad.T, rows) if want else None for sink, grad, want in each]
         else:
             sizes = [*map(len, weights)]
             of_weights, flat = _add_stacked(ctx.sinks, flat[0], rows, sizes), flat[0].split(sizes, 1)
-        of_biases = [grad.sum(0) if want else None for grad, want in zip(flat, wanted[4::2], strict=True)]
-        return summing(), None, None, *chain.from_iterable(zip(of_weights, of_biases, strict=True))
+        of_biases = [grad.sum(0) if want else None for grad, want in zip(flat, wanted[_BIASES], strict=True)]
+        return summing(), None, None, None, *chain.from_iterable(zip(of_weights, of_biases, strict=True))
 
 
 def _stacked_bias(biases: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Tensor | None:

@@ -67,9 +67,11 @@ class TensorGroup(Group):
         *,
         along: tuple[int, ...] | None = None,
         join: bool = True,
+        unshared: Sequence[int] = (),
     ) -> Any:
         """`linears` of `sum_grad(x)`, or of `all_gather(x, *along)`. A single result comes bare."""
-        results = linears(x, weights, biases, join=join, entry=Entry(self, Slices(self, *along) if along else None))
+        entry = Entry(self, Slices(self, *along) if along else None)
+        results = linears(x, weights, biases, join=join, unshared=unshared, entry=entry)
         return results if len(results) > 1 else results[0]
 
     def reduce_scatter(self, partial: Tensor, dim: int, length: int, blocks: int = 1) -> Tensor:

@@ -95,7 +95,7 @@ def _layout_from_format_1(layout: Entries) -> Entries:
 
 
 def _source_from_format_1(source: str) -> str:
-    """It imported private modules, had other words, and called two ops that do not suit a GPU."""
+    """It imported private modules, had other words, called two ops that do not suit a GPU, and copied results."""
     from dscc.runtime.spec.manifest import source_edits  # Only now, as importing libcst takes long.
 
     constants = {f"DEAL_{number}": f"SHARDS_{number}" for number in re.findall(r"\bDEAL_([0-9]+)\b", source)}
@@ -108,7 +108,7 @@ def _source_from_format_1(source: str) -> str:
     source = renaming.applied_to(source)
     for old, new in _OPS_FOR_GPUS.items():
         source = source_edits.renamed(source, old, new)
-    return source
+    return source_edits.with_unshared_results(source)
 
 
 _STEPS: dict[int, Step] = {1: _from_format_1}

@@ -11,6 +11,7 @@ from libcst import matchers
 from libcst.helpers import get_full_name_for_node
 
 _AGREE = "self.tp.agree"
+_LINEARS = ("linears", "self.tp.project")
 
 
 @dataclass
@@ -82,6 +83,73 @@ def renamed(source: str, old: str, new: str) -> str:
     statement = f"from {module} import {function}" + f" as {name}" * (name != function)
     added = cst.ensure_type(cst.parse_statement(statement), cst.SimpleStatementLine)
     return tree.with_deep_changes(line, body=[*line.body, *added.body]).code
+
+
+def with_unshared_results(source: str) -> str:
+    """`source`, with the copies that follow a call of `linears` or `tp.project` turned into its `unshared`."""
+    if ".clone()" not in source:
+        return source
+    try:
+        tree = cst.parse_module(source)
+    except cst.ParserSyntaxError:  # Running it says where.
+        return source
+    return tree.visit(_Unsharing()).code
+
+
+class _Unsharing(cst.CSTTransformer):
+    """The line of a copy stays, with its comment alone."""
+
+    def leave_IndentedBlock(
+        self, original_node: cst.IndentedBlock, updated_node: cst.IndentedBlock
+    ) -> cst.IndentedBlock:
+        body: list[Any] = []
+        pending: list[Any] = list(updated_node.body)
+        while pending:
+            line = pending.pop(0)
+            names, unshared, emptied = _results_of_linears(line), list[int](), list[cst.EmptyLine]()
+            while len(pending) > 1 and (name := _copied_name(pending[0])) in names:
+                copy = pending.pop(0)
+                unshared.append(names.index(name))
+                remark = copy.trailing_whitespace.comment
+                emptied += [*copy.leading_lines, cst.EmptyLine(indent=remark is not None, comment=remark)]
+            if unshared:
+                line = _passing(line, "unshared", str(sorted(unshared)))
+                pending[0] = pending[0].with_changes(leading_lines=[*emptied, *pending[0].leading_lines])
+            body.append(line)
+        return updated_node.with_changes(body=body)
+
+
+def _results_of_linears(line: cst.BaseStatement) -> list[str | None]:
+    match line:
+        case cst.SimpleStatementLine(
+            body=[cst.Assign(targets=[cst.AssignTarget(target=cst.Tuple(elements=names))], value=cst.Call() as call)]
+        ) if get_full_name_for_node(call.func) in _LINEARS:
+            return [get_full_name_for_node(name.value) or "" for name in names]
+    return []
+
+
+def _copied_name(line: cst.BaseStatement) -> str | None:
+    """The `x` of `x = x.clone()`."""
+    match line:
+        case cst.SimpleStatementLine(
+            body=[cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))], value=value)]
+        ) if value.deep_equals(cst.parse_expression(f"{name}.clone()")):
+            return name
+    return None
+
+
+def _passing(line: Any, keyword: str, value: str) -> Any:
+    """An assignment of a call's results, with one more argument to that call."""
+    call = line.body[0].value
+    *others, last = call.args
+    nothing = cst.SimpleWhitespace("")
+    added = cst.Arg(
+        cst.parse_expression(value),
+        cst.Name(keyword),
+        cst.AssignEqual(nothing, nothing),
+        whitespace_after_arg=last.whitespace_after_arg,
+    )
+    return line.with_deep_changes(call, args=[*others, last.with_changes(whitespace_after_arg=nothing), added])
 
 
 def agreeing_like(source: str, model: str) -> str | None:

@@ -18,7 +18,7 @@ from dscc.runtime.rank.block import Block
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.routing import Tally
 from dscc.runtime.spec.manifest import manifest
-from dscc.runtime.spec.manifest.source_edits import Renaming
+from dscc.runtime.spec.manifest.source_edits import Renaming, with_unshared_results
 from tests.fixtures.record import what_follows
 from tests.support.harness import run_ranks
 from tests.support.paths import FIXTURES
@@ -83,6 +83,21 @@ def test_a_stored_program_imports_one_module_of_dscc_and_keeps_its_lines(folder)
     for file, source in dscc.load(folder / "program").sources.items():
         assert set(re.findall(r"from (dscc\S*) import", source)) == {"dscc.runtime.emitted"}
         assert source.count("\n") == (folder / "program" / file).read_text().count("\n")
+
+
+def test_the_copies_after_linears_become_its_argument():
+    source = """def forward(self, x):
+    q, k, v = self.tp.project(
+        x, weights
+    )  # first
+    v = v.clone()  # second
+    q = q.clone()
+    x = x.clone()
+    k = k.clone()
+    return q, k, v
+"""
+    expected = source.replace("weights", "weights, unshared=[0, 2]").replace("v = v.clone()  ", "")
+    assert with_unshared_results(source) == expected.replace("    q = q.clone()", "")
 
 
 def test_a_renaming_spares_the_models_own_names():
