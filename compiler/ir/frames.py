@@ -8,18 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import torch
-
 from dscc.runtime.spec.errors import DsccError
 
-_PACKAGE = Path(str(resources.files("dscc")))
-# In a checkout, dscc's subpackages are links that lead out of its folder.
-_LIBRARIES = [path.resolve() for path in (Path(torch.__file__).parent, _PACKAGE, *_PACKAGE.iterdir())]
+# In a checkout, dscc's layers lie beside its folder.
+_PACKAGES = ("torch", "dscc", "dscc.compiler", "dscc.passes", "dscc.runtime", "dscc.schedules")
+_LIBRARIES = [Path(spec.origin).resolve().parent for spec in map(find_spec, _PACKAGES) if spec and spec.origin]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
