@@ -20,6 +20,7 @@ def compile(
     *,
     plan: PlanText = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", show_default="build/NAME-PLAN")] = None,
+    dump_graphs: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the graph after each pass.")] = None,
     model: ModelOptions,
     devices: DeviceOptions,
     seq_len: Annotated[int | None, planning_option(min=1, max=limits.TOKENS, help="Tokens in a row.")] = None,
@@ -35,4 +36,4 @@ def compile(
         from dscc.commands.plan.run import settled
 
         request, _ = settled(request, target)
-        run(request, output)
+        run(request, output, dump_graphs)

@@ -10,14 +10,17 @@ from dscc.commands.request import Request
 from dscc.runtime.spec.layout import Layout, Place
 from dscc.runtime.spec.manifest.manifest import Manifest
 from dscc.runtime.spec.terminal import say
+from dscc.testing import save_graphs
 
 
-def run(request: Request, output: Path | None) -> None:
+def run(request: Request, output: Path | None, graphs: Path | None) -> None:
     program = request.program()
     folder = output or Path("build") / f"{program.manifest.model}-{program.plan}"
     program.save(folder)
     say(*describe(program.manifest))
     say(f"wrote {folder / program.manifest.training[0].file} ({len(program.source.splitlines())} lines)")
+    if graphs:
+        say(f"wrote {len(save_graphs(program, graphs))} files to {graphs}")
 
 
 def describe(manifest: Manifest) -> Iterator[str]:

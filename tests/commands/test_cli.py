@@ -237,17 +237,27 @@ def schedule(sch):
 
 
 @pytest.mark.parametrize(
-    ("addition", "culprit", "text"),
+    ("addition", "reference", "culprit", "text"),
     [
-        (WRONG_VALUE, "value that differs comes from mul in layers.1.norm", "* 1.5"),
-        (WRONG_GRADIENT, "gradient that differs comes from gelu in layers.0.mlp", ".detach()"),
+        (WRONG_VALUE, "the changed model", "value that differs comes from mul in layers.1.norm", "* 1.5"),
+        (WRONG_GRADIENT, "its own tp1", "gradient that differs comes from gelu in layers.0.mlp", ".detach()"),
     ],
     ids=["value", "gradient"],
 )
-def test_verify_names_the_first_op_of_a_wrong_replacement(dscc, addition, culprit, text):
+def test_verify_names_the_first_op_that_a_replacement_changes(dscc, addition, reference, culprit, text):
     file = variation(TINY, addition)
     (line,) = (number for number, source in enumerate(Path(file).read_text().splitlines(), 1) if text in source)
-    assert f"the first {culprit} (varied.py:{line})" in dscc("verify", file, "--plan", "tp2pp2", status=1).out
+    out = dscc("verify", file, "--plan", "tp2pp2").out
+    assert f"trains like {reference}" in out
+    assert f"the schedule changes the result: the first {culprit} (varied.py:{line})" in out
+
+
+def test_verify_finds_a_program_that_differs_from_its_own_tp1(dscc):
+    dscc("compile", variation(TINY, WRONG_GRADIENT), "--plan", "tp2", "-o", "built", "--dump-graphs", "graphs")
+    assert "detach" in next(Path("graphs").glob("*-sharding.txt")).read_text()
+    source = Path("built/model.py")
+    source.write_text(source.read_text().replace("F.gelu(", "F.relu("))
+    assert "DIFFERS from its own tp1" in dscc("verify", "built", "--steps", 1, status=1).out
 
 
 def test_verify_takes_fewer_layers_of_a_model_that_is_too_big(dscc):

@@ -8,15 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dscc import api
-from dscc.commands.verify.reference import reference_of
+from dscc.commands.verify.reference import is_changed
+from dscc.commands.verify.unsharded import Unsharded
 from dscc.models import LiveModel, model_of
 from dscc.passes.user.probes import Probe
 from dscc.runtime.engine.program import Program
 from dscc.runtime.ops.probes import Sighting, watching
 from dscc.runtime.program.device import local_device
-from dscc.runtime.rank.mesh import Mesh
-from dscc.runtime.rank.module import RankModule
-from dscc.runtime.rank.weights import checked_weights
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.tensors.dtypes import dtype_of
 from dscc.runtime.tensors.parts import select
@@ -32,12 +30,19 @@ class _Run:
 
 
 def first_difference(
-    batch: dict[str, Tensor], seed: int, training: bool, tolerance: float, program: Program
+    batch: dict[str, Tensor], seed: int, training: bool, tolerance: float, program: Program, *, unchanged: bool = False
 ) -> str | None:
-    """A job for the ranks of one stage. Both sides are compiled again with probes, and run on one micro-batch."""
+    """A job for the ranks of one stage. Both sides are compiled again with probes, and run on one micro-batch.
+
+    The other side is the program's own tp1 or, with `unchanged`, the model before any step of its schedule.
+    """
     model, manifest, device = model_of(program), program.manifest, local_device().type
-    changed, source = model.schedule(batch, manifest.dtype, device), reference_of(program)
-    plain = Schedule(History(source, Traced.of(source, batch, changed.traced.loss, dtype_of(manifest.dtype), device)))
+    changed = model.schedule(batch, manifest.dtype, device)
+    if unchanged or not is_changed(program):
+        source, dtype = model.original_source, dtype_of(manifest.dtype)
+        plain = Schedule(History(source, Traced.of(source, batch, changed.traced.loss, dtype, device)))
+    else:
+        plain = model.schedule(batch, manifest.dtype, device)
     plan = Plan(tp=manifest.plan.tp, sp=manifest.plan.sp)
     probed, probes = _with_probes(changed, plan, manifest.recipe.derive, training)
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "SGD", "params": {"lr": 0.0}}}
@@ -58,15 +63,11 @@ def _with_probes(schedule: Schedule, plan: Plan, derive: bool, training: bool) -
 
 
 def _original(schedule: Schedule, batch: dict[str, Tensor], seed: int, training: bool) -> _Run:
-    """The model with no step applied, on this rank alone."""
+    """At tp1, on this rank alone."""
     program, probes = _with_probes(schedule, Plan(), False, training)
-    device = next(iter(batch.values())).device
-    mesh = Mesh.alone(device)
-    module = RankModule(program, checked_weights(program, program.model.weights(seed)), mesh)
-    variant = module.variant(batch, training=True)
-    module.load([(variant, batch)], torch.tensor([*map(float, variant.prelude(batch))], device=device), 1)
+    unsharded = Unsharded(program, seed, next(iter(batch.values())).device)
     with watching() as sightings:
-        module().backward()
+        unsharded.loss(batch, training=True).backward()
     return _Run(probes, sightings)
 
 

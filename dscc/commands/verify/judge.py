@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dscc.commands.verify.reference import Batch, Division, Original, Step, norm_of
+from dscc.commands.verify.reference import Batch, Division, Original, Step, is_changed, norm_of
 from dscc.runtime.engine.program import Program
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.terminal import say
@@ -26,7 +26,7 @@ class Judge:
         self._open: Callable[[torch.device], Original] = partial(
             Original, program, division=division, seed=seed, training=training
         )
-        self._original = self._open(device)
+        self._original, self._name = self._open(device), "reference" if is_changed(program) else "original"
         self._state = self._original.state()
 
     def step(self, batch: Batch, got: Step, state: Mapping[str, Tensor]) -> bool:
@@ -39,15 +39,15 @@ class Judge:
             left, right = (step.gradients.get(name, torch.zeros(())).float() for step in (want, got))
             errors[name] = norm_of(left - right) / (max(norm_of(left), floor) or 1)
         say(
-            f"step {self._steps}: loss {got.loss:.6f} (original {want.loss:.6f}), norm {got.norm:.6f} "
-            f"(original {want.norm:.6f}), {len(errors)} gradients within {max(errors.values()):.1e}"
+            f"step {self._steps}: loss {got.loss:.6f} ({self._name} {want.loss:.6f}), norm {got.norm:.6f} "
+            f"({self._name} {want.norm:.6f}), {len(errors)} gradients within {max(errors.values()):.1e}"
         )
         close = self._is_close(got.loss, want.loss) and math.isclose(got.norm, want.norm, rel_tol=self._tolerance)
         return self._within(errors, "the gradient of") and close and self._updates_alike(got, state)
 
     def evaluation(self, batch: Batch, loss: float) -> bool:
         want = self._original.evaluate(batch)
-        say(f"evaluation: loss {loss:.6f} (original {want:.6f})")
+        say(f"evaluation: loss {loss:.6f} ({self._name} {want:.6f})")
         return self._is_close(loss, want)
 
     @property

@@ -1,4 +1,4 @@
-"""The model that a program must train like, in plain PyTorch."""
+"""The model that a program must train like: in plain PyTorch, or compiled for tp1 if a schedule rewrites its graph."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,26 +10,37 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dscc.commands.verify.unsharded import Unsharded
 from dscc.compiler.capture.calling import loss_of
 from dscc.compiler.ir.frames import blamed
-from dscc.compiler.loading.source import ModelSource
-from dscc.models import model_of, source_of
+from dscc.models import LiveModel, model_of, source_of
 from dscc.runtime.data.batches import micro_batches
 from dscc.runtime.engine.program import Program
-from dscc.runtime.ops.experts.layer import MoE
-from dscc.runtime.ops.experts.parallel import OwnDispatch
+from dscc.runtime.program.compiled import example_like
 from dscc.runtime.rank.optimizer import Named, OptimizerFactory
 from dscc.runtime.rank.own_code.true_gradients import runs_functions
+from dscc.runtime.spec.plan import Plan
 
 Batch = dict[str, Tensor]
 CLIP = 1.0
 
 
-def reference_of(program: Program) -> ModelSource:
-    """The user's own, since a replacement is usually meant to compute the same. New experts are not, so they stay."""
-    model = model_of(program)
-    routed = any(isinstance(module, MoE | OwnDispatch) for module in model.source.module.modules())
-    return model.source if routed else model.original_source
+def is_changed(program: Program) -> bool:
+    """Whether its schedule changes the model on purpose. A plan must then train like the changed model."""
+    recipe = program.manifest.recipe
+    return bool(recipe.replaces or recipe.rewrites_graph)
+
+
+def reference_name(program: Program) -> str:
+    if program.manifest.recipe.rewrites_graph:
+        return "its own tp1"
+    return "the changed model" if is_changed(program) else "the original"
+
+
+def _at_tp1(program: Program, device: torch.device) -> Program:
+    manifest = program.manifest
+    schedule = model_of(program).schedule(example_like(manifest.training[0]), "float32", device.type)
+    return LiveModel.compile(schedule, Plan(), derive=manifest.recipe.derive)
 
 
 def optimizer_of(program: Program) -> OptimizerFactory:
@@ -62,8 +73,12 @@ class Original:
     def __init__(
         self, program: Program, device: torch.device, division: Division | None, seed: int, training: bool
     ) -> None:
-        source = reference_of(program)
+        source = model_of(program).source
         self._model = source.materialize(seed).float().to(device)
+        self._rewritten = None
+        if program.manifest.recipe.rewrites_graph:
+            self._rewritten = Unsharded(_at_tp1(program, device), seed, device)
+            self._rewritten.lend_tensors(self._model)
         if not (training and self._model.training):
             self._model.train(training)
         self._loss, self._device, self._division = source.loss, device, division
@@ -88,6 +103,8 @@ class Original:
             for term in self._terms(batch):
                 self._backward(term, batch)
                 loss += term.item()
+        if self._rewritten:
+            self._rewritten.drop_idle_gradients()
         named = self._model.named_parameters()
         gradients = {name: p.grad.to_dense().to("cpu", copy=True) for name, p in named if p.grad is not None}
         return Step(loss, math.hypot(*map(norm_of, gradients.values())), gradients)
@@ -140,8 +157,11 @@ class Original:
         self._set_buffers({name: x.mean(0) if x.is_floating_point() else x[0] for name, x in stacked.items()})
 
     def _forward(self, batch: Batch) -> Tensor:
+        batch = {key: x.to(self._device) for key, x in batch.items()}
         with self._precision:
-            return loss_of(self._model, {key: x.to(self._device) for key, x in batch.items()}, self._loss)
+            if self._rewritten:
+                return self._rewritten.loss(batch, training=self._model.training)
+            return loss_of(self._model, batch, self._loss)
 
     def _buffers(self) -> dict[str, Tensor]:
         return {name: buffer.clone() for name, buffer in self._kept_tensors().items()}

@@ -13,18 +13,24 @@ from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
 from dscc.commands.verify.diagnose import first_difference
 from dscc.commands.verify.judge import TOLERANCE, Judge
-from dscc.commands.verify.reference import CLIP, Batch, Division, Step, optimizer_of
+from dscc.commands.verify.reference import CLIP, Batch, Division, Step, is_changed, optimizer_of, reference_name
 from dscc.commands.verify.shrink import fitting
-from dscc.models import source_of
+from dscc.models import model_of, source_of
 from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.data.batches import micro_batches
 from dscc.runtime.engine.program import Program
 from dscc.runtime.launch.local import warm_up
+from dscc.runtime.ops.experts.layer import MoE
+from dscc.runtime.ops.experts.parallel import OwnDispatch
 from dscc.runtime.spec.manifest.manifest import Code
 from dscc.runtime.spec.terminal import say
 from dscc.runtime.system.launchers import launched
 
 LENGTH, MICRO_ROWS = 16, 2
+_NO_OP_DIFFERS = (
+    "compiled afresh, every op agrees: look at edits to the saved source, at the pipeline, "
+    "and at what the model keeps between calls"
+)
 
 
 def run(request: Request, *, steps: int, length: int | None, seed: int) -> bool:
@@ -48,17 +54,23 @@ def _verify(program: Program, steps: int, length: int | None, seed: int) -> bool
     program = program.covering(_first_micro_batch(batches[0]), training=False)
     if code.random:
         say("note: the model draws random numbers when it trains, so both sides run in evaluation mode")
-    if on_ranks(partial(_compare, batches, seed, not code.random), program):
-        return True
-    if not launched():
-        tolerance = TOLERANCE[program.manifest.dtype] / 10
-        job = partial(first_difference, _first_micro_batch(batches[0]), seed, not code.random, tolerance)
-        say(
-            on_ranks(job, program, program.plan.tp)
-            or "compiled afresh, every op agrees: look at edits to the saved source, at the pipeline, "
-            "and at what the model keeps between calls"
-        )
-    return False
+    same = on_ranks(partial(_compare, batches, seed, not code.random), program)
+    if launched():
+        return same
+    tolerance = TOLERANCE[program.manifest.dtype] / 10
+    diagnose = partial(first_difference, _first_micro_batch(batches[0]), seed, not code.random, tolerance)
+    if not same:
+        say(on_ranks(diagnose, program, program.plan.tp) or _NO_OP_DIFFERS)
+    elif _may_be_meant_alike(program):
+        found = on_ranks(partial(diagnose, unchanged=True), program, program.plan.tp)
+        say(f"note: the schedule changes the result: {found}" if found else "every op agrees with the original's too")
+    return same
+
+
+def _may_be_meant_alike(program: Program) -> bool:
+    """A replacement is often only a faster form of the same function. New experts never are."""
+    modules = model_of(program).source.module.modules()
+    return is_changed(program) and not any(isinstance(module, MoE | OwnDispatch) for module in modules)
 
 
 def _batches(program: Program, steps: int, rows: int, length: int | None, seed: int) -> list[Batch]:
@@ -109,6 +121,6 @@ def _compare(batches: list[Batch], seed: int, training: bool, program: Program) 
     with hosts().patiently():
         same = same and (judge is None or judge.evaluation(batches[0], float(loss)))
     if judge:
-        verdict = "trains like the original" if same else "DIFFERS from the original"
-        say(f"{program.manifest.model} at {program.plan} {verdict}")
+        verdict = "trains like" if same else "DIFFERS from"
+        say(f"{program.manifest.model} at {program.plan} {verdict} {reference_name(program)}")
     return same

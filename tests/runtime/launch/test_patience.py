@@ -87,7 +87,7 @@ def test_so_may_saving_resuming_gathering_and_reading_the_weights(tmp_path):
 def verify_slowly(program):
     dscc.initialize(program, config=sgd_config())
     hurry()
-    with slow_once(reference, "reference_of", 0):
+    with slow_once(reference, "model_of", 0):
         return run._compare([tokens(4), tokens(4)], 0, True, program)
 
 
