@@ -6,13 +6,14 @@ import sys
 from tests.support.paths import ROOT
 
 SCRIPT = """
-import gc, os, signal, sys, time
+import atexit, gc, os, signal, sys, time
 import torch
 import torch.distributed as dist
 from dscc.runtime.comm.shutdown import SECONDS_AT_EXIT, drain_gloo, drain_gloo_at_exit
 
 def join(rank=0, world=1):
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/{name}", rank=rank, world_size=world)
+    atexit._clear()  # Another handler might give the GIL up by chance.
     drain_gloo_at_exit()
     return dist.new_group()  # The caller keeps it, as DeepSpeed does, so nothing joins its workers.
 
@@ -20,8 +21,8 @@ def ends_on_a_collective():
     global group
     group = join()
     sys.setswitchinterval(1)  # A worker that wants the GIL does not get it by itself.
-    dist.all_reduce(torch.ones(9), group=group, async_op=True)
-    sum(range(10**6))
+    dist.all_gather([torch.empty(2**22)], torch.ones(2**22), group=group, async_op=True)
+    sum(range(10**7))
 
 def destroys_its_groups():
     ends_on_a_collective()
