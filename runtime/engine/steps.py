@@ -14,6 +14,7 @@ from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.gradients import Gradients
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.own_code.true_gradients import Scaling
+from dscc.runtime.rank.parameter_hooks import has_users_hook
 from dscc.runtime.rank.routing import Routing
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.spec.manifest.manifest import Code
@@ -73,7 +74,8 @@ class Steps:
         self.require_settled("call train_batch")
         count = self._load(batches, self._micro_batches)
         self._gradients.expect(self.taken + 1, self._module.loss)
-        with self._rng(self.taken), torch.enable_grad(), self.changing(), accumulating(self._accumulated):
+        unhooked = [parameter for parameter in self._accumulated if not has_users_hook(parameter)]
+        with self._rng(self.taken), torch.enable_grad(), self.changing(), accumulating(unhooked):
             self._adapter.train(count)
         return self._finish(self._module.loss, self._module.tally.values)
 

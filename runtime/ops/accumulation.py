@@ -1,10 +1,10 @@
 """Adds a weight's gradient straight to its `grad`, where autograd would make a tensor of its size and add that.
 
-Autograd still runs the parameter's hooks, by which ZeRO knows that a gradient is ready.
+While that is allowed, the weight carries a `Sink`, as one of Megatron's carries its `main_grad`. Autograd still runs
+the parameter's hooks, by which ZeRO knows that a gradient is ready.
 """
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,59 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
 from dscc.runtime.ops.derivatives import first_order
 from dscc.runtime.ops.matmul import add_matmul
 
-_open: set[int] = set()
-"""The ids of the parameters whose gradients are added in place. Backward may run on another thread."""
+_SINK = "dscc_sink"
 
 
 @contextmanager
-def accumulating(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+def accumulating(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
     """Only for backward passes that dscc starts itself. A user's `autograd.grad` must leave `grad` alone."""
-    ids = {id(parameter) for parameter in parameters if not _is_watched(parameter)}
-    _open.update(ids)
+    for parameter in parameters:
+        setattr(parameter, _SINK, Sink(parameter, transposed=False))
     try:
         yield
     finally:
-        _open.difference_update(ids)
+        for parameter in parameters:
+            delattr(parameter, _SINK)
 
 
-def is_accumulating() -> bool:
-    return bool(_open)
-
-
-def _is_watched(parameter: nn.Parameter) -> bool:
-    """Whether a user's hook wants to see its gradient."""
-    hooks = (parameter._backward_hooks or {}).values()
-    return any(not isinstance(hook, Shaping) for hook in hooks)
-
-
-class Lent(Function):
-    """A parameter's values as a tensor of their own, which stays valid when ZeRO-3 releases the parameter."""
-
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return parameter.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return grads[0]
-
-
-@dataclass(frozen=True, eq=False)
-class Shaping:
-    """A released parameter has no elements. A call gives it its shape without the memory, and no usable values."""
-
-    parameter: Tensor
-    shape: torch.Size
-
-    def __call__(self, grad: Tensor | None = None) -> None:
-        if self.parameter.shape != self.shape:
-            self.parameter.data = self.parameter.new_full((), math.nan).expand(self.shape)
+def share_sink(parameter: nn.Parameter, alias: Tensor) -> None:
+    """For a tensor that stands for `parameter`, and passes its gradient on unchanged."""
+    setattr(alias, _SINK, getattr(parameter, _SINK, None))
 
 
 @dataclass(frozen=True)
@@ -72,36 +44,41 @@ class Sink:
     """Where the gradient of a matrix goes. Each method returns what is left for autograd to add."""
 
     parameter: Tensor | None
+    """None if all is left to autograd."""
     transposed: bool
 
     @classmethod
     def of(cls, weight: Tensor) -> "Sink":
-        """Only the parameter or its transpose counts. Another view of it may stand for a sum over ranks."""
-        made: Any = weight.grad_fn
-        transposed = type(made).__name__ == "TransposeBackward0"
-        for passed in ("TransposeBackward0", f"{Lent.__name__}Backward"):
-            made = made.next_functions[0][0] if type(made).__name__ == passed else made
-        source = weight if made is None else getattr(made, "variable", None)
-        if id(source) in _open and weight.requires_grad:
-            return cls(source, transposed)
-        return cls(None, weight.stride(1) != 1)
+        """That of the matrix or of its transpose. Another view of it may stand for a sum over ranks."""
+        base = weight if weight._base is None else weight._base
+        sink: Sink | None = getattr(base, _SINK, None)
+        if sink is not None and weight.requires_grad:
+            if weight is base:
+                return sink
+            if _is_transpose(weight, base):
+                return cls(sink.parameter, transposed=True)
+        return cls(None, transposed=weight.stride(1) != 1)
 
     @property
     def so_far(self) -> Tensor | None:
+        """The gradient that has been summed up to now, oriented as the weight is."""
         grad = None if self.parameter is None else self.parameter.grad
         return grad.T if grad is not None and self.transposed else grad
 
     def add(self, term: Tensor, factor: Tensor | None = None) -> Tensor | None:
-        """It takes `term` over."""
+        """Adds `term * factor`. It takes `term` over."""
         if (so_far := self.so_far) is not None:
-            _ = so_far.add_(term) if factor is None else so_far.addcmul_(term, factor)
+            if factor is None:
+                so_far.add_(term)
+            else:
+                so_far.addcmul_(term, factor)
             return None
-        term = term if factor is None else term.mul_(factor)
+        if factor is not None:
+            term.mul_(factor)
         if self.parameter is None:
             return term
-        grad = (term.T if self.transposed else term).to(self.parameter.grad_dtype).contiguous()
-        Shaping(self.parameter, grad.shape)()
-        self.parameter.grad = grad
+        grad = term.T if self.transposed else term
+        _set_grad(self.parameter, grad.to(self.parameter.grad_dtype).contiguous())
         return None
 
     def add_matmul(self, left: Tensor, right: Tensor) -> Tensor | None:
@@ -110,15 +87,33 @@ class Sink:
         if self.parameter is not None and self.parameter.grad is not None:
             add_matmul(self.parameter.grad, left, right)
             return None
-        term = self.product(left, right)
+        term = self.matmul(left, right)
         return self.add(term.T if self.transposed else term)
 
-    def product(self, left: Tensor, right: Tensor) -> Tensor:
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right`, in the dtype that the gradient is summed in."""
         if self.parameter is None or self.parameter.grad_dtype is left.dtype:
             return left @ right
         total = left.new_empty(len(left), right.size(1), dtype=self.parameter.grad_dtype)
         return add_matmul(total, left, right, overwrite=True)
+
+
+def _is_transpose(view: Tensor, base: Tensor) -> bool:
+    """Whether a single op of torch's own made `view` by swapping the two dims of `base`."""
+    node = view.grad_fn
+    if node is None or isinstance(node, BackwardCFunction) or base.ndim != 2:
+        return False
+    swaps_dims = view.shape == base.shape[::-1] and view.stride() == base.stride()[::-1]
+    return swaps_dims and node.next_functions[0][0] is get_gradient_edge(base).node
+
+
+def _set_grad(parameter: Tensor, grad: Tensor) -> None:
+    if parameter.shape == grad.shape:
+        parameter.grad = grad
+        return
+    # ZeRO-3 has released it, and the setter takes only a gradient of its present shape, which has no elements.
+    parameter.grad = grad.new_empty(parameter.shape)
+    parameter.grad.data = grad
 
 
 def embedding(ids: Tensor, table: Tensor, padding: int | None = None) -> Tensor:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dscc.runtime.ops.accumulation import Shaping
 from dscc.runtime.spec.errors import DsccError
 
 _MAGNITUDES = (2.0**-16, 1.0, 2.0**16)
@@ -51,14 +50,23 @@ class TrueHook:
         self._is_linear = True
 
 
+class RuntimeHook:
+    """A hook that dscc has put on a parameter, where all others are the user's."""
+
+
 @dataclass(frozen=True)
-class Averaging:
-    """dscc's hook for a gradient that is a sum over the rows of several ranks."""
+class Averaging(RuntimeHook):
+    """For a gradient that is a sum over the rows of several ranks."""
 
     ranks: int
 
     def __call__(self, grad: Tensor) -> Tensor:
         return grad / self.ranks
+
+
+def has_users_hook(parameter: nn.Parameter) -> bool:
+    hooks = parameter._backward_hooks or {}
+    return any(not isinstance(hook, RuntimeHook) for hook in hooks.values())
 
 
 def adopt_hooks(held: Mapping[str, nn.Parameter], factor: float, sees_parts: Callable[[str], bool]) -> None:
@@ -69,7 +77,7 @@ def adopt_hooks(held: Mapping[str, nn.Parameter], factor: float, sees_parts: Cal
         for key, hook in hooks.items():
             if isinstance(hook, Averaging):
                 ranks = hook.ranks
-            elif not isinstance(hook, Shaping):
+            elif not isinstance(hook, RuntimeHook):
                 hook = hooks[key] = hook if isinstance(hook, TrueHook) else TrueHook(hook, name)
                 hook.factor, hook.sees_parts = factor / ranks, sees_parts(name)
 

@@ -15,13 +15,15 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from dscc.runtime.adapter.zero.transfers import move_directly
-from dscc.runtime.ops.accumulation import Lent, Shaping
+from dscc.runtime.ops.accumulation import share_sink
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.parameter_hooks import RuntimeHook
 from dscc.runtime.rank.store import Store
 from dscc.runtime.spec.layout import Layout
 from dscc.runtime.tensors.compat import all_gather_single
@@ -41,6 +43,55 @@ class _Saved:
     offset: int
 
 
+class _Lent(torch.autograd.Function):
+    """A parameter's values as a tensor of their own, which stays valid when the parameter is released."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return parameter.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return grads[0]
+
+
+class _Shapes:
+    """A released parameter has no elements. This gives it its shape for a moment, without gathering its values."""
+
+    def __init__(self) -> None:
+        self._placeholders: dict[nn.Parameter, Tensor] = {}
+        """Each is a single zero, expanded."""
+        self._released_data: dict[Any, Tensor] = {}
+        """Of the parameters that hold their placeholder now."""
+
+    def show(self, parameter: Any) -> None:
+        if parameter.shape == parameter.ds_shape:
+            return
+        if parameter not in self._placeholders:
+            self._placeholders[parameter] = parameter.new_zeros(()).expand(parameter.ds_shape)
+        self._released_data[parameter] = parameter.data
+        parameter.data = self._placeholders[parameter]
+
+    def hide(self) -> None:
+        """Leaves all as DeepSpeed has released them, so that nothing takes a placeholder for weights."""
+        while self._released_data:
+            parameter, data = self._released_data.popitem()
+            if parameter.ds_status is ZeroParamStatus.NOT_AVAILABLE:
+                parameter.data = data
+
+
+@dataclass(frozen=True, eq=False)
+class _ShowShape(RuntimeHook):
+    """Runs just before autograd makes `grad`, which it lays out after the parameter."""
+
+    shapes: _Shapes
+    parameter: nn.Parameter
+
+    def __call__(self, grad: Tensor | None) -> None:
+        self.shapes.show(self.parameter)
+
+
 class Partitioned(Store):
     """Each data-parallel rank keeps a slice of every parameter."""
 
@@ -52,6 +103,7 @@ class Partitioned(Store):
         self._block_of: dict[nn.Parameter, nn.ParameterList] = {}
         self._at_hand: list[nn.ParameterList] = []
         self._coordinator: Any = None
+        self._shapes = _Shapes()
         # Without the group it would partition over the tensor-parallel ranks too.
         self._init = deepspeed.zero.Init(
             data_parallel_group=mesh.replicas.processes, config_dict_or_path=settings, mpu=grid
@@ -64,11 +116,12 @@ class Partitioned(Store):
         parameter.data = parameter.data.to(self._mesh.device)
         self._block_of[parameter] = self._blocks[self._block_names[layout.name]].append(parameter)
         setattr(parameter, _SOURCE, parameter)
-        _shaping(parameter)()  # For the user's optimizer to choose its groups by.
+        self._shapes.show(parameter)  # For the user's optimizer to choose its groups by.
         return parameter
 
     def expose(self, module: RankModule) -> None:
         """Before DeepSpeed starts: have it see the blocks in place of the emitted modules."""
+        self._shapes.hide()
         module.model = nn.ModuleList(self._blocks.values())
 
     def connect(self, zero: Any) -> None:
@@ -76,13 +129,13 @@ class Partitioned(Store):
         move_directly(zero, self._block_of, self._mesh.replicas, self._mesh.device)
         for parameter in self._block_of:
             if parameter.requires_grad:
-                # Autograd makes `grad` after the parameter's shape, which is no reason to gather its values.
-                parameter.register_hook(_shaping(parameter))
+                parameter.register_hook(_ShowShape(self._shapes, parameter))
 
     def lend(self, parameter: nn.Parameter) -> Tensor:
         self._need([parameter])
-        lent: Tensor = Lent.apply(parameter) if parameter.requires_grad else parameter.detach()
+        lent: Tensor = _Lent.apply(parameter) if parameter.requires_grad else parameter.detach()
         setattr(lent, _SOURCE, parameter)
+        share_sink(parameter, lent)
         return lent
 
     def gathered(self, parameter: Any) -> Tensor:
@@ -116,6 +169,7 @@ class Partitioned(Store):
             result.grad_fn.register_prehook(lambda _: self._need(parameters))
 
     def release(self) -> None:
+        self._shapes.hide()
         while self._at_hand:
             self._coordinator.release_sub_module(self._at_hand.pop(), forward=True)
 
@@ -169,7 +223,3 @@ def _pack(x: Tensor) -> Tensor | _Saved:
     if parameter is None or x.dtype is not base.dtype:
         return x.detach()  # A result that held itself would be freed only by backward.
     return _Saved(parameter, x.shape, x.stride(), int(x.storage_offset() - base.storage_offset()))
-
-
-def _shaping(parameter: Any) -> Shaping:
-    return Shaping(parameter, parameter.ds_shape)

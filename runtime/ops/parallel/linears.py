@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torch.nn import functional as F
 
 from dscc.runtime.comm.group import Group, Pending
-from dscc.runtime.ops.accumulation import Sink, is_accumulating
+from dscc.runtime.ops.accumulation import Sink
 from dscc.runtime.ops.derivatives import first_order
 from dscc.runtime.ops.matmul import add_matmul
 from dscc.runtime.ops.parallel.sequence import Slices
@@ -24,14 +24,14 @@ _WEIGHTS, _BIASES = slice(4, None, 2), slice(5, None, 2)
 
 @dataclass(frozen=True)
 class Entry:
-    """The input is whole on the ranks of `group`, or comes in `slices`; either way its gradient is a sum over them."""
+    """An input that is replicated on the ranks of `group`, or comes in `slices`. Its gradient is a sum over them."""
 
     group: Group
     slices: Slices | None
 
 
 class SavingOnly:
-    """Inside, the products keep their operands for backward, and their results have no values."""
+    """Inside, the matmuls keep their operands for backward, and their results have no values."""
 
     def __enter__(self) -> None:
         self._token = _saving_only.set(True)
@@ -42,7 +42,9 @@ class SavingOnly:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, whose backward adds to the weight's gradient in place."""
-    return linears(x, [weight], [bias])[0] if is_accumulating() else F.linear(x, weight, bias)
+    if Sink.of(weight).parameter is None:
+        return F.linear(x, weight, bias)
+    return linears(x, [weight], [bias])[0]
 
 
 def linears(
@@ -89,17 +91,17 @@ class _Linears(Function):
         ctx.save_for_backward(x if any(ctx.needs_input_grad[_WEIGHTS]) else None, *weights)
         if _saving_only.get():
             return tuple(x.new_empty(0) for _ in weights)
-        whole = entry.slices.gathered(x)() if entry and entry.slices else x
-        ctx.entry, ctx.shape, ctx.dtype, ctx.sinks = entry, whole.shape, x.dtype, [*map(Sink.of, weights)]
+        full = entry.slices.gathered(x)() if entry and entry.slices else x
+        ctx.entry, ctx.shape, ctx.dtype, ctx.sinks = entry, full.shape, x.dtype, [*map(Sink.of, weights)]
         # A result's rows are as far apart as all are wide, and a GPU's fused attention wants them aligned.
         join = join and (x.is_cpu or all(size % 8 == 0 for size in sizes))
-        # Joining the gradients copies them all, where separate products add to the input's gradient once for each.
+        # Joining the gradients copies them all, where separate matmuls add to the input's gradient once for each.
         ctx.join = join and sum(sizes) <= x.size(-1) * (len(sizes) - 1)
         if join and (weight := stacked(weights)) is not None:
-            parts = F.linear(whole, weight, _stacked_bias(biases, weights)).split(sizes, -1)
+            parts = F.linear(full, weight, _stacked_bias(biases, weights)).split(sizes, -1)
             results = tuple(part.clone() if number in unshared else part for number, part in enumerate(parts))
         else:
-            results = tuple(map(F.linear, [whole] * len(weights), weights, biases))
+            results = tuple(map(F.linear, [full] * len(weights), weights, biases))
         return tuple(result.detach() for result in results)  # Autograd forbids writes to a result that is a view.
 
     @staticmethod
@@ -110,7 +112,7 @@ class _Linears(Function):
         weight = stacked(weights) if ctx.join and all(wanted[_WEIGHTS]) else None
         flat = [grad.reshape(-1, grad.size(-1)) for grad in (grads if weight is None else [torch.cat(grads, -1)])]
         summing = _start_sum(ctx, flat, weights if weight is None else [weight]) if wanted[0] else lambda: None
-        # Under autocast, the products were made in the gradients' dtype.
+        # Under autocast, the matmuls were made in the gradients' dtype.
         rows: Any = None if x is None else gathering().reshape(-1, ctx.shape[-1]).to(flat[0].dtype)
         if weight is None:
             each = zip(ctx.sinks, flat, wanted[_WEIGHTS], strict=True)
@@ -141,9 +143,9 @@ def _start_sum(ctx: Any, grads: list[Tensor], weights: list[Tensor]) -> Pending:
 
 
 def _add_stacked(sinks: list[Sink], grad: Tensor, rows: Tensor, sizes: list[int]) -> list[Tensor | None]:
-    """The parts of one product lie back to back in turn, so later micro-batches add to them in one product too."""
+    """The parts of one matmul lie back to back in turn, so later micro-batches add to them in one matmul too."""
     if (so_far := stacked([sink.so_far for sink in sinks])) is not None:
         add_matmul(so_far, grad.T, rows)
         return [None] * len(sinks)
-    parts = sinks[0].product(grad.T, rows).split(sizes)
+    parts = sinks[0].matmul(grad.T, rows).split(sizes)
     return [sink.add(part) for sink, part in zip(sinks, parts, strict=True)]

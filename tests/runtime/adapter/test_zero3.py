@@ -162,6 +162,17 @@ def test_only_a_block_is_ever_whole():
         assert by_default >= 6 * block  # DeepSpeed's thresholds are far above this model's size.
 
 
+def sizes_of_the_released(program):
+    engine = dscc.initialize(program, config=sgd_config(4, **NOTHING_KEPT))
+    engine.train_batch(share(engine, tokens(4)))
+    engine.backward(engine(**tokens(2)))
+    return {x.numel() for x in engine.deepspeed.parameters() if x.ds_status.name == "NOT_AVAILABLE"}
+
+
+def test_a_released_parameter_shows_no_values_that_are_not_its_own():
+    assert run_program(sizes_of_the_released, compiled(LM, "zero3"), LM) == [{0}]
+
+
 def evaluate_unevenly(weights, shares, program):
     engine = dscc.initialize(program, config=sgd_config(4, **PREFETCHING), weights=weights)
     return [engine.eval_batch(batches[engine.dp_rank]).item() for batches in shares]
