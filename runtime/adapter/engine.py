@@ -125,6 +125,15 @@ class Adapter:
     def loss_scale(self) -> float:
         return float(self.engine.optimizer.loss_scale) if self.engine.fp16_enabled() else 1.0
 
+    @property
+    def micro_batches(self) -> int:
+        return int(self.engine.gradient_accumulation_steps())
+
+    @property
+    def reduces_in_backward(self) -> bool:
+        """Whether the replicas exchange each gradient as backward makes it, and so must make them in one order."""
+        return bool(self.engine.zero_optimization_partition_gradients() or self.engine.zero_overlap_comm())
+
     def train(self, micro_batches: int) -> None:
         """One optimizer step on the micro-batches that the module has queued."""
         if self._pipeline:

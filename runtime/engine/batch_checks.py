@@ -1,19 +1,61 @@
 """Checks that ranks were given batches that they can train on together.
 
-Each check is a term for a sum over the ranks, so that it rides on an all-reduce that a step makes anyway.
+Each check is a term for a sum over the ranks, so that it can ride on an all-reduce that a step makes anyway.
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from dscc.runtime.comm.group import Group
+from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.manifest import Code
+from dscc.runtime.spec.topology import DATA
 
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PRIME = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Check:
+    """That some ranks have equal values."""
+
+    term: Tensor | int
+    """This rank's. The terms add up to zero if the check holds."""
+    refusal: Callable[[], DsccError]
+
+    def require(self, total: float) -> None:
+        """`total` is the sum of the terms."""
+        if total:
+            raise self.refusal()
+
+    def run(self, group: Group, device: torch.device) -> None:
+        """In an all-reduce of its own, among the ranks that it compares."""
+        if group.size > 1:
+            term = torch.zeros((), dtype=torch.int64, device=device)
+            term += self.term
+            self.require(group.summed(term)().item())
+
+
+def equal_batches(batches: Iterable[Mapping[str, Tensor]], mesh: Mesh) -> Check:
+    """That the ranks of one data shard have the same batches."""
+    ranks = mesh.size(~DATA)
+    if ranks == 1:
+        return Check(0, _unequal_batches)
+    digest = checksum(batches, mesh.data_rank, mesh.device)
+    return Check(_deviation(digest, mesh.index(~DATA), ranks), _unequal_batches)
+
+
+def equal_orders(codes: Sequence[Code], usual: Code, peers: Group) -> Check:
+    """That the micro-batches of `peers` use the parameters in the same order. Format 1 recorded none."""
+    orders = [code.order or usual.order for code in codes or [usual]]
+    text = repr(orders if len(set(orders)) > 1 else orders[0])
+    digest = zlib.crc32(text.encode(), peers.number)
+    return Check(_deviation(digest, peers.rank, peers.size), _unequal_orders)
 
 
 def checksum(batches: Iterable[Mapping[str, Tensor]], salt: int, device: torch.device) -> Tensor:
@@ -28,18 +70,12 @@ def checksum(batches: Iterable[Mapping[str, Tensor]], salt: int, device: torch.d
     return (mixed * mixed % _PRIME * mixed % _PRIME).sum() % _PRIME
 
 
-def deviation(value: Tensor | int, *, is_first: bool, ranks: int) -> Tensor | int:
-    """Summed over some `ranks`, it is zero if all have the first one's `value`."""
-    return value * (ranks - 1 if is_first else -1)
+def _deviation(value: Tensor | int, rank: int, ranks: int) -> Tensor | int:
+    """Summed over a group of so many `ranks`, it is zero if all have the first one's `value`."""
+    return value * (ranks - 1 if rank == 0 else -1)
 
 
-def order_of(codes: Sequence[Code], usual: Code, salt: int = 0) -> int:
-    """A number for the order in which these micro-batches use the parameters. Format 1 recorded none."""
-    orders = [code.order or usual.order for code in codes or [usual]]
-    return zlib.crc32(repr(orders if len(set(orders)) > 1 else orders[0]).encode(), salt)
-
-
-def unequal_batches() -> DsccError:
+def _unequal_batches() -> DsccError:
     return DsccError(
         "ranks with the same dp_rank were given different batches",
         "seed and shard the data by dp_rank and dp_size, not by the rank; a DistributedSampler takes them as "
@@ -47,7 +83,7 @@ def unequal_batches() -> DsccError:
     )
 
 
-def unequal_orders() -> DsccError:
+def _unequal_orders() -> DsccError:
     return DsccError(
         "the batches of the data-parallel ranks take branches that use the model's modules in different orders, "
         "and ZeRO-2, ZeRO-3, overlap_comm and ep exchange tensors in that order",

@@ -12,8 +12,8 @@ from dscc.runtime.checkpoint.format.folder import Folder
 from dscc.runtime.checkpoint.manager import CheckpointManager, members
 from dscc.runtime.comm.hosts import hosts, rank_and_world
 from dscc.runtime.config.resolve import UNTIL_OPTIMIZER, auto_sizes, read_config, resolve_config, with_optimizer
+from dscc.runtime.engine.deepspeed_driver import DeepSpeedDriver
 from dscc.runtime.engine.initial_weights import starting_weights
-from dscc.runtime.engine.steps import Steps
 from dscc.runtime.program.compiled import CompiledProgram, Weights
 from dscc.runtime.program.device import local_device
 from dscc.runtime.program.retarget import fitted, require_fit
@@ -81,7 +81,7 @@ class Engine:
         named = [(name, parameter) for name, parameter in self._module.held.items() if parameter.requires_grad]
         shards = plan.tp > 1 or self.config.zero > 0 or self.config.dtype != "float32"
         self._optimizer = build_optimizer(factory, named, self._module.spare, shards=shards, stages=plan.pp > 1)
-        self._gradients = Gradients(self._module.held, self._module.layouts, self._mesh)
+        self._gradients = Gradients(self._module, self._manifest, self._mesh)
         if optimizer:
             peaks = [float(group["lr"]) for group in self._optimizer.param_groups]
             self.config = with_optimizer(self.config, section_of(self._optimizer), peaks)
@@ -90,7 +90,7 @@ class Engine:
             raise DsccError(f"scheduler(optimizer) must return a scheduler, not a {type(rates).__name__}")
         groups = members(self._optimizer, named)  # Before ZeRO puts its partitions in their place.
         self._adapter.start(self._module, self._manifest, self.config, self._optimizer, rates, self._gradients)
-        self._steps = Steps(program, self._module, self._adapter, self._gradients, seed)
+        self._driver = DeepSpeedDriver(program, self._module, self._adapter, self._gradients, seed)
         state = State(self.deepspeed, self._module.held)
         self._checkpoints = CheckpointManager(program, self._module, self._mesh, state, groups, read)
 
@@ -118,7 +118,7 @@ class Engine:
     @property
     def global_step(self) -> int:
         """The number of optimizer steps taken, with those that an overflow of fp16 skipped."""
-        return self._steps.taken
+        return self._driver.taken
 
     @property
     def lr(self) -> float:
@@ -133,36 +133,36 @@ class Engine:
     @property
     def routing(self) -> Routing | None:
         """What the routers did in the last step; None for a model without experts."""
-        return self._steps.routing
+        return self._driver.routing
 
     @naming_timeouts()
     def train_batch(self, batches: Iterable[Mapping[str, Any]]) -> Tensor:
         """One optimizer step on the next `gradient_accumulation_steps` micro-batches. Returns the step's loss."""
-        return self._steps.train_batch(batches)
+        return self._driver.train_batch(batches)
 
     @naming_timeouts()
     def eval_batch(self, batches: Iterable[Mapping[str, Any]]) -> Tensor:
         """The loss on all of `batches` taken together, in evaluation mode. Ranks' shares may differ in length."""
-        return self._steps.eval_batch(batches)
+        return self._driver.eval_batch(batches)
 
     @naming_timeouts()
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `forward` on one micro-batch. Not for a pipeline, nor are `backward` and `step`."""
-        return self._steps.call(args, kwargs)
+        return self._driver.call(args, kwargs)
 
     @naming_timeouts()
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of one micro-batch's loss. A step's are averaged over micro-batches and dp ranks."""
-        self._steps.backward(loss)
+        self._driver.backward(loss)
 
     @naming_timeouts()
     def step(self) -> None:
         """Call it after each `backward`. Every `gradient_accumulation_steps`th call updates the weights."""
-        self._steps.step()
+        self._driver.step()
 
     def train(self, mode: bool = True) -> "Engine":
         """The mode of `engine(...)`. `train_batch` and `eval_batch` have their own."""
-        self._steps.training = mode
+        self._driver.training = mode
         return self
 
     def eval(self) -> "Engine":
@@ -170,7 +170,7 @@ class Engine:
 
     def keep_logits(self) -> None:
         """From now on, `engine(...)` also returns the logits that the fused loss would never make."""
-        self._steps.keep_logits()
+        self._driver.keep_logits()
 
     @naming_timeouts()
     def full_state_dict(self) -> dict[str, Tensor]:
@@ -180,8 +180,8 @@ class Engine:
     @naming_timeouts()
     def save_checkpoint(self, folder: Folder, state: Any = None, *, keep: int | None = None) -> Path:
         """Publish `folder/step-N` with rank 0's `state`, and leave the last `keep` checkpoints."""
-        self._steps.require_settled("save a checkpoint")
-        return self._checkpoints.save(folder, self._steps.seed, state, keep)
+        self._driver.require_settled("save a checkpoint")
+        return self._checkpoints.save(folder, self._driver.seed, state, keep)
 
     @naming_timeouts()
     def rehearse_checkpoint(self, folder: Folder, state: Any = None, *, steps: Container[int] = ()) -> None:
@@ -191,9 +191,9 @@ class Engine:
     @naming_timeouts()
     def load_checkpoint(self, folder: Folder) -> Any:
         """Go on from a checkpoint of any plan, or from the newest in a folder of them. Returns its `state`."""
-        self._steps.require_settled("load a checkpoint")
-        position = self._checkpoints.load(folder, self._steps.changing())
-        self._steps.seed = position.seed
+        self._driver.require_settled("load a checkpoint")
+        position = self._checkpoints.load(folder, self._driver.changing())
+        self._driver.seed = position.seed
         return position.state
 
     @naming_timeouts()

@@ -52,7 +52,7 @@ def require_untouched(root: nn.Module, held: Mapping[str, nn.Parameter], layouts
 
 
 def watch_optimizers(owner: object, shards: Iterable[nn.Parameter]) -> None:
-    """While `owner` lives, an optimizer that would update `shards` otherwise than their whole cannot step."""
+    """While `owner` lives, an optimizer that would update `shards` otherwise than the full parameters cannot step."""
     split, passed = {id(shard) for shard in shards}, weakref.WeakSet[Optimizer]()
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dscc.runtime.comm.group import Group
-from dscc.runtime.engine.batch_checks import checksum, deviation, order_of, unequal_batches, unequal_orders
+from dscc.runtime.engine.batch_checks import equal_batches, equal_orders
 from dscc.runtime.program.compiled import example_like, tensors_of
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import Batch, RankModule, Variant
@@ -19,83 +19,120 @@ from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.spec.manifest.manifest import Code
 from dscc.runtime.spec.topology import DATA
 
+MicroBatch = tuple[Variant, Batch]
+"""A batch, after the code for it."""
+
 
 @dataclass(frozen=True)
 class StepInput:
-    work: list[tuple[Variant, Batch]]
-    """This rank's micro-batches, each with the code for it."""
+    micro_batches: list[MicroBatch]
     totals: Tensor
+    """The sums of the preludes' counts, by which the losses are divided."""
+    is_entire_step: bool
+    """Whether `totals` cover all micro-batches of all ranks. Else they are those of a single one."""
     fillers: int = 0
-    """How many of those, at the end, are there only because a rank that shares weights with this one has more."""
+    """How many micro-batches, at the end, are there only because a rank that shares weights with this one has more."""
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return {key: value.to(device, non_blocking=True) for key, value in batch.items()}
+
+
+def by_itself(variant: Variant, batch: Batch, module: RankModule, mesh: Mesh) -> StepInput:
+    """One micro-batch. As in the model itself, a mean is over this batch alone."""
+    counts = torch.zeros(variant.code.totals, dtype=torch.float64, device=mesh.device)
+    _add_counts(counts, variant, batch)
+    return StepInput([(variant, batch)], _as_totals(counts, module), is_entire_step=False)
 
 
 def draw(
-    batches: Iterable[Mapping[str, Any]], count: int | None, module: RankModule, code: Code, mesh: Mesh, in_step: Group
+    batches: Iterable[Mapping[str, Any]], count: int | None, module: RankModule, code: Code, mesh: Mesh, peers: Group
 ) -> StepInput:
     """`count` micro-batches for training, or with None all of them for evaluation. Every rank raises a failure.
 
-    The ranks of `in_step` must use the model's modules in one order.
+    The `peers` exchange tensors as they meet each module, so they must use the model's modules in one order.
     """
-    work, failure = list[tuple[Variant, Batch]](), None
+    training = count is not None
+    micro_batches: list[MicroBatch] = []
     counts = torch.zeros(code.totals, dtype=torch.float64, device=mesh.device)
+    failure = None
     try:
         module.require_current()
         for entry in batches if count is None else _exactly(count, batches):
-            batch = {key: value.to(mesh.device, non_blocking=True) for key, value in tensors_of(entry).items()}
-            work.append((module.variant(batch, training=count is not None), batch))
-            with torch.no_grad():
-                for index, value in enumerate(work[-1][0].prelude(batch)):
-                    counts[index] += value
+            batch = on_device(tensors_of(entry), mesh.device)
+            variant = module.variant(batch, training=training)
+            _add_counts(counts, variant, batch)
+            micro_batches.append((variant, batch))
     except Exception as error:  # The other ranks must hear of it, or they would wait for this one.
         failure = error
-    copies = mesh.size(~DATA)  # So many ranks count each batch.
-    codes = [variant.code for variant, _ in work]
-    on_host = [
-        failure is not None,
-        len(work),
-        deviation(order_of(codes, code, in_step.number), is_first=in_step.rank == 0, ranks=in_step.size),
-        sum(own.totals < code.totals for own in codes),
-    ]
-    tally = torch.cat([counts.new_tensor(on_host), _measures(work, mesh, copies), counts])
-    failures, drawn, orders, shorter, unequal, scales, squares, *sums = mesh.sum(tally).tolist()
+    totals = _as_totals(_agree(micro_batches, counts, failure, code, mesh, peers), module)
+    fillers = [] if training else _fillers(micro_batches, module, code, mesh, peers)
+    return StepInput(micro_batches + fillers, totals, is_entire_step=True, fillers=len(fillers))
+
+
+@torch.no_grad()
+def _add_counts(counts: Tensor, variant: Variant, batch: Batch) -> None:
+    for index, value in enumerate(variant.prelude(batch)):
+        counts[index] += value
+
+
+def _as_totals(counts: Tensor, module: RankModule) -> Tensor:
+    return counts.to(torch.promote_types(module.dtype, torch.float32))
+
+
+def _agree(
+    micro_batches: list[MicroBatch], counts: Tensor, failure: Exception | None, code: Code, mesh: Mesh, peers: Group
+) -> Tensor:
+    """The sums of the data shards' `counts`. All checks ride on the same all-reduce, so the host waits once."""
+    codes = [variant.code for variant, _ in micro_batches]
+    batch_check = equal_batches((batch for _, batch in micro_batches), mesh)
+    order_check = equal_orders(codes, code, peers)
+    with_own_scale = sum(own.totals < code.totals for own in codes)
+    from_host = counts.new_tensor([failure is not None, len(micro_batches), order_check.term, with_own_scale])
+    batch_term = counts.new_zeros(1) + batch_check.term
+    summed = mesh.sum(torch.cat([from_host, batch_term, _scale_moments(micro_batches, mesh.device), counts]))
+    failures, drawn, order_sum, scaled, batch_sum, scales, squares, *sums = summed.tolist()
     if failures:
         raise _shared(failure, mesh)
     if not drawn:
         raise DsccError("eval_batch was given no batch")
-    if unequal:
-        raise unequal_batches()
-    if orders:
-        raise unequal_orders()
-    if shorter not in (0, drawn) or not math.isclose(drawn * squares, scales**2, rel_tol=1e-12):
+    batch_check.require(batch_sum)
+    order_check.require(order_sum)
+    has_one_scale = math.isclose(drawn * squares, scales**2, rel_tol=1e-12)
+    if scaled not in (0, drawn) or not has_one_scale:
         names = sorted({key for own in codes for key in own.scales}) or ["an entry"]
         raise DsccError(
             f"{', '.join(names)} scales a sum over the batch, and is not the same in all micro-batches of the step",
             "give each, on every rank, the value for the whole step",
         )
-    if not shorter and not all(sums[index] for index in code.divisors):
+    if not scaled and not all(sums[index] for index in code.divisors):
         raise DsccError(
             "the loss is a mean over nothing: every label is ignored, or the mask is all zero", "skip this batch"
         )
-    sharers = mesh.replicas if module.store.partitions else mesh.ep
-    fillers = 0 if count or sharers.size == 1 else _most(len(work), sharers, mesh.device) - len(work)
-    if fillers:
-        filler = work[-1][1] if work else {key: x.to(mesh.device) for key, x in example_like(code).items()}
-        work += [(module.variant(filler, training=False), filler)] * fillers
-    totals = tally[len(tally) - code.totals :] / copies
-    return StepInput(work, totals.to(torch.promote_types(module.dtype, torch.float32)), fillers)
+    copies = mesh.size(~DATA)  # So many ranks have counted each batch.
+    return summed[len(summed) - len(counts) :] / copies
 
 
-def _measures(work: list[tuple[Variant, Batch]], mesh: Mesh, copies: int) -> Tensor:
-    """This rank's term for whether its copies have its batches; the sum of the loss's scales; that of their squares."""
-    measures = torch.zeros(3, dtype=torch.float64, device=mesh.device)
-    if copies > 1:
-        digest = checksum((batch for _, batch in work), mesh.data_rank, mesh.device)
-        measures[0] = deviation(digest, is_first=mesh.index(~DATA) == 0, ranks=copies)
-    for variant, batch in (item for item in work if item[0].code.scales):
-        scale = sum(number * batch[key].double().sum() for number, key in enumerate(variant.code.scales, 1))
-        measures[1] += scale
-        measures[2] += scale * scale
-    return measures
+def _scale_moments(micro_batches: list[MicroBatch], device: torch.device) -> Tensor:
+    """The sum of the entries that scale the loss, and that of their squares. Together they tell if all are equal."""
+    moments = torch.zeros(2, dtype=torch.float64, device=device)
+    for variant, batch in micro_batches:
+        if variant.code.scales:
+            scale = sum(number * batch[key].double().sum() for number, key in enumerate(variant.code.scales, 1))
+            moments[0] += scale
+            moments[1] += scale * scale
+    return moments
+
+
+def _fillers(
+    micro_batches: list[MicroBatch], module: RankModule, code: Code, mesh: Mesh, peers: Group
+) -> list[MicroBatch]:
+    """What this rank must run too, to evaluate as many micro-batches as the busiest of its `peers`."""
+    missing = 0 if peers.size == 1 else _most(len(micro_batches), peers, mesh.device) - len(micro_batches)
+    if not missing:
+        return []
+    batch = micro_batches[-1][1] if micro_batches else on_device(example_like(code), mesh.device)
+    return [(module.variant(batch, training=False), batch)] * missing
 
 
 def _most(count: int, group: Group, device: torch.device) -> int:

@@ -1,7 +1,7 @@
 """The gradient of the whole model, from the pieces that ranks have when the optimizer is about to step."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from dscc.runtime.rank.assemble import assemble
 from dscc.runtime.rank.mesh import Mesh
-from dscc.runtime.rank.usage import Usage
+from dscc.runtime.rank.module import RankModule
 from dscc.runtime.spec.errors import RunError
 from dscc.runtime.spec.layout import Layout, selected_shape
+from dscc.runtime.spec.manifest.manifest import Manifest
 from dscc.runtime.tensors.counts import on_device
 from dscc.runtime.tensors.dtypes import dtype_of
 from dscc.runtime.tensors.parts import select
@@ -28,33 +29,32 @@ class Piece:
 
 
 class Gradients:
-    def __init__(self, held: Mapping[str, nn.Parameter], layouts: Mapping[str, Layout], mesh: Mesh) -> None:
-        self._held, self._mesh = held, mesh
-        self._layouts = {parameter: layouts[name] for name, parameter in held.items()}
+    def __init__(self, module: RankModule, manifest: Manifest, mesh: Mesh) -> None:
+        held = module.held
+        self._held, self._usage, self._mesh = held, module.usage, mesh
+        self._layouts = {parameter: module.layouts[name] for name, parameter in held.items()}
+        self._names = [layout.name for layout in manifest.parameters if layout.trainable]
+        """Of all ranks."""
         self._dtype = torch.float64 if any(p.dtype is torch.float64 for p in held.values()) else torch.float32
         self.norm: float | None = None
         self.keep = False
         """Whether to keep a copy of each step's gradients for `full`."""
         self._kept: dict[nn.Parameter, Piece] = {}
         self._when, self._loss = "", torch.zeros((), device=mesh.device)
-        self._usage, self._names = Usage(), list[str]()
-
-    def watch(self, usage: Usage, layouts: Iterable[Layout]) -> None:
-        """From now on, `measure` also settles which of all ranks' `layouts` are idle, and tells `usage`."""
-        self._usage, self._names = usage, [layout.name for layout in layouts if layout.trainable]
 
     def expect(self, step: int, loss: Tensor) -> None:
         """The number of the coming step, and the tensor that will by then hold this rank's part of its loss."""
         self._when, self._loss = f"step {step}: ", loss
 
     def unpartitioned(self) -> list[Piece]:
-        """Without ZeRO each replica has whole gradients, and the first one's count."""
+        """Without ZeRO each replica has full gradients, and the first one's count."""
         first = (p for p, layout in self._layouts.items() if self._mesh.replicas_of(layout).rank == 0)
         return [Piece(p, 0, p.grad.flatten()) for p in first if p.grad is not None]
 
     def measure(self, pieces: Iterable[Piece], *, scale: float = 1.0, may_overflow: bool = False) -> Tensor:
         """The norm of the model's gradient, on every rank's host. Each element is counted by its one owner.
 
+        The same all-reduce settles which parameters are idle.
         The pieces are `scale` times the gradient. With `may_overflow`, a norm that is not finite is no error.
         """
         mine, counted = [piece for piece in pieces if piece.parameter in self._layouts], list[Tensor]()
@@ -62,7 +62,7 @@ class Gradients:
             if (owned := self._layouts[piece.parameter].owned_locally(self._mesh.place)) is not None:
                 counted.append((select(self._padded(piece), owned) if owned else piece.values).flatten())
         squares = _squared_norm(counted).to(self._mesh.device, non_blocking=True)
-        terms = torch.cat([torch.stack([squares, self._loss.double()]), self._unused(mine)])
+        terms = torch.cat([torch.stack([squares, self._loss.double()]), self._idle_votes(mine, self._mesh.device)])
         total, loss, *votes = self._mesh.sum(terms).tolist()
         self._usage.idle = {name for name, x in zip(self._names, votes, strict=True) if x == self._mesh.plan.world}
         norm = torch.tensor(math.sqrt(total) / scale, dtype=self._dtype)
@@ -77,6 +77,23 @@ class Gradients:
             self._kept = {piece.parameter: replace(piece, values=piece.values.float() / scale) for piece in mine}
         return norm
 
+    def settle_idle(self, without_grad: Container[str]) -> None:
+        """For a loop that may never `measure`. The ranks vote on their hosts, which spares a wait for the device.
+
+        As in PyTorch, a parameter has no gradient until backward reaches it on some rank. Then it has one on all.
+        Those `without_grad` had none before this backward pass.
+        """
+        pieces = (Piece(p, 0, p.grad) for p in self._layouts if p.grad is not None)
+        votes = self._idle_votes(pieces, torch.device("cpu")).tolist()
+        unreached = {name for name, vote in zip(self._names, votes, strict=True) if vote}
+        idle = set.intersection(*self._mesh.share(unreached))
+        for name in unreached & self._held.keys():
+            parameter = self._held[name]
+            if name in idle and name in without_grad:
+                parameter.grad = None
+            elif name not in idle and parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
     def idle(self) -> list[nn.Parameter]:
         """Those of this rank that no rank has reached in the step just measured."""
         return [self._held[name] for name in self._usage.idle if name in self._held]
@@ -85,16 +102,20 @@ class Gradients:
         """The last step's gradients, before clipping, on rank 0. An idle parameter has none."""
         return assemble((x for x in layouts if x.name not in self._usage.idle), self._summed, self._mesh)
 
-    def _unused(self, pieces: list[Piece]) -> Tensor:
-        """For each parameter, 1 if this rank has not reached it. A user's loss may, by a way around the model."""
+    def _idle_votes(self, pieces: Iterable[Piece], device: torch.device) -> Tensor:
+        """For each parameter, 1 if this rank has not reached it. One is idle if all ranks vote so.
+
+        A user's loss may reach it by a way around the model, which leaves a gradient that is not zero.
+        """
         missed = self._usage.take_missed().intersection(self._names)
         if not missed:
-            return torch.zeros(len(self._names), dtype=torch.float64, device=self._mesh.device)
-        votes = on_device([name in missed for name in self._names], self._mesh.device, torch.float64)
+            return torch.zeros(len(self._names), dtype=torch.float64, device=device)
+        votes = on_device([name in missed for name in self._names], device, torch.float64)
         places = {name: place for place, name in enumerate(self._names)}
         for piece in pieces:
             if (name := self._layouts[piece.parameter].name) in missed:
-                votes[places[name]].mul_(~piece.values.any())
+                is_zero = ~piece.values.any()
+                votes[places[name]].mul_(is_zero.cpu() if votes.is_cpu else is_zero)
         return votes
 
     def _summed(self, layout: Layout) -> Tensor:

@@ -26,6 +26,7 @@ from dscc.runtime.rank.usage import Passage, Usage, result_gate
 from dscc.runtime.rank.weights import part_of, partition_of, parts_of, require_same_commits
 from dscc.runtime.spec.layout import Layout
 from dscc.runtime.spec.manifest.manifest import Code
+from dscc.runtime.spec.topology import DATA
 from dscc.runtime.tensors.dtypes import dtype_of
 
 Batch = Mapping[str, Tensor]
@@ -84,7 +85,7 @@ class RankModule(nn.Module):
     def variant(self, batch: Batch, *, training: bool) -> Variant:
         """The code for `batch`. The model is compiled again if no code so far is valid for it."""
         if (code := self._program.find(batch, training=training)) is None:
-            speaks = self._mesh.stage == 0 and self._mesh.tp.rank == 0  # For the ranks that share this batch.
+            speaks = self._mesh.index(~DATA) == 0  # For the ranks that share this batch.
             self._program = self._program.covering(batch, training=training, announce=speaks)
             code = (self._program.manifest.training if training else self._program.manifest.evaluation)[-1]
         if training:
@@ -113,12 +114,12 @@ class RankModule(nn.Module):
             return self.store.gathered(self.held[layout.name])
         return self.buffer_values[layout.name]
 
-    def load(self, work: Sequence[tuple[Variant, Batch]], totals: Tensor, scale: int, fillers: int = 0) -> None:
+    def load(self, batches: Sequence[tuple[Variant, Batch]], totals: Tensor, scale: int, fillers: int = 0) -> None:
         """Queue a step's micro-batches. The losses that DeepSpeed gets are multiplied by `scale`.
 
         The last `fillers` of them only keep this rank's collectives in step with the others, and count for nothing.
         """
-        self._queue, self._scale, self._fillers = deque(work), scale, fillers
+        self._queue, self._scale, self._fillers = deque(batches), scale, fillers
         self._totals = (*totals.unbind(), *as_totals(self.scaling, totals.device, totals.dtype))
         adopt_hooks(self.held, self.scaling.factor, lambda name: self.parts > 1 or bool(self.layouts[name].assignment))
         self.tally.values.zero_()
@@ -134,7 +135,9 @@ class RankModule(nn.Module):
         with self.store.running():
             result = variant.stage(batch, self._totals, received)
         if self._mesh.is_last_stage:
-            self.loss += result.detach() if len(self._queue) >= self._fillers else 0
+            is_filler = len(self._queue) < self._fillers
+            if not is_filler:
+                self.loss += result.detach()
             result = result * self._scale
         return result.contiguous() if isinstance(result, Tensor) else result
 

@@ -128,7 +128,7 @@ def held_after_plain_steps(program):
         with Rounding(module.rank):
             module(**batch).backward()
         optimizer.step()
-    return module._rank.mesh.place, {name: x.detach().cpu() for name, x in module.named_parameters()}
+    return module._driver.mesh.place, {name: x.detach().cpu() for name, x in module.named_parameters()}
 
 
 def assert_copies_are_equal(program, ranks):

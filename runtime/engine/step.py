@@ -1,0 +1,177 @@
+"""The one path of a step, which `train_batch`, the DeepSpeed loop and the plain module all take.
+
+1. Micro-batches are admitted: checked, bound to their code, and counted (`draw`, or the first half of `call`).
+2. They run (`running`), under the step's scaling and random stream.
+3. The driver has the gradients reduced and the weights updated. `Gradients` settles which parameters were idle.
+4. The replicas' buffers are made equal again (`finish`).
+
+A driver decides only who starts backward and who reduces: see `deepspeed_driver.py` and `plain_driver.py`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dscc.runtime.engine import step_input
+from dscc.runtime.engine.batch_checks import equal_batches, equal_orders
+from dscc.runtime.engine.calls import CallCompiler
+from dscc.runtime.engine.step_input import StepInput
+from dscc.runtime.ops.accumulation import accumulating
+from dscc.runtime.ops.outputs import BALANCING, LOSS, receiving
+from dscc.runtime.program.compiled import CompiledProgram
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.module import RankModule
+from dscc.runtime.rank.own_code.true_gradients import Scaling
+from dscc.runtime.rank.parameter_hooks import has_users_hook
+from dscc.runtime.rank.routing import Routing
+from dscc.runtime.rank.usage import result_gate
+from dscc.runtime.spec.manifest.manifest import Code
+from dscc.runtime.spec.tuning import Rewrite
+from dscc.runtime.tensors.rng import seeded
+
+
+class Stream(NamedTuple):
+    """With a rank's key, it names the random stream that dropout draws from."""
+
+    seed: int
+    step: int
+    call: int | None = None
+    """For a loop that runs each of a step's micro-batches by itself."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What came of one call of the model."""
+
+    output: Any
+    code: Code
+    balancing_loss: Tensor | None
+    """Of new experts, if the model returned no loss to carry it."""
+
+
+class Step:
+    def __init__(
+        self,
+        program: CompiledProgram,
+        module: RankModule,
+        mesh: Mesh,
+        *,
+        micro_batches: int = 1,
+        reduces_in_backward: bool = False,
+    ) -> None:
+        self._manifest, self._module, self._mesh = program.manifest, module, mesh
+        self.micro_batches = micro_batches
+        self.compiler = CallCompiler(program, module, mesh.device)
+        module.parts = micro_batches * mesh.loss_factor
+        self._forward_peers = mesh.replicas if module.store.partitions else mesh.ep
+        """The ranks with which this one exchanges weights or tokens as it meets each module."""
+        self._backward_peers = mesh.replicas if reduces_in_backward else self._forward_peers
+        """The same, with those with which it exchanges gradients."""
+
+    def draw(self, batches: Iterable[Mapping[str, Any]], *, training: bool) -> StepInput:
+        """Admits a step's micro-batches, or for evaluation all of `batches`. Every rank raises a failure."""
+        if training:
+            count, code, peers = self.micro_batches, self._manifest.training[0], self._backward_peers
+        else:
+            count, code, peers = None, self._manifest.evaluation[0], self._forward_peers
+        return step_input.draw(batches, count, self._module, code, self._mesh, peers)
+
+    def call(
+        self,
+        forward: Callable[[], Tensor],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        stream: Stream,
+        *,
+        training: bool,
+        loss_scale: float = 1.0,
+        on_backward: Callable[[], None] = lambda: None,
+    ) -> Call:
+        """Admits and runs one micro-batch, given as the model's arguments. `forward()` calls the rank's module.
+
+        `on_backward()` is called when backward reaches a result, before it goes on into the model.
+        """
+        inputs = self._admit(args, kwargs, training)
+        # The code was traced under the caller's autocast, and has its casts.
+        no_autocast = torch.autocast(self._mesh.device.type, enabled=False)
+        with self.running(inputs, stream, loss_scale), receiving() as outputs, no_autocast:
+            loss = forward()
+        results = outputs.tensors | {LOSS: loss}
+        self._watch(results, on_backward)
+        ((variant, _),) = inputs.micro_batches
+        return Call(outputs.rebuild(results), variant.code, outputs.tensors.get(BALANCING))
+
+    def admit_backward(self, codes: Sequence[Code]) -> None:
+        """Before one backward pass through calls of these `codes`."""
+        if self._backward_peers is not self._forward_peers:
+            equal_orders(codes, codes[0], self._backward_peers).run(self._backward_peers, self._mesh.device)
+
+    @contextmanager
+    def running(self, inputs: StepInput, stream: Stream, loss_scale: float, *, learns: bool = False) -> Iterator[None]:
+        """Inside, each call of the rank's module runs the next micro-batch. With `learns`, backward runs inside too."""
+        module, mesh = self._module, self._mesh
+        if inputs.is_entire_step:
+            # Gradients are averaged over micro-batches and replicas, where these losses are terms of a sum.
+            weight, scale = 1.0, module.parts
+        else:
+            weight, scale = 1 / (self.micro_batches * mesh.data_size), 1
+        module.scaling = Scaling(mesh.loss_factor, loss_scale, weight)
+        module.load(inputs.micro_batches, inputs.totals, scale, inputs.fillers)
+        call = () if stream.call is None else (stream.call,)
+        in_place = self._accumulated() if learns else []
+        with seeded(mesh.device, stream.seed, stream.step, *mesh.rng_key, *call), accumulating(in_place):
+            yield
+
+    def finish(self) -> None:
+        """After the gradients are complete."""
+        with torch.no_grad():
+            self._module.average_buffers()
+
+    def totals(self, loss: Tensor, tallied: Tensor, calls: int | None = None) -> tuple[Tensor, Routing | None]:
+        """The sum of the ranks' `loss`, and what their routers did, in one all-reduce.
+
+        If `tallied` is a sum over separate `calls`, each took its own mean for the routers' term of the loss.
+        """
+        sums = self._mesh.total(torch.cat([loss[None], tallied]))
+        total_loss, total_tally = sums[0], sums[1:]
+        if calls:
+            total_tally[0] /= calls * self._mesh.data_size
+        return total_loss.float(), self._module.tally.read(total_tally)
+
+    def _admit(self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool) -> StepInput:
+        """Unlike `draw`, it involves only the ranks that the call itself does, as the others may make no call."""
+        module, mesh = self._module, self._mesh
+        batch = step_input.on_device(self.compiler.batch_of(args, kwargs), mesh.device)
+        equal_batches([batch], mesh).run(mesh.tp, mesh.device)
+        module.require_current()
+        variant = self.compiler.variant(batch, training=training)
+        if torch.is_grad_enabled():
+            module.require_divisible(variant.code)
+        equal_orders([variant.code], variant.code, self._forward_peers).run(self._forward_peers, mesh.device)
+        return step_input.by_itself(variant, batch, module, mesh)
+
+    def _accumulated(self) -> list[torch.nn.Parameter]:
+        """The parameters whose gradients are added to in place."""
+        if not self._manifest.recipe.tuning.enabled(Rewrite.ACCUMULATION):
+            return []
+        return [parameter for parameter in self._module.held.values() if not has_users_hook(parameter)]
+
+    def _watch(self, results: Mapping[int | str, Tensor], on_backward: Callable[[], None]) -> None:
+        """Notes the results that backward starts from."""
+        passage = self._module.tally.passage
+
+        def reached(gate: str, _: Tensor) -> None:
+            on_backward()
+            passage.report(gate, True)
+            self._module.usage.add(passage)
+
+        for key, x in results.items():
+            if x.grad_fn is not None:
+                x.register_hook(partial(reached, result_gate(key)))
+            else:
+                passage.report(result_gate(key), x.requires_grad)
