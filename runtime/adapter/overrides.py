@@ -195,9 +195,10 @@ def _definition(owner_name: str, member: str) -> CodeType | None:
 def _code(function: Callable[..., Any]) -> CodeType:
     """Of the function under its decorators. DeepSpeed's for NVTX leaves no `__wrapped__`, and calls it `func`."""
     function = inspect.unwrap(function)
-    if "func" in function.__code__.co_freevars:
+    code: CodeType = function.__code__
+    if "func" in code.co_freevars:
         return _code(inspect.getclosurevars(function).nonlocals["func"])
-    return function.__code__
+    return code
 
 
 def _parameters(code: CodeType) -> str:

@@ -66,7 +66,7 @@ def flex(
     elif full is not None:
         score_mod = lambda score, b, h, i, j: score + full[b, h, i, j]  # noqa: E731
     kernel = flex_attention if query.is_cpu else _fused_flex()
-    return kernel(query, key, value, score_mod, block_mask, scale, grouped)  # type: ignore[return-value]
+    return kernel(query, key, value, score_mod, block_mask, scale, grouped)
 
 
 @cache
