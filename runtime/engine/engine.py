@@ -80,7 +80,10 @@ class Engine:
         del tensors
         named = [(name, parameter) for name, parameter in self._module.held.items() if parameter.requires_grad]
         shards = plan.tp > 1 or self.config.zero > 0 or self.config.dtype != "float32"
-        self._optimizer = build_optimizer(factory, named, self._module.spare, shards=shards, stages=plan.pp > 1)
+        experts = any(layout.trainable and layout.splits_experts for layout in self._manifest.parameters)
+        self._optimizer = build_optimizer(
+            factory, named, self._module.spare, shards=shards, experts=experts, stages=plan.pp > 1
+        )
         self._gradients = Gradients(self._module, self._manifest, self._mesh)
         if optimizer:
             peaks = [float(group["lr"]) for group in self._optimizer.param_groups]

@@ -58,7 +58,7 @@ def watch_optimizers(owner: object, shards: Iterable[nn.Parameter]) -> None:
     def before_step(optimizer: Optimizer, *_: Any) -> None:
         if optimizer not in passed and any(id(x) in split for group in optimizer.param_groups for x in group["params"]):
             if refusal := refusal_of(optimizer, shards=True, stages=False):
-                raise DsccError(refusal, "use an element-wise optimizer such as AdamW, or a plan with tp1")
+                raise DsccError(refusal, "use an element-wise optimizer such as AdamW, or a plan with tp1 and ep1")
             passed.add(optimizer)
 
     if split:

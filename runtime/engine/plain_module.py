@@ -48,7 +48,7 @@ class PlainModule(nn.Module):
         for name, parameter in module.held.items():
             for alias in module.layouts[name].names:
                 _register(self, alias, parameter)
-        shards = (parameter for name, parameter in module.held.items() if module.layouts[name].assignment)
+        shards = (module.held[name] for name, x in module.layouts.items() if x.assignment or x.splits_experts)
         watch_optimizers(module, shards)
 
     def __getattr__(self, name: str) -> Any:

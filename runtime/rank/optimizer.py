@@ -80,14 +80,27 @@ def _is_plain(value: object) -> bool:
 
 
 def build_optimizer(
-    factory: OptimizerFactory, named: Named, spare: Callable[[], nn.Parameter], *, shards: bool, stages: bool
+    factory: OptimizerFactory,
+    named: Named,
+    spare: Callable[[], nn.Parameter],
+    *,
+    shards: bool,
+    experts: bool,
+    stages: bool,
 ) -> optim.Optimizer:
-    """With `shards` the optimizer will see parts of parameters, and with `stages` only some of the parameters."""
+    """The flags say what the optimizer will see.
+
+    That is parts of parameters with `shards`, some of a stack with `experts`, and only some parameters with `stages`.
+    """
     optimizer = factory(named or [("spare", spare())])
     if not isinstance(optimizer, optim.Optimizer):
         raise DsccError(f"optimizer(named) must return a torch optimizer, not a {type(optimizer).__name__}")
-    if refusal := refusal_of(optimizer, shards, stages):
-        degrees = ["tp1", "zero0"] * shards + ["pp1"] * bool(refusal_of(optimizer, False, stages))
+    if refusal := refusal_of(optimizer, shards or experts, stages):
+        degrees = ["tp1", "zero0"] if shards else []
+        if experts:
+            degrees.append("ep1")
+        if refusal_of(optimizer, False, stages):
+            degrees.append("pp1")
         way_out = f"a plan with {' and '.join(degrees)}"
         if any(parameter.dtype in (torch.bfloat16, torch.float16) for _, parameter in named):
             # In 16 bits the optimizer steps on one flat fp32 copy, under any plan.

@@ -120,13 +120,22 @@ class Layout:
     def names_in_code(self) -> tuple[str, ...]:
         return (self.spread.slot,) if self.spread and self.spread.slot else self.names
 
+    @property
+    def splits_experts(self) -> bool:
+        """Whether it is a stack of experts, of which each expert-parallel rank holds some."""
+        return self.spread is not None and self.spread.slot is None
+
     def held(self, place: Place) -> Selection | None:
         """The part of the original that a rank has; None if it has nothing."""
         spread = self.spread
         if place.stage not in self.stages or (spread and spread.holder not in (None, place.ep)):
             return None
-        experts = {0: Assignment.even(self.shape[0], spread.ranks).runs[place.ep]} if spread and not spread.slot else {}
-        return experts | ({self.dim: self.assignment.runs[place.tp]} if self.assignment else {})
+        selection = {}
+        if spread and self.splits_experts:
+            selection[0] = Assignment.even(self.shape[0], spread.ranks).runs[place.ep]
+        if self.assignment:
+            selection[self.dim] = self.assignment.runs[place.tp]
+        return selection
 
     def owned(self, place: Place) -> Selection | None:
         """The part of the original that a rank answers for; None if there is none."""
