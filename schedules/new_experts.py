@@ -93,7 +93,7 @@ class Calls:
             return "its input has no features in its last dim"
         if mixing or shape(x)[:-1] != shape(y)[:-1]:
             return f"it does not treat each token by itself ({info(mixing or y).line})"
-        return shape(x)[-1]  # type: ignore[no-any-return]
+        return shape(x)[-1]
 
     def mlps(self) -> list[str]:
         """The outermost modules inside the layers that map tokens one by one through two matrices or more."""

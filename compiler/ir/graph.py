@@ -11,7 +11,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -38,9 +38,12 @@ def per_rank(values: Iterable[Any]) -> Any:
     return each[0] if len(set(each)) == 1 else PerRank(each)
 
 
-Size = Any
-"""An `int`, a sympy expression of the batch's sizes or, after sharding, a `PerRank` of those."""
-Shape = tuple[Size, ...]
+Size: TypeAlias = int | sympy.Expr
+"""A number, or an expression of the batch's sizes."""
+LocalSize: TypeAlias = Size | PerRank
+"""A size after sharding. It takes no arithmetic."""
+Shape: TypeAlias = tuple[Size, ...]
+"""Where shards are uneven, a dim is a `PerRank`. Code that may meet such a dim takes it as a `LocalSize`."""
 ROWS = "rows"
 """The name of the symbol for the batch's first dim."""
 
@@ -373,7 +376,9 @@ def settle(size: Size) -> Size:
     """A size in the form that compares equal to other spellings of it."""
     if not isinstance(size, sympy.Expr):
         return size
-    return int(size) if size.is_Integer else size if size.is_Symbol else _expanded(size)
+    if size.is_Integer:
+        return int(size)
+    return size if size.is_Symbol else _expanded(size)
 
 
 _expanded = lru_cache(maxsize=4096)(sympy.expand)

@@ -10,7 +10,7 @@ import sympy
 from torch.fx import Node
 
 from dscc.compiler.ir.dataflow import analyse
-from dscc.compiler.ir.graph import PerRank, Size, Trace, info, shape, symbols
+from dscc.compiler.ir.graph import LocalSize, PerRank, Size, Trace, info, shape, symbols
 from dscc.compiler.ir.ops.table import op_info
 
 
@@ -44,7 +44,7 @@ class Cost:
             return sends.payload(node, self)
         return np.maximum(self.bytes(node), sum(map(self.bytes, node.all_input_nodes)))
 
-    def _size(self, size: Size) -> Any:
+    def _size(self, size: LocalSize) -> Any:
         if isinstance(size, PerRank):
             return max(map(self.size, size.values))
         if isinstance(size, int):
@@ -52,7 +52,7 @@ class Cost:
         expected = self._expected(size)
         return expected if self._symbolic else int(expected.subs(self._trace.hints))
 
-    def _expected(self, size: Size) -> Any:
+    def _expected(self, size: sympy.Expr) -> sympy.Expr:
         hints, expected = self._trace.hints, size.xreplace(self._trace.estimates)
         return expected.xreplace(dict.fromkeys(symbols(expected) - hints.keys(), sympy.prod(hints)))
 
@@ -64,7 +64,7 @@ class Costs(Cost):
         super().__init__(trace)
         self._batches = [{key: sympy.Integer(x) for key, x in {**trace.hints, **sizes}.items()} for sizes in batches]
 
-    def _size(self, size: Size) -> Any:
+    def _size(self, size: LocalSize) -> Any:
         if isinstance(size, PerRank):
             return np.maximum.reduce(np.broadcast_arrays(*map(self.size, size.values)))
         if isinstance(size, int):

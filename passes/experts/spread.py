@@ -207,7 +207,7 @@ class _Spreader:
 
     def _new_size(self, name: str, expected: Size) -> Size:
         size = sympy.Symbol(name, integer=True)
-        self._trace.estimates |= {size: expected.xreplace(self._trace.estimates)}
+        self._trace.estimates |= {size: sympy.sympify(expected).xreplace(self._trace.estimates)}
         return size
 
     def _call(self, before: Node, target: Any, *args: Any, **changes: Any) -> Node:

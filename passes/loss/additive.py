@@ -23,7 +23,6 @@ from dscc.compiler.ir.graph import (
     aten,
     info,
     insert,
-    number,
     operands,
     set_operands,
     settle,
@@ -166,7 +165,7 @@ class _Terms:
         copy = insert(node, node.target, *node.args, kwargs=node.kwargs)  # type: ignore[arg-type]
         set_operands(copy, inputs)
         constant = argument(node, "other") if node.target in (aten.add.Tensor, aten.sub.Tensor) else None
-        if not isinstance(constant, Node) and number(constant):
+        if isinstance(constant, int | float) and constant:
             rows = rows_of(self._trace)
             share = insert(copy, aten.reciprocal.default, total_of(copy, rows), shape=(), dtype=torch.float32)
             set_argument(copy, "other", insert(copy, aten.mul.Tensor, share, constant * rows, like=share))

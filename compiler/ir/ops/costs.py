@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch.fx import Node
 
-from dscc.compiler.ir.graph import Size, shape
+from dscc.compiler.ir.graph import LocalSize, shape
 
 REDUCE, GATHER, SCATTER, EXCHANGE, SEND = "all-reduce", "all-gather", "reduce-scatter", "all-to-all", "send"
 
@@ -15,7 +15,7 @@ class Sizes(Protocol):
     """Evaluates a graph's sizes: to a number, to an expression, or to an array with an entry for each batch."""
 
     @property
-    def size(self) -> Callable[[Size], Any]: ...
+    def size(self) -> Callable[[LocalSize], Any]: ...
     def elements(self, node: Node) -> Any: ...
     def bytes(self, node: Node) -> Any: ...
 
