@@ -25,7 +25,7 @@ from dscc.passes.fusion.overlap import bucket_sums, fuse_entries
 from dscc.passes.fusion.siblings import fuse_siblings
 from dscc.passes.loss.additive import weigh_loss
 from dscc.passes.loss.gates import Gating, add_gates
-from dscc.passes.loss.own_backward import require_whole_gradients, show_true_gradients
+from dscc.passes.loss.own_backward import require_complete_gradients, show_true_gradients
 from dscc.passes.loss.own_state import note_own_state
 from dscc.passes.loss.prelude import extract_prelude
 from dscc.passes.pipeline.cuts import balanced_cuts, layers_of
@@ -109,7 +109,7 @@ def _sharding(unit: Unit) -> Assignments:
     placement = unit.options.placement
     fixed = placement.assignments if placement else None
     assignments = shard(unit.trace, unit.plan.tp, unit[CONSTRAINTS], fixed)
-    require_whole_gradients(unit.trace)
+    require_complete_gradients(unit.trace)
     return assignments
 
 

@@ -109,7 +109,7 @@ def _accepts(trace: Trace, syntax: Syntax) -> cst.FunctionDef:
 def _flops(trace: Trace, flops: Size, syntax: Syntax) -> cst.FunctionDef:
     sizes = [line for size, line in _batch_sizes(trace, syntax).items() if size in symbols(flops)]
     body = [*sizes, cst.SimpleStatementLine([cst.Return(syntax.value(flops))])]
-    return _function("flops", ["batch"], body, "of the whole model's matrix products, forwards and backwards")
+    return _function("flops", ["batch"], body, "of the entire model's matmuls, forwards and backwards")
 
 
 def _batch_sizes(trace: Trace, syntax: Syntax) -> dict[sympy.Symbol, cst.SimpleStatementLine]:

@@ -224,8 +224,10 @@ class Trace:
     def pool(self, cause: str, *, by_router: bool) -> None:
         """Record that the result depends on the micro-batches."""
         if not self.mixing:
-            self.note(f"{cause}{' for a router' * by_router}, so the result depends on the size of the micro-batches")
-        self.pools, self.mixing = True, self.mixing or (None if by_router else cause)
+            subject = f"{cause} for a router" if by_router else cause
+            self.note(f"{subject}, so the result depends on the size of the micro-batches")
+            self.mixing = None if by_router else cause
+        self.pools = True
 
 
 def info(node: Node) -> Info:

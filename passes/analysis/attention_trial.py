@@ -100,11 +100,11 @@ class _Trial:
         self._tolerance = 1e-4 if torch.finfo(dtype).bits > 16 else 4 * torch.finfo(dtype).eps
 
     def nature(self) -> Nature:
-        whole, others = self._call(slice(None), slice(None))
+        unsharded, others = self._call(slice(None), slice(None))
         usual = attend(self._query, self._key, self._value, self._mask, causal=self._use.causal)
-        plain = self._agree(whole, usual)
+        plain = self._agree(unsharded, usual)
         try:
-            parts = ((whole[:, heads], *self._call(heads, keys)) for heads, keys in self._shares())
+            parts = ((unsharded[:, heads], *self._call(heads, keys)) for heads, keys in self._shares())
             return Nature(all(self._agree(got, want) and used == others for want, got, used in parts), plain)
         except Exception:  # As it will if it holds a value for each head.
             return Nature(False, plain)

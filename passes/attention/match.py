@@ -48,9 +48,9 @@ class Spelled:
     dropout: float
 
 
-def match(product: Node) -> Spelled | None:
-    """The attention that ends in the matmul `product`, if there is one."""
-    weights, value = arguments(product)
+def match(matmul: Node) -> Spelled | None:
+    """The attention that ends in `matmul`, if there is one."""
+    weights, value = arguments(matmul)
     chain, dropout = [], 0.0
     while _keeps_scores(weights) or (weights.target is aten.dropout.default and not dropout):
         if weights.target is aten.dropout.default:

@@ -225,7 +225,7 @@ class _Rewriter:
 
 
 class _Mask:
-    """The steps between the product and the softmax, as `where(replaced, 0, scale * scores) + offset`."""
+    """The steps between the matmul and the softmax, as `where(replaced, 0, scale * scores) + offset`."""
 
     def __init__(self, anchor: Node, lead: Shape, sizes: Shape, dtype: torch.dtype | None) -> None:
         self._anchor, self._lead, self._sizes, self._dtype = anchor, lead, sizes, dtype

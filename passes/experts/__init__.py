@@ -1,2 +1,2 @@
-"""Experts, found by their dataflow: `layers` finds them, `spread` deals them to ranks, `reports` counts their load,
+"""Experts, found by their dataflow: `layers` finds them, `spread` assigns them to ranks, `reports` counts their load,
 and `fusion` speeds up the way to them and back."""

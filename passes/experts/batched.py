@@ -1,4 +1,4 @@
-"""Experts written as batched products, with equally many rows each, are brought into the form of sorted rows."""
+"""Experts written as batched matmuls, with equally many rows each, are brought into the form of sorted rows."""
 
 from collections import defaultdict
 
@@ -28,21 +28,21 @@ from dscc.runtime.ops.portable import grouped_linear
 
 def sort_batched_experts(trace: Trace) -> None:
     """`[experts, rows, inputs] @ [experts, inputs, outputs]`, twice or more in one call, becomes `grouped_linear`."""
-    flow, products = analyse(trace), defaultdict[object, list[Node]](list)
+    flow, matmuls = analyse(trace), defaultdict[object, list[Node]](list)
     for node in trace.graph.find_nodes(op="call_function", target=aten.matmul.default):
         x, weight = arguments(node)
         stacked = len(shape(x)) == len(shape(weight)) == 3 and shape(x)[0] == shape(weight)[0]
         if stacked and flow.is_weight(weight) and symbols(shape(x)[1]):
-            products[info(node).scope, shape(x)[:2]].append(node)
-    for seeds in (seeds for seeds in products.values() if len(seeds) > 1):
+            matmuls[info(node).scope, shape(x)[:2]].append(node)
+    for seeds in (seeds for seeds in matmuls.values() if len(seeds) > 1):
         body = body_of(seeds, flow, shape(seeds[0])[1])
         if all(node in seeds or _acts_on_features(node, seeds[0]) for node in body.nodes):
             _flatten(body, seeds)
 
 
-def _acts_on_features(node: Node, product: Node) -> bool:
+def _acts_on_features(node: Node, matmul: Node) -> bool:
     on_last = is_pointwise(node) or (node.target is aten.slice.Tensor and argument(node, "dim") == 2)
-    return on_last and shape(node)[:-1] == shape(product)[:-1]
+    return on_last and shape(node)[:-1] == shape(matmul)[:-1]
 
 
 def _flatten(body: Body, seeds: list[Node]) -> None:

@@ -126,13 +126,13 @@ def picked_matrix(node: Node) -> tuple[Node, int] | None:
 
 
 def _stacked(trace: Trace, flow: Dataflow) -> Iterator[Stacked]:
-    products = defaultdict[Node, list[Node]](list)
+    matmuls = defaultdict[Node, list[Node]](list)
     for node in trace.graph.find_nodes(op="call_function", target=grouped_linear):
         if flow.is_weight(argument(node, "weight")):
-            products[argument(node, "ends")].append(node)
-    for ends, seeds in products.items():
+            matmuls[argument(node, "ends")].append(node)
+    for ends, seeds in matmuls.items():
         ids, (count,) = _sorted_ids(ends), shape(ends)
-        # A bias is looked up for each row, and added to a product.
+        # A bias is looked up for each row, and added to a matmul.
         lookups = [user for user in (ids.users if ids else ()) if _is_lookup(user, count, flow)]
         sums = [user for lookup in lookups for user in lookup.users]
         body = body_of([*seeds, *lookups, *sums], flow, shape(seeds[0])[0])

@@ -1,4 +1,4 @@
-"""Has the products and lookups that read a parameter add to its gradient in place."""
+"""Has the matmuls and lookups that read a parameter add to its gradient in place."""
 
 from collections.abc import Mapping
 

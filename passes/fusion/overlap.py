@@ -1,4 +1,4 @@
-"""Makes a stage's sums of gradients cheaper: the large ones run beside matrix products, and the small ones together."""
+"""Makes a stage's sums of gradients cheaper: the large ones run beside matmuls, and the small ones together."""
 
 import math
 from collections import defaultdict
@@ -52,7 +52,7 @@ def fuse_entries(graph: Graph) -> None:
 
 
 def bucket_sums(graph: Graph) -> None:
-    """The small whole parameters of a layer share one all-reduce.
+    """The small replicated parameters of a layer share one all-reduce.
 
     It lies in the graph ahead of the parameters, so ZeRO's hooks see only gradients that are summed already.
     """

@@ -61,7 +61,7 @@ def show_true_gradients(trace: Trace, model: nn.Module) -> None:
     remove_dead(trace.graph)
 
 
-def require_whole_gradients(trace: Trace) -> None:
+def require_complete_gradients(trace: Trace) -> None:
     """After sharding. A value that several ranks hold inside a region has a part of its gradient on each."""
     for node in trace.graph.nodes:
         if isinstance(node.target, Opaque) and node.target.function is ScaledShardGradient:
@@ -71,7 +71,7 @@ def require_whole_gradients(trace: Trace) -> None:
                 raise DsccError(
                     f"{node.target.__name__} ({info(node).line}) has a backward that is not linear, and with its rule "
                     "several ranks would each show it a part of one element's gradient",
-                    "remove the rule, so that it runs on whole tensors",
+                    "remove the rule, so that it runs on unsharded tensors",
                 )
 
 

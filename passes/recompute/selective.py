@@ -1,4 +1,4 @@
-"""Chooses the cheap ops whose results backward makes again, from the results of matrix products, and does not keep."""
+"""Chooses the cheap ops whose results backward makes again, from the results of matmuls, and does not keep."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -34,12 +34,12 @@ def recompute_cheap_ops(trace: Trace, layers: Collection[Call]) -> None:
     footprints = Footprints(cost, flow.differentiable, accelerator=False)
     prints = {node: footprints.of(node) for node in trace.graph.nodes if node.op != "output"}
     eager, compiled = list[list[Node]](), list[list[Node]]()
-    for cheap, products in cheap_stretches(trace, layers, prints, cost):
-        if info(cheap[0]).runs(Mode.COMPILED):  # There a product's operand is made again without being asked for.
+    for cheap, matmuls in cheap_stretches(trace, layers, prints, cost):
+        if info(cheap[0]).runs(Mode.COMPILED):  # There a matmul's operand is made again without being asked for.
             compiled.append(cheap)
             continue
-        eager.append(cheap + products)
-        # What leads from the weights to the products runs ahead of them, and no longer in its own module.
+        eager.append(cheap + matmuls)
+        # What leads from the weights to the matmuls runs ahead of them, and no longer in its own module.
         outer, pending = common_scope(eager[-1]), [*eager[-1]]
         while pending:
             for x in (x for x in pending.pop().all_input_nodes if flow.is_weight(x) and x.op == "call_function"):
@@ -51,21 +51,21 @@ def recompute_cheap_ops(trace: Trace, layers: Collection[Call]) -> None:
 def cheap_stretches(
     trace: Trace, layers: Collection[Call], prints: Mapping[Node, Footprint], cost: Costs
 ) -> Iterator[tuple[list[Node], list[Node]]]:
-    """Each stretch of cheap ops that is worth repeating, with the products that it feeds and their entry."""
+    """Each stretch of cheap ops that is worth repeating, with the matmuls that it feeds and their entry."""
     search, chosen = _Search(trace, prints, cost), set(layers)
     for node in trace.graph.nodes:
         record = info(node)
         inside = not chosen.isdisjoint(record.scope) and not record.runs(Mode.RECOMPUTED)
         if inside and node.target in (aten.linear.default, aten.matmul.default) and search.is_free(node):
-            products = _with_siblings(node)
-            if cheap := search.best_before(products, next(call for call in record.scope if call in chosen)):
-                yield cheap, products
+            matmuls = _with_siblings(node)
+            if cheap := search.best_before(matmuls, next(call for call in record.scope if call in chosen)):
+                yield cheap, matmuls
 
 
-def _with_siblings(product: Node) -> list[Node]:
-    x = first_operand(product)
-    siblings = [user for user in sorted(x.users) if can_join(user, x) and home(user) == home(product)]
-    family = siblings if product in siblings else [product]
+def _with_siblings(matmul: Node) -> list[Node]:
+    x = first_operand(matmul)
+    siblings = [user for user in sorted(x.users) if can_join(user, x) and home(user) == home(matmul)]
+    family = siblings if matmul in siblings else [matmul]
     return [x, *family] if x.target in ENTRIES and len(family) == len(x.users) else family
 
 
@@ -84,18 +84,18 @@ class _Search:
         """Whether it is an activation with a gradient, and in no stretch so far."""
         return node in self._flow.differentiable and not self._flow.is_weight(node) and node not in self._taken
 
-    def best_before(self, products: list[Node], layer: Call) -> list[Node]:
+    def best_before(self, matmuls: list[Node], layer: Call) -> list[Node]:
         """The cheap ops that save the most memory, in order."""
-        cheap = list(self._cheap_before(products, layer))
-        gains = [0, *(self._gain({*products, *cheap[:count]}) for count in range(1, len(cheap) + 1))]
+        cheap = list(self._cheap_before(matmuls, layer))
+        gains = [0, *(self._gain({*matmuls, *cheap[:count]}) for count in range(1, len(cheap) + 1))]
         best = cheap[: int(np.argmax(gains))]
-        self._taken.update(best, products)
+        self._taken.update(best, matmuls)
         return best[::-1]
 
-    def _cheap_before(self, products: list[Node], layer: Call) -> Iterator[Node]:
+    def _cheap_before(self, matmuls: list[Node], layer: Call) -> Iterator[Node]:
         """Backwards. No op outside lies on a path between two of them, so any first few can run as one call."""
-        inside, barred, modes = set(products), set[Node](), _marked(products[-1])
-        node = products[-1]
+        inside, barred, modes = set(matmuls), set[Node](), _marked(matmuls[-1])
+        node = matmuls[-1]
         while (node := node.prev).op != "root" and (node.op != "call_function" or self._is_near(node, layer)):
             if node in inside or (barred.isdisjoint(node.users) and inside.isdisjoint(node.users)):
                 continue
@@ -128,7 +128,9 @@ class _Search:
 
     def _saved(self, node: Node) -> list[Node]:
         found = self._prints[node]
-        saved = *(node.all_input_nodes[position] for position in found.saves), *[node] * found.saves_result
+        saved = [node.all_input_nodes[position] for position in found.saves]
+        if found.saves_result:
+            saved.append(node)
         return [self._memory[x] for x in saved]
 
     def _is_activation(self, node: Node) -> bool:

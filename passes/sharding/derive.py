@@ -19,7 +19,7 @@ from dscc.passes.analysis.cost import Cost
 from dscc.passes.sharding.edges import entries, merge_exits, share_entries
 from dscc.passes.sharding.needs import everything, varying_dims, with_dim
 from dscc.passes.sharding.regions import Model, Region, Walk, contraction
-from dscc.passes.sharding.rules import Local, by_labels, on_whole_tensors
+from dscc.passes.sharding.rules import Local, by_labels, replicated
 from dscc.runtime.ops.head import linear_cross_entropy
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.layout import Assignment
@@ -138,7 +138,7 @@ class _Search:
         return count >= self._ranks
 
     def _split_vocabularies(self) -> None:
-        """The tables that tokens index, and the heads. Tied ones get the same deal, so they stay one tensor."""
+        """The tables that tokens index, and the heads. Tied ones get the same assignment, so they stay one tensor."""
         lookups = [node for node in self._weighted if node.target is aten.embedding.default]
         by_token = [node for node in lookups if argument(node, "indices") in self._model.flow.from_batch]
         vocabulary = max((_matrix(node)[0] for node in by_token), default=0)
@@ -167,7 +167,7 @@ class _Search:
                 heapq.heappush(queue, rest)
 
     def _candidate(self, end: Node) -> _Candidate | None:
-        """None unless dealing the inputs of `end` also splits a projection before it, or the schedule asks for it."""
+        """None unless sharding the inputs of `end` also splits a projection before it, or the schedule asks for it."""
         if not (probe := self._probe(end)):
             return None
         columns = self._columns(probe)
@@ -237,7 +237,7 @@ def _matrix(node: Node) -> tuple[int, int]:
 def _by_vocabulary(node: Node, assignment: Assignment) -> Local:
     """A lookup or a head, of whose weight and bias each rank has some rows."""
     sharded = arguments_named(node, "weight", "bias") if node.target is linear_cross_entropy else [weight_of(node)]
-    local = on_whole_tensors(node)
+    local = replicated(node)
     pairs = zip(operands(node), local.takes, strict=True)
     return Local(local.gives, tuple(with_dim(need, 0, assignment) if x in sharded else need for x, need in pairs))
 
@@ -269,7 +269,7 @@ def _gathered(node: Node, dim: int, assignment: Assignment) -> Local:
 
 @cache
 def _prefixes(size: int) -> Assignment:
-    """A deal to imaginary ranks, of which each needs the first `d` indices, for each divisor `d` of `size`."""
+    """An assignment to imaginary ranks, of which each needs the first `d` indices, for each divisor `d` of `size`."""
     return Assignment(size, tuple(((0, int(divisor)),) for divisor in divisors(size)))
 
 
@@ -285,9 +285,9 @@ def _grains(probe: Region, prefixes: Assignment) -> frozenset[int]:
 
 @cache
 def assign_units(size: int, grains: frozenset[int], ranks: int) -> Assignment:
-    """Deal `size` indices in the largest units that go round. A rank takes whole units, or part of one.
+    """Assign `size` indices in the largest units that go round. A rank takes entire units, or part of one.
 
-    Nine heads in three groups go 6/3 to two ranks. Four ranks are dealt to the groups 2/1/1, and so get 2/1/3/3.
+    Nine heads in three groups go 6/3 to two ranks. Four ranks are assigned to the groups 2/1/1, and so get 2/1/3/3.
     """
 
     def ends(start: int, stop: int, takers: int) -> list[int]:

@@ -12,13 +12,13 @@ from dscc.compiler.ir.graph import aten, info
 from dscc.compiler.ir.ops.queries import is_pointwise, projection
 from dscc.passes.sharding.needs import varying_dims
 from dscc.passes.sharding.regions import Model, Region
-from dscc.passes.sharding.rules import on_whole_tensors
+from dscc.passes.sharding.rules import replicated
 
 _ADDITIONS = (aten.add.Tensor, aten.sub.Tensor)
 
 
 def entries(model: Model, region: Region) -> list[Node]:
-    """The whole activations that the region reads, and whose gradients it must sum."""
+    """The replicated activations that the region reads, and whose gradients it must sum."""
     ops = region.ops
     read = (x for node in ops for x in node.all_input_nodes if x not in region.inner and x not in region.terms)
     return [x for x in dict.fromkeys(read) if x in model.flow.from_batch and not model.flow.is_fixed(x)]
@@ -38,7 +38,7 @@ def share_entries(model: Model, region: Region) -> None:
     for node in sorted(found):
         if found[node] in starts:
             starts.add(node)
-            region.inner[node] = on_whole_tensors(node)
+            region.inner[node] = replicated(node)
 
 
 def _is_cheap(model: Model, node: Node) -> bool:
@@ -58,8 +58,8 @@ def merge_exits(model: Model, region: Region) -> None:
         if len(terms & sums) > 1 and closed and terms.isdisjoint(region.terms):
             if len(end.users) == 1 and _narrows(cast := next(iter(end.users))) and cast in behind:
                 end, terms = cast, behind[cast]
-            region.terms |= {term: region.exits.pop(term, on_whole_tensors(term)) for term in sorted(terms)}
-            region.exits[end] = on_whole_tensors(end)
+            region.terms |= {term: region.exits.pop(term, replicated(term)) for term in sorted(terms)}
+            region.exits[end] = replicated(end)
 
 
 def _linear_in(model: Model, region: Region, sums: set[Node]) -> dict[Node, set[Node]]:

@@ -1,6 +1,6 @@
 """Needs: for each dim of a value, the indices that each rank must have.
 
-A dim whose size is free, such as `4 * rows`, is dealt by its constant factor, and the pattern repeats.
+A dim whose size is free, such as `4 * rows`, is sharded by its constant factor, and the pattern repeats.
 """
 
 import math

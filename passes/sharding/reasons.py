@@ -13,15 +13,15 @@ from dscc.passes.sharding.needs import varying_dims
 from dscc.passes.sharding.regions import Region
 
 
-def note_whole_attention(trace: Trace, region: Region) -> None:
+def note_replicated_attention(trace: Trace, region: Region) -> None:
     for node in filter(_is_attention, trace.graph.nodes):
         if node not in region.inner or not varying_dims(region.inner[node].gives):
             where = f" at {info(node).line}" if info(node).line else ""
-            trace.note(f"the attention{where} stays whole: every tensor-parallel rank computes all of its heads")
+            trace.note(f"the attention{where} is replicated: every tensor-parallel rank computes all of its heads")
 
 
 def _is_attention(node: Node) -> bool:
-    """A kernel, or a product of two activations that gives the scores of a softmax."""
+    """A kernel, or a matmul of two activations that gives the scores of a softmax."""
     if op_info(node).attention:
         return not isinstance(node.kwargs.get("kernel"), OnAllHeads)  # That has a note with its reason.
     if node.target is not aten.matmul.default or projection(node):
@@ -37,7 +37,7 @@ def _is_attention(node: Node) -> bool:
     return False
 
 
-def why_whole(trace: Trace, split: Collection[str], ranks: int, *, derive: bool) -> dict[str, str]:
+def why_replicated(trace: Trace, split: Collection[str], ranks: int, *, derive: bool) -> dict[str, str]:
     """For each parameter that is not `split`. `trace` is the graph before sharding."""
     matrices = {name: node for node in trace.graph.nodes for name in weight_names(node)}
     nodes = {str(node.target): node for node in trace.graph.find_nodes(op="get_attr")}
@@ -52,7 +52,7 @@ def why_whole(trace: Trace, split: Collection[str], ranks: int, *, derive: bool)
             return _of_matrix(matrices[name], ranks) if derive else "the schedule does not name it"
         if biased := next((user for user in users if projection(user)), None):
             is_split = any(weight in split for weight in weight_names(biased))
-            return "it is added once, after the ranks' terms are summed" if is_split else "its layer is whole"
+            return "it is added once, after the ranks' terms are summed" if is_split else "its layer is replicated"
         line = info(users[0]).line
         return f"each rank needs all of it at {line}" if line else "each rank needs it all"
 

@@ -1,4 +1,4 @@
-"""Finds the region behind an op that sums over a dealt dim, by following each rank's needs backwards."""
+"""Finds the region behind an op that sums over a sharded dim, by following each rank's needs backwards."""
 
 import heapq
 import math
@@ -14,7 +14,7 @@ from dscc.compiler.ir.graph import Trace, aten, operands
 from dscc.compiler.ir.ops.labels import UNSHARDED
 from dscc.compiler.ir.ops.queries import is_opaque, is_pointwise, is_random, labels, projection
 from dscc.passes.sharding.needs import Need, union, varying_dims
-from dscc.passes.sharding.rules import Local, by_labels, localise, on_whole_tensors
+from dscc.passes.sharding.rules import Local, by_labels, localise, replicated
 from dscc.runtime.spec.layout import Assignment
 
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
@@ -27,7 +27,7 @@ class Region:
     inner: dict[Node, Local] = field(default_factory=dict)
     """Their results are local."""
     exits: dict[Node, Local] = field(default_factory=dict)
-    """Their results are made whole."""
+    """Their results are replicated."""
     terms: dict[Node, Local] = field(default_factory=dict)
     """Each rank has one term of their results, which a later exit sums."""
     blocked: list[Node] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Model:
         return False
 
     def can_be_local(self, node: Node) -> bool:
-        """Values that depend on no weight are cheap and have no gradient, so every rank makes them whole."""
+        """Values that depend on no weight are cheap and have no gradient, so every rank computes all of them."""
         if node.op != "call_function" or node not in self.flow.from_weights or node in self.claimed:
             return False
         if is_opaque(node) and not labels(node):
@@ -91,7 +91,7 @@ class Model:
 
 
 def contraction(node: Node, dim: int, assignment: Assignment) -> Local | None:
-    """`node` with `dim` of its first operand dealt, if it sums over that dim."""
+    """`node` with `dim` of its first operand sharded, if it sums over that dim."""
     known = labels(node)
     if known is None or (label := known.inputs[0][dim]) == UNSHARDED or label in known.output:
         return None
@@ -139,7 +139,7 @@ class Walk:
             if user in self._region.exits and not varying_dims(local.gives):
                 pairs = pairs[:2]  # The bias of one whose terms are summed lies outside.
             if not varying_dims(local.takes[0]):
-                pairs = pairs[1:]  # A region starts at a projection that takes its input whole.
+                pairs = pairs[1:]  # A region starts at a projection that takes a replicated input.
         for x in dict(pairs):
             need = union(need for other, need in pairs if other is x)
             if self._demands[x].get(user) != need:
@@ -161,14 +161,14 @@ class Walk:
             return
         is_shared = varying and all(assignment and assignment.overlaps for assignment in varying)
         if is_shared and is_random(node) and not self._probing:
-            local, varying = on_whole_tensors(node), []  # Ranks that share an element must draw the same for it.
+            local, varying = replicated(node), []  # Ranks that share an element must draw the same for it.
         if varying_dims(need) and not varying:
             self._region.blocked.append(node)
         self._region.inner[node] = local
         self._demand(node, local)
 
     def _add_exits(self, node: Node) -> bool:
-        """Make further exits of the users that sum over its dealt dim: a norm across heads, or a sibling projection."""
+        """Make further exits of the users that sum over its sharded dim: a norm across heads, or a sibling layer."""
         demands = self._demands[node]
         split = [need for need in demands.values() if varying_dims(need)]
         if not split or len(dims := varying_dims(need := union(split))) != 1:
@@ -208,7 +208,7 @@ class Walk:
         return sums
 
     def _prune(self) -> None:
-        """Ops that every rank runs alike stay whole, unless they follow a local op or spare a sum of gradients."""
+        """Ops that every rank runs alike stay outside, unless they follow a local op or spare a sum of gradients."""
         found, kept = self._region.inner, dict[Node, Local]()
         columns = [node for node in found if self._model.is_projection(node) and varying_dims(found[node].gives)]
         starts = set(map(first_operand, columns))

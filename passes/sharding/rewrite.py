@@ -35,7 +35,7 @@ from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.sharding.derive import Constraints, find_regions
 from dscc.passes.sharding.edges import addends
 from dscc.passes.sharding.needs import Need, assigned, everything, local_shape, union, varying_dims, with_dim
-from dscc.passes.sharding.reasons import note_whole_attention
+from dscc.passes.sharding.reasons import note_replicated_attention
 from dscc.passes.sharding.regions import Region
 from dscc.passes.sharding.rules import Local, is_static_pick
 from dscc.runtime.ops.head import linear_cross_entropy
@@ -47,7 +47,7 @@ GROUP = Ambient.GROUP
 
 
 Assignments = dict[str, tuple[int, Assignment]]
-"""The dim and the deal of each parameter that is split."""
+"""The dim and the assignment of each parameter that is split."""
 
 
 def shard(trace: Trace, ranks: int, constraints: Constraints, fixed: Assignments | None = None) -> Assignments:
@@ -60,7 +60,7 @@ def shard(trace: Trace, ranks: int, constraints: Constraints, fixed: Assignments
         joint.inner |= region.inner
         joint.terms |= region.terms
         joint.exits |= region.exits
-    note_whole_attention(trace, joint)
+    note_replicated_attention(trace, joint)
     for node, local in joint.exits.items():
         if (found := projection(node)) and found.bias and not varying_dims(local.gives):
             _add_bias_after(node, found.bias, found.channel)
@@ -69,17 +69,17 @@ def shard(trace: Trace, ranks: int, constraints: Constraints, fixed: Assignments
 
 
 def _adapt_to(trace: Trace, fixed: Assignments, wanted: Assignments) -> None:
-    """A parameter that lies otherwise than this graph would have it is made whole first."""
+    """A parameter that lies otherwise than this graph would have it is assembled first."""
     for node in trace.graph.find_nodes(op="get_attr"):
         name = str(node.target)
         if name in fixed and fixed[name] != wanted.get(name):
             if not trace.stored[name].parameter:
                 raise DsccError(f"the buffer {name} would be split in two ways", "use tp1")
             (dim, assignment), users = fixed[name], list(node.users)
-            whole = insert(
+            assembled = insert(
                 min(users), TensorGroup.assemble, GROUP, node, dim, assignment, like=node, scope=common_scope(users)
             )
-            node.replace_all_uses_with(whole, delete_user_cb=users.__contains__)
+            node.replace_all_uses_with(assembled, delete_user_cb=users.__contains__)
             annotate(node, shape=local_shape(shape(node), with_dim(everything(shape(node)), dim, assignment)))
 
 
@@ -101,7 +101,7 @@ class _Rewrite:
         self._detached = _detached(trace)
         self._addends = {node: addends(node, region.terms) for node in self._local}
         self._held: dict[Node, Need] = {node: local.gives for node, local in inner.items()}
-        self._whole: dict[Node, Shape] = {node: shape(node) for node in trace.graph.nodes}
+        self._unsharded: dict[Node, Shape] = {node: shape(node) for node in trace.graph.nodes}
         self._consumers = defaultdict[Node, list[tuple[Node, Need]]](list)
         for node, local in self._local.items():
             for x, need in zip(operands(node), local.takes, strict=True):
@@ -159,15 +159,15 @@ class _Rewrite:
         return self._entries[x]
 
     def _take(self, user: Node, x: Node, need: Need) -> Node:
-        whole, held = self._whole[x], self._held.get(x) or everything(self._whole[x])
+        unsharded, held = self._unsharded[x], self._held.get(x) or everything(self._unsharded[x])
         value = self._enter(x, user)
         for dim, (wanted, there) in enumerate(zip(need, held, strict=True)):
             if wanted is None or wanted == there:
                 continue
             positions, held = _positions(wanted, there), with_dim(held, dim, wanted)
-            like: dict[str, Any] = {"like": x, "shape": local_shape(whole, held)}
-            if not isinstance(whole[dim], int):
-                repeats = settle(whole[dim] / wanted.size)
+            like: dict[str, Any] = {"like": x, "shape": local_shape(unsharded, held)}
+            if not isinstance(unsharded[dim], int):
+                repeats = settle(unsharded[dim] / wanted.size)
                 value = insert(user, TensorGroup.take_each, GROUP, value, dim, positions, repeats, **like)
             elif bounds := _as_slice(positions):
                 value = insert(user, aten.slice.Tensor, value, dim, *bounds, **like)
@@ -181,11 +181,11 @@ class _Rewrite:
         set_argument(node, name, insert(node, aten.mul.Tensor, x, first_only, like=x))
 
     def _finish(self, node: Node, local: Local) -> None:
-        op, whole = op_info(node), shape(node)
+        op, unsharded = op_info(node), shape(node)
         own_rng = is_random(node) and bool(varying_dims(local.gives))
         annotate(
             node,
-            shape=local_shape(whole, local.gives),
+            shape=local_shape(unsharded, local.gives),
             own_rng=own_rng,
             held=local.gives if node in self._inner else None,
         )
@@ -194,7 +194,7 @@ class _Rewrite:
         if found := self._projections.get(node):
             annotate(node, note=_share_of(found, local))
         if node not in self._inner:
-            _make_whole(node, local, whole)
+            _end_region(node, local, unsharded)
         elif op.shape_parameter:
             set_argument(node, op.shape_parameter, list(shape(node)))
         elif op.convolution and not found:
@@ -216,7 +216,7 @@ def _share_of(found: Projection, local: Local) -> str | None:
     return None
 
 
-def _make_whole(node: Node, local: Local, whole: Shape) -> None:
+def _end_region(node: Node, local: Local, unsharded: Shape) -> None:
     """Add the collective that ends a region."""
     sharded = ((dim, assignment) for need in local.takes for dim, assignment in enumerate(need) if assignment)
     dim, assignment = next(sharded, (0, None))
@@ -228,7 +228,7 @@ def _make_whole(node: Node, local: Local, whole: Shape) -> None:
     elif node.target is linear_cross_entropy:
         rebuild(node, linear_cross_entropy, *node.args, **node.kwargs, group=GROUP, assignment=assignment)
     elif varying_dims(local.gives):
-        wrap(node, TensorGroup.gather, GROUP, node, varying_dims(local.gives)[0], assignment, shape=whole)
+        wrap(node, TensorGroup.gather, GROUP, node, varying_dims(local.gives)[0], assignment, shape=unsharded)
     else:
         total = wrap(node, TensorGroup.sum, GROUP, node)
         if node.target is aten.embedding.default:
@@ -244,13 +244,13 @@ def _make_whole(node: Node, local: Local, whole: Shape) -> None:
 
 def _combine_norms(node: Node, ranks: int) -> None:
     """The norm of the ranks' norms. Unlike the root of a sum it has a gradient at zero, and it is rounded once."""
-    whole, dtype, order = shape(node), info(node).dtype, argument(node, "ord")
+    unsharded, dtype, order = shape(node), info(node).dtype, argument(node, "ord")
     if dtype in (torch.bfloat16, torch.float16):
         wrap(node, aten.to.dtype, node, dtype)
         annotate(node, dtype=torch.float32).update_kwarg("dtype", torch.float32)
-    own = wrap(node, aten.unsqueeze.default, node, 0, shape=(1, *whole))
-    every = wrap(own, TensorGroup.gather, GROUP, own, 0, Assignment.even(ranks, ranks), shape=(ranks, *whole))
-    wrap(every, aten.linalg_vector_norm.default, every, order, [0], False, shape=whole)
+    own = wrap(node, aten.unsqueeze.default, node, 0, shape=(1, *unsharded))
+    every = wrap(own, TensorGroup.gather, GROUP, own, 0, Assignment.even(ranks, ranks), shape=(ranks, *unsharded))
+    wrap(every, aten.linalg_vector_norm.default, every, order, [0], False, shape=unsharded)
 
 
 def _detached(trace: Trace) -> set[Node]:

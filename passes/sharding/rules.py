@@ -29,13 +29,13 @@ class Local:
 
 
 def localise(node: Node, need: Need, ranks: int) -> Local:
-    """An op without a rule runs on whole tensors, which is always right."""
+    """An op without a rule is replicated, which is always right."""
     if rule := _RULES.get(node.target):
         return rule(node, need, ranks)
     if op_info(node).attention:
         return _attention(node, need, ranks)
     if (known := labels(node)) is None:
-        return on_whole_tensors(node)
+        return replicated(node)
     if any(GROUPS in term for term in known.inputs):
         return _grouped_heads(node, known, need)
     shardable = {label for term, x in zip(known.inputs, operands(node), strict=True) for label in _spanned(term, x)}
@@ -45,12 +45,13 @@ def localise(node: Node, need: Need, ranks: int) -> Local:
     return by_labels(node, known, {label: assignment for label, assignment in wanted if label in shardable})
 
 
-def on_whole_tensors(node: Node) -> Local:
+def replicated(node: Node) -> Local:
+    """The op as every rank runs all of it."""
     return Local(everything(shape(node)), tuple(everything(shape(x)) for x in operands(node)))
 
 
 def by_labels(node: Node, known: Labels, assignments: Mapping[Hashable, Assignment | None]) -> Local:
-    """The op with some of its labels dealt. A dim of size 1 is broadcast, and every rank has it."""
+    """The op with some of its labels sharded. A dim of size 1 is broadcast, and every rank has it."""
     takes = tuple(
         tuple(None if size == 1 else assignments.get(label) for label, size in zip(term, shape(x), strict=True))
         for term, x in zip(known.inputs, operands(node), strict=True)
@@ -133,9 +134,9 @@ def _attention(node: Node, need: Need, ranks: int) -> Local:
     """Rows and heads are independent. A query head needs the key and value head of its group."""
     query, key, value, *_ = arguments(node)
     if isinstance(node.kwargs.get("kernel"), OnAllHeads):
-        return on_whole_tensors(node)
+        return replicated(node)
     if len(need) < 3 or shape(key)[:-2] != shape(value)[:-2] or shape(query)[:-2] != shape(node)[:-2]:
-        return on_whole_tensors(node)
+        return replicated(node)
     heads = few = need[-3]
     if heads and shape(key)[-3] != shape(query)[-3]:
         static = isinstance(shape(query)[-3], int)
@@ -157,14 +158,14 @@ def _grouped_heads(node: Node, known: Labels, need: Need) -> Local:
     terms = zip(known.inputs, operands(node), strict=True)
     groups = next(shape(x)[term.index(GROUPS)] for term, x in terms if GROUPS in term)
     if need[dim] is None or not isinstance(shape(node)[dim], int):
-        return on_whole_tensors(node)
+        return replicated(node)
     heads, few = _head_groups(need[dim], shape(node)[dim] // groups)
     return by_labels(node, known, {HEADS: heads, GROUPS: few})
 
 
 @cache
 def _head_groups(heads: Assignment, repeats: int) -> tuple[Assignment | None, Assignment | None]:
-    """The kernel deals a rank's query heads evenly to its key heads, so a rank with uneven groups fills them up."""
+    """The kernel assigns a rank's query heads evenly to its key heads, so a rank with uneven groups fills them up."""
     grid = heads.mask.reshape(len(heads.runs), -1, repeats)
     groups = np.asarray(grid.any(axis=2))
     for own, used in zip(grid, groups, strict=True):

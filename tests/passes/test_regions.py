@@ -165,7 +165,7 @@ def test_of_two_regions_that_compete_the_cheaper_is_taken():
 )
 def test_attention_that_stays_whole_is_noted(attention, whole):
     notes = compiled(partial(LM, depth=1, attention=attention), "tp2").manifest.notes
-    assert any("the attention at tiny.py" in note and "stays whole" in note for note in notes) == whole
+    assert any("the attention at tiny.py" in note and "is replicated" in note for note in notes) == whole
 
 
 def peaks(lora):

@@ -10,7 +10,7 @@ from typing import Any
 from dscc.commands.compile import pattern_of
 from dscc.commands.plan.run import describe_job, summary
 from dscc.compiler.ir.graph import Line, Trace, info
-from dscc.passes.sharding.reasons import why_whole
+from dscc.passes.sharding.reasons import why_replicated
 from dscc.runtime.engine.program import Program
 from dscc.runtime.spec.layout import Layout
 from dscc.runtime.spec.topology import Axes
@@ -59,7 +59,9 @@ def _parameters(trace: Trace, program: Program) -> Iterator[Entry]:
     """Those that differ only in a layer's number share an entry."""
     manifest, groups = program.manifest, defaultdict[tuple[Any, ...], list[Layout]](list)
     split = {layout.name for layout in manifest.parameters if layout.assignment}
-    reasons = why_whole(trace, split, manifest.plan.tp, derive=manifest.recipe.derive) if manifest.plan.tp > 1 else {}
+    reasons = (
+        why_replicated(trace, split, manifest.plan.tp, derive=manifest.recipe.derive) if manifest.plan.tp > 1 else {}
+    )
     for x in manifest.parameters:
         groups[pattern_of(x.name), x.shape, _layout(x), reasons.get(x.name)].append(x)
     for (pattern, shape, layout, reason), alike in groups.items():

@@ -60,7 +60,9 @@ def with_shift(format: TokenFormat, model: nn.Module, trace: Trace) -> TokenForm
         # A model that reads its labels is a decoder, and its ids are another sequence.
         predicts = lead == 1 or (lead == 0 and nearest.seen.noised)
         return replace(format, shift=False if predicts else None, causal=nearest.seen.key == format.ids)
-    return replace(format, shift={0: None if nearest.seen.noised else True, 1: False}.get(lead))
+    if lead == 0 and not nearest.seen.noised:
+        return replace(format, shift=True)
+    return replace(format, shift=False if lead == 1 else None)
 
 
 def looks_only_back(format: TokenFormat, model: nn.Module, trace: Trace) -> bool:

@@ -168,7 +168,9 @@ class Independence:
         if len(dims) != 1:
             return None
         size = shape(node)[dims[0]]
-        axes = [axis for x in guides if (axis := self._axis_at(x, size))] + [self._rows] * (size == self._rows.count)
+        axes = [axis for x in guides if (axis := self._axis_at(x, size))]
+        if size == self._rows.count:
+            axes.append(self._rows)
         return Owned(dims[0], axes[0]) if axes else None
 
     def _regained(self, x: Node, user: Node, dims: list[int], inputs: Mapping[Node, _Fact]) -> Owned | None:

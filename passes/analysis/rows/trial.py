@@ -90,7 +90,8 @@ class Trials:
         may_grow = all(guard.subs(doubled) != False for guard in self._trace.guards)  # noqa: E712  (it is sympy's)
         second = [*range(count, 2 * count), *reversed(first)] if may_grow else [count, *first[:-1]]
         # Only a GPU can run the kernels that the model may call there.
-        for device in dict.fromkeys([CPU, *[local_device()] * (self._trace.device.type == "cuda")]):
+        devices = [CPU, local_device()] if self._trace.device.type == "cuda" else [CPU]
+        for device in dict.fromkeys(devices):
             with suppress(Exception), seeded(0), torch.enable_grad(), _WithoutNoise() as mode:  # The user's own code.
                 one, other = (self._run(inputs, ops, claim, batch, device) for batch in (first, second))
                 pairs = (pair for row in one.keys() & other.keys() for pair in zip(one[row], other[row], strict=True))

@@ -66,35 +66,38 @@ class _Rewrite:
             for user in filter(is_entry, list(x.users)):
                 rebuild(user, TensorGroup.all_gather, *user.args, *_where(has))
             wants = [want for want in wants if want[2] != has and want[0].target is not TensorGroup.all_gather]
-        whole = self._before([user for user, *_ in wants], TensorGroup.join, x, *_where(has)) if has and wants else x
+        replicated = x
+        if has and wants:
+            replicated = self._before([user for user, *_ in wants], TensorGroup.join, x, *_where(has))
         forms: dict[Along | None, Node] = {}
         for user, position, along in wants:
-            value = whole
+            value = replicated
             if along or (user in ops and x in self._differentiable):
                 # A parameter is read anew by each user, which may lie in another block or on another stage.
                 if along not in forms or x.op == "get_attr":
                     alike = [other for other, _, wanted in wants if other in ops and wanted == along]
-                    forms[along] = self._for_slices(whole, [user] if x.op == "get_attr" else alike, along)
+                    forms[along] = self._for_slices(replicated, [user] if x.op == "get_attr" else alike, along)
                 value = forms[along]
             set_operands(user, [value if index == position else old for index, old in enumerate(operands(user))])
 
-    def _for_slices(self, whole: Node, users: list[Node], along: Along | None) -> Node:
+    def _for_slices(self, replicated: Node, users: list[Node], along: Along | None) -> Node:
         """Its slice or, if all tokens share it, itself with the ranks' terms of its gradient summed."""
         if along is None:
-            return self._before(users, TensorGroup.sum_grad, whole)
-        part = self._before(users, TensorGroup.split, whole, *_where(along))
-        annotate(part, shape=self._local(shape(whole), along), along=_where(along))
-        if whole.op == "call_function":  # Where it is made, so that only the slice enters a block or crosses a cut.
-            whole.append(annotate(part, scope=common_scope([whole, *users])))
+            return self._before(users, TensorGroup.sum_grad, replicated)
+        part = self._before(users, TensorGroup.split, replicated, *_where(along))
+        annotate(part, shape=self._local(shape(replicated), along), along=_where(along))
+        if replicated.op == "call_function":
+            # Where it is made, so that only the slice enters a block or crosses a cut.
+            replicated.append(annotate(part, scope=common_scope([replicated, *users])))
         return part
 
     def _before(self, users: list[Node], target: Any, x: Node, *args: Any) -> Node:
         return insert(users[0], target, GROUP, x, *args, like=x, scope=common_scope(users))
 
-    def _local(self, whole: Shape, along: Along) -> Shape:
+    def _local(self, sizes: Shape, along: Along) -> Shape:
         width = fake.floor_divided(along.length + self._ranks - 1, self._ranks)
-        size = settle(quotient(whole[along.dim], along.length) * width)
-        return (*whole[: along.dim], size, *whole[along.dim + 1 :])
+        size = settle(quotient(sizes[along.dim], along.length) * width)
+        return (*sizes[: along.dim], size, *sizes[along.dim + 1 :])
 
 
 def _where(along: Along) -> tuple[Any, ...]:

@@ -45,7 +45,7 @@ class Stretches:
     """The sums of which each rank needs a slice only."""
 
     def along(self, node: Node) -> Along | None:
-        """None for a value that stays whole."""
+        """None for a value that stays replicated."""
         return self.ops[node].gives if node in self.ops else self.exits.get(node)
 
 
@@ -58,7 +58,7 @@ def find_stretches(trace: Trace) -> Stretches:
             if any(is_entry(user) for x in (*stretch.ops, *stretch.exits) for user in x.users):
                 found.ops |= stretch.ops
                 found.exits |= stretch.exits
-    # Views of a value that is wanted whole can share one gather.
+    # Views of a value that is wanted unsliced can share one gather.
     for node in reversed(trace.graph.nodes):
         if node.target in _VIEWS and not any(user in found.ops or is_entry(user) for user in node.users):
             found.ops.pop(node, None)
