@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 Autocast = tuple[str, torch.dtype]
-"""A type of device, and the dtype of the products there."""
+"""A type of device, and the dtype of the matmuls there."""
 
 
 def autocasting(state: Autocast | None) -> AbstractContextManager[Any]:

@@ -17,7 +17,7 @@ class Kernel:
     module: ClassVar[str]
     name: ClassVar[str]
     dims: ClassVar[str]
-    """As for `einsum`, with a term for each leading argument, which may be None. `_` marks a dim that stays whole,
+    """As for `einsum`, with a term for each leading argument, which may be None. `_` marks a dim that is never sharded,
     `g` counts equal groups of the heads `h`, and a tensor may lack the last dims of its term."""
 
     @classmethod

@@ -39,13 +39,13 @@ def linear_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of the logits `z = scale * linear(hidden)`, or `cap * tanh(z)`: summed, or for each token.
 
-    With `group`, the weight and the bias are this rank's rows under `assignment`. The result is then whole, and the
-    gradient of `hidden` is this rank's term.
+    With `group`, the weight and the bias are this rank's rows under `assignment`. The result is then replicated, and
+    the gradient of `hidden` is this rank's term.
     """
     assignment = assignment or Assignment.even(len(weight), 1)
     options = _Options(class_weights, ignore_index, smoothing, scale, cap, group or TensorGroup(), assignment)
     inputs = [hidden.reshape(-1, hidden.size(-1)), weight, bias]
-    if torch.is_autocast_enabled(kind := hidden.device.type):  # It passes over products that are given their result.
+    if torch.is_autocast_enabled(kind := hidden.device.type):  # It passes over matmuls that are given their result.
         inputs = [None if x is None else x.to(torch.get_autocast_dtype(kind)) for x in inputs]
     if per_token:
         return _EachToken.apply(*inputs, target.flatten(), options).view(target.shape)  # type: ignore[no-any-return]
@@ -138,10 +138,10 @@ def _sweep(
     grad_bias = weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None
     rows = chunk_rows(max(options.assignment.counts), hidden.size(1), accelerator=hidden.device.type != "cpu")
     room = hidden.new_empty(min(rows, len(hidden)), len(weight))
-    product: Any = torch.mm if bias is None else partial(torch.addmm, bias)
+    matmul: Any = torch.mm if bias is None else partial(torch.addmm, bias)
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
-        logits = product(hidden[chunk], weight.T, out=room[: len(hidden) - start])
+        logits = matmul(hidden[chunk], weight.T, out=room[: len(hidden) - start])
         factor = 1 if factors is None else factors[chunk]
         losses[chunk], logits = _loss(logits, target[chunk], options, any(wanted), factor)
         if grad_bias is not None:

@@ -1,4 +1,4 @@
-"""Matrix products that are added to a total, which may be in a wider dtype than their factors."""
+"""Matmuls that are added to a total, which may be in a wider dtype than their factors."""
 
 from functools import cache
 
@@ -18,7 +18,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor, *, overwrite: bool = 
 
 @cache
 def _widens(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether one kernel adds such a product to fp32. That depends on the device, and on the release of torch."""
+    """Whether one kernel adds such a matmul to fp32. That depends on the device, and on the release of torch."""
     factor, total = torch.ones(8, 8, dtype=dtype, device=device), torch.ones(8, 8, device=device)
     try:
         torch.addmm(total, factor, factor, out_dtype=torch.float32, out=total)

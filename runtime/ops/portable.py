@@ -42,7 +42,7 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 class _GroupedLinear(Function):
-    """A loop whose products are written where they belong, so that nothing is copied to join them."""
+    """A loop whose matmuls are written where they belong, so that nothing is copied to join them."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bounds: list[int]) -> Tensor:

@@ -114,7 +114,7 @@ class Block(nn.Module):
         return checkpoint(self, *args, use_reentrant=False)
 
     def selective(self, *args: Any) -> Any:
-        """`recomputed`, for cheap ops and the products that they feed. The second run leaves the products out."""
+        """`recomputed`, for cheap ops and the matmuls that they feed. The second run leaves the matmuls out."""
         if not torch.is_grad_enabled():
             return self(*args)
         return checkpoint(self, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), SavingOnly()))

@@ -43,7 +43,7 @@ class Share:
     mesh: Mesh
     banks: Sequence[Bank]
     buffers: Mapping[str, Tensor]
-    """Each is whole, or the part that the rank holds."""
+    """Each is unsharded, or the part that the rank holds."""
     optimizer: optim.Optimizer
     groups: Sequence[Sequence[str]]
     """The names of the parameters in each of the groups that the user made, which are the optimizer's first."""

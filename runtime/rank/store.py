@@ -9,7 +9,7 @@ from dscc.runtime.spec.layout import Layout
 
 
 class Store:
-    """This one keeps them whole, so it has nothing to do. The adapter has another for ZeRO-3."""
+    """This one keeps them unpartitioned, so it has nothing to do. The adapter has another for ZeRO-3."""
 
     partitions = False
 

@@ -170,12 +170,12 @@ def _fingerprint(x: Tensor) -> str | int:
     return x.fingerprint if isinstance(x, Lazy) else zlib.crc32(raw_bytes(x))
 
 
-def part_of(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
+def part_of(layout: Layout, full: Tensor, mesh: Mesh) -> Tensor:
     """This rank's own copy of what it holds. A stage may also read a buffer that another one keeps."""
     held, dtype = layout.held(mesh.place) or {}, dtype_of(layout.dtype)
-    if isinstance(whole, Lazy):
-        return whole.read(held, dtype).to(mesh.device)
-    return select(whole, held).to(mesh.device, dtype, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(full, Lazy):
+        return full.read(held, dtype).to(mesh.device)
+    return select(full, held).to(mesh.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def parts_of(layouts: Sequence[Layout], weights: Mapping[str, Tensor], mesh: Mesh) -> Iterator[Tensor]:
@@ -190,12 +190,12 @@ def parts_of(layouts: Sequence[Layout], weights: Mapping[str, Tensor], mesh: Mes
     return (_gathered(x, read.pop(x.name), mesh) if is_shared(x) else read.pop(x.name) for x in layouts)
 
 
-def partition_of(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
+def partition_of(layout: Layout, full: Tensor, mesh: Mesh) -> Tensor:
     """`part_of` on the CPU, with only this replica's slice set. The rest is never touched, so it takes no memory."""
     part = torch.empty(_held_shape(layout, mesh), dtype=dtype_of(layout.dtype), device="cpu")
     size = _slice_size(layout, mesh)
     start = size * mesh.replicas_of(layout).rank
-    _read_slice(layout, whole, mesh, start, part.view(-1)[start : start + size])
+    _read_slice(layout, full, mesh, start, part.view(-1)[start : start + size])
     return part
 
 
@@ -208,24 +208,24 @@ def _slice_size(layout: Layout, mesh: Mesh) -> int:
     return -(-layout.elements_held(mesh.place) // mesh.replicas_of(layout).size)
 
 
-def _own_slice(layout: Layout, whole: Tensor, mesh: Mesh) -> Tensor:
+def _own_slice(layout: Layout, full: Tensor, mesh: Mesh) -> Tensor:
     values = torch.zeros(_slice_size(layout, mesh), dtype=dtype_of(layout.dtype), device="cpu")
-    _read_slice(layout, whole, mesh, len(values) * mesh.replicas_of(layout).rank, values)
+    _read_slice(layout, full, mesh, len(values) * mesh.replicas_of(layout).rank, values)
     return values.to(mesh.device)
 
 
-def _read_slice(layout: Layout, whole: Tensor, mesh: Mesh, start: int, values: Tensor) -> None:
+def _read_slice(layout: Layout, full: Tensor, mesh: Mesh, start: int, values: Tensor) -> None:
     """Fill `values` with the elements of this rank's part from `start` on, as far as there are any."""
     held = box_of(layout.shape, layout.held(mesh.place))
     targets, offset = [], 0
     for box in flat_boxes(held, start, min(start + len(values), volume(held))):
         targets.append((dict(enumerate(box)), values[offset : offset + volume(box)].view(sizes(box))))
         offset += volume(box)
-    if isinstance(whole, Lazy):
-        whole.read_into(targets)
+    if isinstance(full, Lazy):
+        full.read_into(targets)
     else:
         for selection, target in targets:
-            target.copy_(select(whole, selection))
+            target.copy_(select(full, selection))
 
 
 def _gathered(layout: Layout, own: Tensor, mesh: Mesh) -> Tensor:

@@ -1,4 +1,4 @@
-"""A sequence dealt to the tensor-parallel ranks, and the collectives to and from its slices.
+"""A sequence sharded over the tensor-parallel ranks, and the collectives to and from its slices.
 
 All slices have one width, so none is empty and every rank runs the same shapes. Places past the end repeat the last
 token, on which every op is as finite as on the real one. Nothing reads them, and their gradient is zero.
@@ -28,10 +28,10 @@ class Slices:
     def width(self) -> int:
         return (self.length + self.group.size - 1) // self.group.size
 
-    def own(self, whole: Tensor, *, gradient: bool = False) -> Tensor:
-        """This rank's slice, as a copy, since a view would keep all of `whole` alive."""
-        part = whole.new_empty(self._resized(whole, self.length, self.width))
-        self._grid(part, self.width).copy_(self._assigned(whole, gradient)[self.group.rank])
+    def own(self, full: Tensor, *, gradient: bool = False) -> Tensor:
+        """This rank's slice, as a copy, since a view would keep all of `full` alive."""
+        part = full.new_empty(self._resized(full, self.length, self.width))
+        self._grid(part, self.width).copy_(self._assigned(full, gradient)[self.group.rank])
         return part
 
     def summed(self, term: Tensor, *, gradient: bool = False, overlap: bool = False) -> Pending:
@@ -41,7 +41,7 @@ class Slices:
         return lambda: summing().view(sizes).detach()
 
     def gathered(self, part: Tensor, *, overlap: bool = False) -> Pending:
-        """The whole sequence."""
+        """The full sequence."""
         gathering = self.group.gathered(self._grid(part, self.width).contiguous(), overlap=overlap)
         sizes = self._resized(part, self.width, self.length)
         # Autograd forbids writes to a function's result that is a view, and a model's own code may write.
@@ -64,9 +64,9 @@ class Slices:
         """The entries of `dim` for each token. Quotients of free sizes would nest, and slow `torch.compile` down."""
         return 1 if x.size(self.dim) == self.blocks * tokens else x.size(self.dim) // (self.blocks * tokens)
 
-    def _assigned(self, whole: Tensor, gradient: bool) -> Tensor:
+    def _assigned(self, full: Tensor, gradient: bool) -> Tensor:
         """Each rank's slice, along a new first dim."""
-        grid = self._grid(whole, self.length)
+        grid = self._grid(full, self.length)
         if torch.compiler.is_compiling():  # One graph then serves lengths with spare places and without.
             places = torch.arange(self.width * self.group.size, device=grid.device)
             grid = grid.index_select(1, places.clamp(max=self.length - 1))
@@ -78,7 +78,7 @@ class Slices:
 
 
 class ToSlice(Function):
-    """From a whole value or, if `local`, from each rank's term of it."""
+    """From a replicated value or, if `local`, from each rank's term of it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, slices: Slices, local: bool) -> Tensor:
@@ -91,7 +91,7 @@ class ToSlice(Function):
 
 
 class FromSlices(Function):
-    """To a whole value or, if `local`, to one of whose gradient each rank has a term."""
+    """To a replicated value or, if `local`, to one of whose gradient each rank has a term."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, slices: Slices, local: bool) -> Tensor:

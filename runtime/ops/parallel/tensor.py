@@ -1,7 +1,7 @@
 """The collectives between the ranks that share a layer.
 
-A value is either *whole*, the same on every rank and with its full gradient on each, or *local*, where a rank has
-some indices and the true gradient is the sum of the ranks' gradients. These ops lead from one kind to the other.
+A value is either *replicated*, the same on every rank and with its full gradient on each, or *local*, where a rank
+has some indices and the true gradient is the sum of the ranks' gradients. These ops lead from one kind to the other.
 Under sequence parallelism a third kind is a *slice*: some of the tokens, with their full gradient.
 """
 
@@ -38,12 +38,12 @@ class TensorGroup(Group):
         return values[self.rank]
 
     def sum(self, partial: Tensor) -> Tensor:
-        """Local to whole. Forward: all-reduce, in place. Backward: nothing."""
+        """Local to replicated. Forward: all-reduce, in place. Backward: nothing."""
         result: Tensor = _Sum.apply(partial.contiguous(), self)
         return result
 
     def sum_grad(self, whole: Tensor) -> Tensor:
-        """Whole to local. Forward: nothing. Backward: all-reduce."""
+        """Replicated to local. Forward: nothing. Backward: all-reduce."""
         result: Tensor = _SumGrad.apply(whole, self)
         return result
 
@@ -85,12 +85,12 @@ class TensorGroup(Group):
         return result
 
     def split(self, whole: Tensor, dim: int, length: int, blocks: int = 1) -> Tensor:
-        """Whole to slice. Forward: keep this rank's tokens. Backward: all-gather."""
+        """Replicated to slice. Forward: keep this rank's tokens. Backward: all-gather."""
         result: Tensor = ToSlice.apply(whole, Slices(self, dim, length, blocks), False)
         return result
 
     def join(self, part: Tensor, dim: int, length: int, blocks: int = 1) -> Tensor:
-        """Slice to whole. Forward: all-gather. Backward: keep this rank's tokens."""
+        """Slice to replicated. Forward: all-gather. Backward: keep this rank's tokens."""
         result: Tensor = FromSlices.apply(part, Slices(self, dim, length, blocks), False)
         return result
 
@@ -100,12 +100,12 @@ class TensorGroup(Group):
         return result
 
     def gather(self, part: Tensor, dim: int, assignment: Assignment) -> Tensor:
-        """Local to whole, for one run a rank. Forward: all-gather. Backward: keep this rank's run."""
+        """Local to replicated, for one run a rank. Forward: all-gather. Backward: keep this rank's run."""
         result: Tensor = _Gather.apply(part, dim, assignment, self)
         return result
 
     def assemble(self, held: Tensor, dim: int, assignment: Assignment) -> Tensor:
-        """`gather` for any deal, by an all-reduce."""
+        """`gather` for any assignment, by an all-reduce."""
         result: Tensor = _Assemble.apply(held, dim, assignment, self)
         return result
 
@@ -155,9 +155,9 @@ class _Sum(Function):
 
 class _SumGrad(Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: TensorGroup) -> Tensor:
+    def forward(ctx: Any, full: Tensor, group: TensorGroup) -> Tensor:
         ctx.group = group
-        return whole
+        return full
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -167,8 +167,8 @@ class _SumGrad(Function):
 
 class _Agree(Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: TensorGroup) -> Tensor:
-        return _of_first(whole, group)
+    def forward(ctx: Any, full: Tensor, group: TensorGroup) -> Tensor:
+        return _of_first(full, group)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -179,9 +179,9 @@ class AgreeGrad(Function):
     """Forward: nothing. Backward: the first rank's bits on all."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: TensorGroup) -> Tensor:
+    def forward(ctx: Any, full: Tensor, group: TensorGroup) -> Tensor:
         ctx.group = group
-        return whole
+        return full
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -196,9 +196,9 @@ def _of_first(x: Tensor, group: TensorGroup) -> Tensor:
 
 class _SumGrads(Function):
     @staticmethod
-    def forward(ctx: Any, group: TensorGroup, *wholes: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, group: TensorGroup, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
-        return wholes
+        return tensors
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -257,6 +257,6 @@ class _Assemble(_Gather):
     def forward(ctx: Any, part: Tensor, dim: int, assignment: Assignment, group: TensorGroup) -> Tensor:
         ctx.dim, ctx.runs = dim, assignment.runs[group.rank]
         owned = select(part, {dim: assignment.owned.within(assignment).runs[group.rank]})
-        whole = part.new_zeros((*part.shape[:dim], assignment.size, *part.shape[dim + 1 :]))
-        whole.index_copy_(dim, indices(assignment.owned.runs[group.rank], part.device), owned)
-        return group.summed(whole)()
+        full = part.new_zeros((*part.shape[:dim], assignment.size, *part.shape[dim + 1 :]))
+        full.index_copy_(dim, indices(assignment.owned.runs[group.rank], part.device), owned)
+        return group.summed(full)()

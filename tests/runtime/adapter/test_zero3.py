@@ -173,6 +173,18 @@ def test_a_released_parameter_shows_no_values_that_are_not_its_own():
     assert run_program(sizes_of_the_released, compiled(LM, "zero3"), LM) == [{0}]
 
 
+def ops_of_a_step(program):
+    engine = dscc.initialize(program, config=sgd_config(2))
+    with profile() as profiler:
+        engine.train_batch(share(engine, tokens(2)))
+    return {event.name for event in profiler.events()}
+
+
+def test_a_gathered_weights_gradient_is_added_in_place():
+    (ops,) = run_program(ops_of_a_step, compiled(LM, "zero3"), LM)
+    assert {"_Embedding", "_Linears"} <= ops
+
+
 def evaluate_unevenly(weights, shares, program):
     engine = dscc.initialize(program, config=sgd_config(4, **PREFETCHING), weights=weights)
     return [engine.eval_batch(batches[engine.dp_rank]).item() for batches in shares]
