@@ -42,7 +42,7 @@ from dscc.schedules.graphs import graph_texts
 from dscc.schedules.package import Package, package
 from dscc.schedules.pass_manager import Options, Placement
 from dscc.schedules.schedule import History, Schedule
-from dscc.schedules.steps import Step
+from dscc.schedules.steps import Step, step_of
 from dscc.schedules.traced import Traced
 
 _BUILT_WITH = WeakKeyDictionary[nn.Module, tuple[Answer, ...]]()
@@ -335,7 +335,7 @@ class SavedModel(_TakesWeights):
                 "its loss or a step of its schedule was a Python object, which a saved program lacks",
                 "define loss() and schedule() in the model's file",
             )
-        return LiveModel(source, source.loss, steps=[Step.of(step) for step in steps])
+        return LiveModel(source, source.loss, steps=[step_of(step) for step in steps])
 
 
 def model_of(program: CompiledProgram) -> LiveModel | SavedModel:

@@ -1,6 +1,7 @@
 """Reads a schedule's steps against a graph, as what each pass is asked to do."""
 
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from torch.fx import Node
 
@@ -12,14 +13,18 @@ from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
 from dscc.schedules.paths import is_within
 from dscc.schedules.schedule import Schedule
-from dscc.schedules.steps import Step
+from dscc.schedules.steps import CutPipeline, ReplaceAttention, Shard, Step
+
+S = TypeVar("S", bound=Step)
+
+_KERNELS: dict[str, Kernel] = {"sdpa": SDPA, "flex": flex}
 
 
-def steps_of(schedule: Schedule, *methods: str) -> Iterator[tuple[Step, str]]:
-    """Each step of these methods, once for each module that it names."""
-    return (
-        (step, path) for step in schedule.steps if step.method in methods for path in schedule.traced.modules_of(step)
-    )
+def _targets(schedule: Schedule, kind: type[S]) -> Iterator[tuple[S, str]]:
+    """Each step of this kind, once for each module that it names."""
+    for step in schedule.steps:
+        if isinstance(step, kind):
+            yield from ((step, path) for path in step.modules(schedule.traced))
 
 
 def splits(schedule: Schedule, *, derive: bool) -> Constraints:
@@ -28,8 +33,8 @@ def splits(schedule: Schedule, *, derive: bool) -> Constraints:
     users = {(name, node.target) for node in trace.graph.nodes for name in weight_names(node)}
     matrices = [(trace.stored[name], target) for name, target in users if trace.stored[name].parameter]
     required: dict[str, Split] = {}
-    for step, path in steps_of(schedule, *(split.value for split in Split)):
-        split, line = Split(step.method), step.line
+    for step, path in _targets(schedule, Shard):
+        split, line = step.split, step.line
         found = [(stored, target) for stored, target in matrices if any(is_within(name, path) for name in stored.names)]
         if not found:
             raise DsccError(f"cannot {step.method} {path}: no linear layer or embedding in it leads to the loss", line)
@@ -44,9 +49,9 @@ def splits(schedule: Schedule, *, derive: bool) -> Constraints:
 
 def attention_kernels(schedule: Schedule, *, derive: bool) -> Callable[[Node], Kernel | None]:
     """The kernel for an op: that of the last step that names a module around it."""
-    named = {None: SDPA, "flex": flex}
     required = [
-        (path, named.get(step.argument, step.argument)) for step, path in steps_of(schedule, "replace_attention")
+        (path, _KERNELS[step.impl] if isinstance(step.impl, str) else step.impl)
+        for step, path in _targets(schedule, ReplaceAttention)
     ]
 
     def kernel(node: Node) -> Kernel | None:
@@ -57,18 +62,16 @@ def attention_kernels(schedule: Schedule, *, derive: bool) -> Callable[[Node], K
 
 
 def names_attention(schedule: Schedule) -> bool:
-    return any(step.method == "replace_attention" for step in schedule.steps)
+    return any(isinstance(step, ReplaceAttention) for step in schedule.steps)
 
 
 def skipped(schedule: Schedule, plan: Plan) -> Iterator[str]:
     """A note for each thing that is asked of an axis of size 1."""
     if plan.sp and plan.tp == 1:
         yield "sp is skipped: the plan has tp1"
-    axes = {"cut_pipeline": ("pp", plan.pp)} | {split.value: ("tp", plan.tp) for split in Split}
     for step in schedule.steps:
-        axis, degree = axes.get(step.method, ("", 0))
-        if degree == 1:
-            yield f"{step} is skipped: the plan has {axis}1"
+        if step.axis and getattr(plan, step.axis) == 1:
+            yield f"{step} is skipped: the plan has {step.axis}1"
 
 
 def cuts(schedule: Schedule, trace: Trace, stages: int, *, derive: bool) -> list[Call]:
@@ -77,7 +80,7 @@ def cuts(schedule: Schedule, trace: Trace, stages: int, *, derive: bool) -> list
     if len(given) > needed or (len(given) < needed and not derive):
         raise DsccError(
             f"pp{stages} needs {needed} {'cut' if needed == 1 else 'cuts'}, and the schedule makes {len(given)}",
-            *(step.line for step in schedule.steps if step.method == "cut_pipeline"),
+            *(step.line for step in schedule.steps if isinstance(step, CutPipeline)),
             f"use pp{len(given) + 1}, or change the cuts",
         )
     return given
@@ -87,7 +90,7 @@ def _named_cuts(schedule: Schedule, trace: Trace) -> list[Call]:
     """The last call of each module named; of a module that is never called itself, of the last one inside it."""
     calls = list(dict.fromkeys(call for node in trace.graph.nodes for call in reversed(info(node).scope)))
     found = []
-    for step, path in steps_of(schedule, "cut_pipeline"):
+    for step, path in _targets(schedule, CutPipeline):
         inside = [call for call in calls if call.path == path] or [c for c in calls if is_within(c.path, path)]
         if not inside:
             raise DsccError(f"cannot cut after {path}: the loss does not depend on it, or is fused with it", step.line)

@@ -17,7 +17,20 @@ from dscc.runtime.spec.moe_options import MoeOptions
 from dscc.runtime.spec.tuning import Rewrite, Tuning
 from dscc.schedules.new_experts import Calls
 from dscc.schedules.paths import alternatives, is_within, matching
-from dscc.schedules.steps import Match, Step
+from dscc.schedules.steps import (
+    AddPass,
+    Checkpoint,
+    CutPipeline,
+    Fuse,
+    Match,
+    Replace,
+    ReplaceAttention,
+    ReplaceMoe,
+    ShardCol,
+    ShardRow,
+    ShardVocab,
+    Step,
+)
 from dscc.schedules.traced import Traced, simplified, subgraphs
 
 Target = str | Match | Sequence[Match]
@@ -58,20 +71,20 @@ class Schedule:
         return self.history.steps
 
     def shard_col(self, *modules: Target) -> None:
-        """Deal the outputs of these linear or convolutional layers to the tensor-parallel ranks."""
-        self._record("shard_col", modules)
+        """Shard the outputs of these linear or convolutional layers over the tensor-parallel ranks."""
+        self._record(ShardCol(), modules)
 
     def shard_row(self, *modules: Target) -> None:
-        """Deal the inputs of these linear or convolutional layers to the ranks, and sum their results."""
-        self._record("shard_row", modules)
+        """Shard the inputs of these linear or convolutional layers over the ranks, and sum their results."""
+        self._record(ShardRow(), modules)
 
     def shard_vocab(self, *modules: Target) -> None:
-        """Deal the vocabulary of these embeddings and heads to the tensor-parallel ranks."""
-        self._record("shard_vocab", modules)
+        """Shard the vocabulary of these embeddings and heads over the tensor-parallel ranks."""
+        self._record(ShardVocab(), modules)
 
     def cut_pipeline(self, *modules: Target) -> None:
         """End a pipeline stage after each of these modules."""
-        self._record("cut_pipeline", modules)
+        self._record(CutPipeline(), modules)
 
     def replace_attention(self, *modules: Target, impl: str | Callable[..., Any] = "sdpa") -> None:
         """Run the attention in these modules, by default in all, on "sdpa", "flex" or a function of the user's.
@@ -81,15 +94,15 @@ class Schedule:
         """
         if not callable(impl) and impl not in ATTENTION_KERNELS:
             raise DsccError(f"there is no attention {impl!r}", _caller(), 'give "sdpa", "flex" or a function')
-        self._record("replace_attention", modules, None if impl == "sdpa" else impl, whole_model=True)
+        self._record(ReplaceAttention(impl), modules)
 
     def checkpoint(self, *targets: Target) -> None:
         """Keep only the inputs of these modules or subgraphs, and compute the rest again in backward."""
-        self._record("checkpoint", targets, subgraphs=True)
+        self._record(Checkpoint(), targets)
 
     def fuse(self, *targets: Target) -> None:
         """Run these subgraphs or modules through `torch.compile`."""
-        self._record("fuse", targets, subgraphs=True)
+        self._record(Fuse(), targets)
 
     def replace(self, target: Target, new: nn.Module | Callable[..., Any]) -> None:
         """Change the model.
@@ -99,7 +112,7 @@ class Schedule:
         """
         if not callable(new):
             raise DsccError(f"a replacement is a module or a function, not a {type(new).__name__}", _caller())
-        self._record("replace", (target,), new, subgraphs=True)
+        self._record(Replace(new), (target,))
 
     def replace_moe(
         self,
@@ -130,7 +143,7 @@ class Schedule:
             impl=impl,
             use_tutel=use_tutel,
         )
-        self._record("replace_moe", modules or (self._mlps(),), options)
+        self._record(ReplaceMoe(options), modules or (self._mlps(),))
 
     def model(self, *, seed: int = 0) -> nn.Module:
         """The model in plain PyTorch, with its modules replaced. This allocates all of its weights."""
@@ -140,7 +153,7 @@ class Schedule:
         """Run a function that changes the `torch.fx` graph in place, once for training and once for evaluation."""
         if not callable(user_pass):
             raise DsccError(f"a pass is a function of a graph, not a {type(user_pass).__name__}", _caller())
-        self._record("add_pass", (), user_pass, whole_model=True)
+        self._record(AddPass(user_pass), ())
 
     def find(self, what: str | type[nn.Module] | Callable[..., Any]) -> list[Match]:
         """The modules that have a path or a type, or the subgraphs that compute what a small function does."""
@@ -153,11 +166,13 @@ class Schedule:
         if not callable(what):
             raise DsccError(f"find takes a path, a module type or a function, not a {type(what).__name__}", _caller())
         found = subgraphs(simplified(self.traced.training), what, self.under)
-        scopes = (common_scope(subgraph.nodes) for subgraph in found)
-        return [
-            Match(scope[-1].path if scope else "", str(info(x.nodes[-1]).line), what, self.under, index, len(found))
-            for index, (x, scope) in enumerate(zip(found, scopes, strict=True))
-        ]
+        matches = []
+        for index, subgraph in enumerate(found):
+            scope = common_scope(subgraph.nodes)
+            module = scope[-1].path if scope else ""
+            line = str(info(subgraph.nodes[-1]).line)
+            matches.append(Match(module, line, what, self.under, index, len(found)))
+        return matches
 
     def __getitem__(self, path: str) -> "Schedule":
         """The same schedule, with paths taken within the one module that `path` names."""
@@ -171,28 +186,25 @@ class Schedule:
 
     def apply(self, step: Step) -> None:
         """Add a step that has been recorded already. One that is refused leaves the schedule as it was."""
-        self.history.traced = self.traced.after(step)
+        self.history.traced = step.apply(self.traced)
         self.steps.append(step)
 
-    def _record(
-        self,
-        method: str,
-        targets: tuple[Target, ...],
-        argument: Any = None,
-        *,
-        whole_model: bool = False,
-        subgraphs: bool = False,
-    ) -> None:
-        step = Step(method, under=self.under, argument=argument, line=_caller())
-        if not targets and not (whole_model or self.under):
-            raise DsccError(f"{method} needs the path of a module", step.line)
+    def _record(self, step: Step, targets: tuple[Target, ...]) -> None:
+        """Add `step`, which has no targets yet: once for the paths, and once for each group of matches."""
+        step = replace(step, under=self.under, line=_caller())
+        if not targets and step.needs_target and not self.under:
+            raise DsccError(f"{step.method} needs the path of a module", step.line)
         paths = tuple(target for target in targets if isinstance(target, str))
-        matches = [match for target in targets if not isinstance(target, str) for match in _matches(method, target)]
+        found = (target for target in targets if not isinstance(target, str))
+        matches = [match for target in found for match in _matches(step.method, target)]
         for path in paths:
-            self._modules(method, path)
-        if not subgraphs and any(match.pattern for match in matches):
-            raise DsccError(f"{method} takes modules, not subgraphs", step.line)
-        for each in [replace(step, paths=paths)] * bool(paths or not targets) + [*_steps_for(step, matches)]:
+            self._modules(step.method, path)
+        if not step.takes_subgraphs and any(match.pattern for match in matches):
+            raise DsccError(f"{step.method} takes modules, not subgraphs", step.line)
+
+        if paths or not targets:
+            self.apply(replace(step, paths=paths))
+        for each in _steps_for(step, matches):
             self.apply(each)
 
     def _mlps(self) -> list[Match]:
@@ -208,8 +220,9 @@ class Schedule:
     def _modules(self, action: str, path: str) -> list[str]:
         if isinstance(path, str) and (found := matching(path, self.traced.modules, self.under)):
             return found
+        where = f" in {self.under}" if self.under else ""
         raise DsccError(
-            f"cannot {action} {path!r}: no module{f' in {self.under}' * bool(self.under)} has that path",
+            f"cannot {action} {path!r}: no module{where} has that path",
             _caller(),
             alternatives(str(path), self.traced.modules, self.under),
         )
