@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 from torch.fx import Node
 
-from dscc.compiler.ir.dataflow import analyse
+from dscc.compiler.ir.arguments import first_operand
+from dscc.compiler.ir.dataflow import analyse, ancestors
 from dscc.compiler.ir.graph import Call, Opaque, Trace, aten, info, shape, symbols
 from dscc.compiler.ir.ops.queries import is_token_wise
 from dscc.compiler.loading.source import ModelSource
@@ -96,15 +97,15 @@ class Calls:
         return shape(x)[-1]
 
     def mlps(self) -> list[str]:
-        """The outermost modules inside the layers that map tokens one by one through two matrices or more."""
+        """The outermost modules inside the layers that map tokens one by one through two matrices or more in a row."""
         found: list[str] = []
         for path, call in self._calls.items():
             nodes = self._nodes[call]
-            scope, products = info(nodes[0]).scope, sum(node.target is aten.linear.default for node in nodes)
+            scope, matmuls = info(nodes[0]).scope, sum(node.target is aten.linear.default for node in nodes)
             listed = any(outer.in_list for outer in scope[: scope.index(call) + 1])
-            if not listed or products < 2 or path.startswith(tuple(f"{other}." for other in found)):
+            if not listed or matmuls < 2 or path.startswith(tuple(f"{other}." for other in found)):
                 continue
-            if isinstance(self.width(path), int) and not self._is_residual(nodes):
+            if isinstance(self.width(path), int) and not self._is_residual(nodes) and not _is_adapted(nodes):
                 found.append(path)
         return found
 
@@ -116,3 +117,18 @@ class Calls:
         """An activation with a backward of its own cannot be looked into, and is taken for what its shape suggests."""
         activation = isinstance(node.target, Opaque) and shape(node) == shape(node.all_input_nodes[0])
         return not (activation or is_token_wise(node))
+
+
+def _is_adapted(nodes: list[Node]) -> bool:
+    """Whether a module's result is one projection of its input plus other terms, as with a LoRA adapter."""
+    own = set(nodes)
+    pending = [node for node in nodes if not own.issuperset(node.users)]
+    while pending:
+        node = pending.pop()
+        if node.target in (aten.add.Tensor, aten.to.dtype, aten.reshape.default):
+            pending += [x for x in node.all_input_nodes if x in own]
+        elif node.target is aten.linear.default:
+            earlier = ancestors([first_operand(node)]) & own
+            if not any(x.target is aten.linear.default for x in earlier):
+                return True
+    return False

@@ -16,6 +16,7 @@ from dscc.runtime.ops.experts.layer import MoE, balancing
 from dscc.runtime.spec.moe_options import MoeOptions
 from tests.models import tiny
 from tests.support.harness import assert_close, assert_same_tensors, noisy, run_ranks, sgd_config, share, tokens
+from tests.support.paths import ROOT
 
 
 def upcycled(model=tiny.build_model, *paths, **options):
@@ -114,7 +115,15 @@ def test_without_a_path_the_mlps_are_found_and_the_printed_step_repeats_it():
     exec(str(sch), {"sch": again})
     first, second = (dscc.compile(each, plan="ep2") for each in (sch, again))
     assert first.source == second.source
-    assert any("tokens dropped depend on their size" in note for note in first.notes)
+    assert any("mixes the rows of a batch for a router, so the result depends" in note for note in first.notes)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_a_linear_layer_with_an_adapter_is_no_mlp(dora):
+    lora = {"r": 2, "target_modules": "all-linear", "use_dora": dora}
+    sch = dscc.create_schedule(ROOT / "examples" / "model.py", args={"layers": 1}, lora=lora)
+    sch.replace_moe(experts=2)
+    assert [path.rpartition(".")[2] for step in sch.steps for path in step.paths] == ["mlp"]
 
 
 @pytest.mark.parametrize("mix", [lambda x: x.roll(1, 1), lambda x: x - x.mean(1, keepdim=True), lambda x: x.flip(0)])
