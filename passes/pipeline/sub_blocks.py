@@ -29,7 +29,7 @@ class _Finder:
         self._in_one_piece = {i for call, span in self._spans.items() if call.mode for i in range(span[0], span[-1])}
 
     def ends_in(self, layer: Call) -> Iterator[Call]:
-        """Of the places between two products, the last: a norm after the addition stays with its sub-block."""
+        """Of the places between two matmuls, the last: a norm after the addition stays with its sub-block."""
         span = range(self._spans[layer][0], self._spans[layer][-1] + 1)
         alone, shared = self._alone(span), self._sharing(span)
         streams, added, found = set[Node](), False, None
@@ -37,7 +37,8 @@ class _Finder:
             node = self._steps[index]
             streams.update(alone.get(index - 1, ()))
             if self._cost.flops(node):
-                yield from [found] if found else []
+                if found:
+                    yield found
                 added, found = False, None
             # No tensor-parallel region reaches across an addition to the stream.
             added |= node.target is aten.add.Tensor and not streams.isdisjoint(node.all_input_nodes) and _joins(node)

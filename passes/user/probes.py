@@ -35,8 +35,8 @@ def add_probes(trace: Trace) -> list[Probe]:
         name = getattr(node.target, "__name__", "an op").partition(".")[0]
         where = f"{name} in {scope[-1][0] if scope else trace.name} ({record.line})"
         probes.append(Probe(key, where, record.held, tuple(_sources(node, numbers))))
-        whole = wrap(node, TensorGroup.join, Ambient.GROUP, node, *record.along) if record.along else node
-        watched = wrap(whole, watch, whole, len(probes) - 1)
+        joined = wrap(node, TensorGroup.join, Ambient.GROUP, node, *record.along) if record.along else node
+        watched = wrap(joined, watch, joined, len(probes) - 1)
         numbers[watched] = len(probes) - 1
         if record.along:
             wrap(watched, TensorGroup.split, Ambient.GROUP, watched, *record.along)

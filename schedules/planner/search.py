@@ -86,17 +86,14 @@ class Planner:
         if not ranking.too_big:
             reasons = (f"{', '.join(parts)}: {reason}" for reason, parts in ranking.out.items())
             raise DsccError(f"no plan runs {self._trace.name} on {devices} devices", *reasons)
-        least, enough = ranking.too_big[0], None if self.job.device.shared_memory else self._fewest(devices)
+        least = ranking.too_big[0]
+        narrower = "--dtype bf16, " if self.job.dtype == "float32" else ""
         raise DsccError(
             f"no plan fits {self._trace.name} on {devices} x {self.job.device.title}",
             f"the smallest, {least.choice.plan}, needs {show_bytes(least.peak)} a device, "
             f"which is {show_bytes(least.peak - limit)} more than the {show_bytes(limit)} for tensors",
-            f"the fewest devices that would do are {enough.world}: {enough}, with --batch {self.job.batch}"
-            if enough
-            else "more processes would share the same memory"
-            if self.job.device.shared_memory
-            else f"no number of devices would do with --batch {self.job.batch}",
-            f"it needs less with {'--dtype bf16, ' * (self.job.dtype == 'float32')}--lora or a shorter --seq-len",
+            self._with_more_devices(devices),
+            f"it needs less with {narrower}--lora or a shorter --seq-len",
         )
 
     def best_for(self, plan: Plan) -> Prediction:
@@ -104,8 +101,10 @@ class Planner:
         rows, spare = divmod(self.job.batch, plan.dp or 1)
         sizes = [(column, size) for column, size in enumerate(self._sizes, 1) if rows % size == 0]
         if spare or not sizes:
-            each = f" in micro-batches of {self._sizes[0]}" * (self._sizes[0] > 1)
-            raise DsccError(f"the batch of {self.job.batch} rows cannot be dealt evenly{each}", "change --batch or dp")
+            each = f" in micro-batches of {self._sizes[0]}" if self._sizes[0] > 1 else ""
+            raise DsccError(
+                f"the batch of {self.job.batch} rows cannot be divided evenly{each}", "change --batch or dp"
+            )
         free = [x for x in Recompute if self._repeatable or x is not Recompute.FULL]
         options = []
         for recompute in free if self._fixed.recompute is None else (self._fixed.recompute,):
@@ -144,18 +143,18 @@ class Planner:
             for pp in map(int, divisors(devices // tp)):
                 dp = devices // tp // pp
                 if pp > layers:
-                    reject(f"pp{pp}", f"the model has {layers} layer{'s' * (layers > 1)}")
+                    reject(f"pp{pp}", f"the model has {layers} {'layers' if layers > 1 else 'layer'}")
                 elif self.job.batch % dp:
                     reject(f"dp{dp}", f"it does not divide the batch of {self.job.batch} rows")
                 else:
                     for ep in map(int, divisors(math.gcd(dp, self._experts))):
-                        for sp in (False, True)[: 1 + (tp > 1)]:
+                        for sp in (False, True) if tp > 1 else (False,):
                             yield from self._stages(Plan(tp=tp, pp=pp, dp=dp, ep=ep, sp=sp), reject)
 
     def _stages(self, plan: Plan, reject: Callable[[str, str], None]) -> Iterator[Plan]:
         """The plan with each ZeRO stage that makes a difference."""
         narrow = self.job.dtype != "float32"
-        useful = range(narrow, 4) if plan.dp != 1 else (0,)
+        useful = range(1 if narrow else 0, 4) if plan.dp != 1 else (0,)
         if narrow and self._fixed.zero is None:
             reject("zero0", f"in {self.job.dtype} it runs as zero1")
         for zero in useful if self._fixed.zero is None else (self._fixed.zero,):
@@ -167,6 +166,14 @@ class Planner:
                 reject("zero3 with ep", "DeepSpeed cannot run that")
             else:
                 yield replace(plan, dp=None if plan.dp == 1 and plan.world > 1 else plan.dp, zero=zero or None)
+
+    def _with_more_devices(self, devices: int) -> str:
+        """A line for an error, on whether more than `devices` would do."""
+        if self.job.device.shared_memory:
+            return "more processes would share the same memory"
+        if enough := self._fewest(devices):
+            return f"the fewest devices that would do are {enough.world}: {enough}, with --batch {self.job.batch}"
+        return f"no number of devices would do with --batch {self.job.batch}"
 
     def _fewest(self, devices: int) -> Plan | None:
         """The plan that fits on the fewest devices, of more than `devices`."""

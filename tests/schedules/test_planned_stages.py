@@ -40,7 +40,7 @@ def looped_experts():
 
 
 def measures_of(stage, trace):
-    """The elements of a compiled stage's parameters, and the bytes of what it returns."""
+    """The elements of a compiled stage's parameters, the bytes of what it returns, and its FLOPs."""
     cost = Cost(trace)
     parameters = [node for node in stage.find_nodes(op="get_attr") if trace.stored[node.target].parameter]
     (result,) = stage.output_node().all_input_nodes

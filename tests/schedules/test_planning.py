@@ -234,7 +234,7 @@ def test_a_length_that_the_graph_does_not_cover_is_traced_again(dscc):
         (["compile", "--plan", "tp2", "--devices", 2], "no effect without --plan auto"),
         (["explain"], "needs a plan"),
         (["explain", "--plan", "tp2", "--devices", 3], "does not run on 3 devices"),
-        (["explain", "--plan", "dp4", "--batch", 6], "cannot be dealt evenly"),
+        (["explain", "--plan", "dp4", "--batch", 6], "cannot be divided evenly"),
         (["explain", "--plan", "tp2", "--html", "no/such/page.html"], "cannot write the page"),
         (["explain", "--plan", "tp2", "--html", "model.py"], "the page would replace"),
     ],

@@ -37,7 +37,11 @@ UNSAVED = [
     (steps.Replace(own, pattern=own), "replace(sch.find(own), own)", True),
     (steps.Replace(nn.Identity(), paths=("mlp",)), 'replace("mlp", Identity())', False),
     (steps.ReplaceAttention(own), "replace_attention(impl=own)", True),
-    (steps.ReplaceMoe(MoeOptions(experts=4, top_k=1, expert=own)), "replace_moe(experts=4, top_k=1, expert=own)", False),
+    (
+        steps.ReplaceMoe(MoeOptions(experts=4, top_k=1, expert=own)),
+        "replace_moe(experts=4, top_k=1, expert=own)",
+        False,
+    ),
     (steps.AddPass(own), "add_pass(own)", True),
 ]
 
