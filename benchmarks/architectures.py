@@ -24,7 +24,8 @@ from report import machine, table
 from torch import Tensor, nn
 
 import dscc
-from dscc.models import model_of, open_source
+from dscc.models import model_of
+from dscc.models.opening import open_source
 from dscc.runtime.launch.local import PRELOAD, launch
 from dscc.runtime.spec.layout import Place
 

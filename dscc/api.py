@@ -13,7 +13,10 @@ from torch import Tensor
 from dscc.compiler.capture.calling import LossFunction
 from dscc.compiler.ir.ops.table import register_rule
 from dscc.compiler.loading.source import ModelLike
-from dscc.models import LiveModel, SavedModel, open_source, schedule_of
+from dscc.models.live import LiveModel
+from dscc.models.opening import open_source
+from dscc.models.saved import SavedModel
+from dscc.models.scheduling import schedule_of
 from dscc.runtime.engine.engine import Config, Engine, SchedulerFactory
 from dscc.runtime.engine.program import Program
 from dscc.runtime.program.folder import read_folder

@@ -14,7 +14,8 @@ from dscc.compiler.capture.example import is_causal
 from dscc.compiler.deferred.skeleton import seeded
 from dscc.compiler.ir.frames import blamed
 from dscc.compiler.loading.source import ModelSource, open_model
-from dscc.models import example_of, schedule_of, source_of
+from dscc.models import source_of
+from dscc.models.scheduling import example_of, schedule_of
 from dscc.passes.analysis.places.shift import looks_only_back, with_shift
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.encode import Encoder

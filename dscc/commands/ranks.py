@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dscc import api
-from dscc.models import SavedModel
+from dscc.models.saved import SavedModel
 from dscc.runtime.engine.program import Program
 from dscc.runtime.launch.local import launch
 from dscc.runtime.program.compiled import CompiledProgram

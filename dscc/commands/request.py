@@ -57,7 +57,8 @@ class Request:
     def schedule(self) -> "Schedule":
         """The model traced, before anything that depends on the plan."""
         from dscc.compiler.loading.source import parse_args
-        from dscc.models import open_source, schedule_of
+        from dscc.models.opening import open_source
+        from dscc.models.scheduling import schedule_of
         from dscc.runtime.program.folder import is_program
 
         if is_program(self.model):
@@ -71,7 +72,7 @@ class Request:
         return replace(schedule, tuning=self.tuning)
 
     def compiled(self, schedule: "Schedule", plan: Plan, recompute: Recompute | None) -> "Program":
-        from dscc.models import LiveModel
+        from dscc.models.live import LiveModel
 
         tuning = replace(self.tuning, recompute=recompute or Recompute.NONE)
         return LiveModel.compile(replace(schedule, tuning=tuning), plan, derive=self.derive)

@@ -8,7 +8,7 @@ import torch
 
 import dscc
 from dscc.compiler.capture.calling import loss_of
-from dscc.models import LiveModel
+from dscc.models.live import LiveModel
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.weights import checked_weights

@@ -12,7 +12,9 @@ import torch
 import dscc
 from dscc.commands.request import Request
 from dscc.commands.verify import run
-from dscc.models import LiveModel, open_source, schedule_of
+from dscc.models.live import LiveModel
+from dscc.models.opening import open_source
+from dscc.models.scheduling import schedule_of
 from dscc.runtime.spec.plan import Plan
 from tests.cuda.comparing import assert_same_steps, counting_compiles, engine_step, lone_step, original_step
 from tests.models import on_device as ways

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from dscc.models import open_source
+from dscc.models.opening import open_source
 from tests.commands.test_cli import dscc, metrics  # noqa: F401
 from tests.support.harness import run_ranks
 from tests.support.paths import ROOT

@@ -13,7 +13,7 @@ import torch
 
 import dscc
 from dscc.compiler.capture.calling import loss_of
-from dscc.models import open_source
+from dscc.models.opening import open_source
 from dscc.runtime.data.batches import micro_batches
 from dscc.runtime.launch import local
 from dscc.runtime.rank.mesh import Mesh

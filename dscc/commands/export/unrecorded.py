@@ -49,7 +49,8 @@ def _from_file(facts: Mapping[str, Any]) -> dict[str, Any]:
     """The file runs only if it is the very one that trained."""
     from dscc.compiler.loading.source import open_model
     from dscc.compiler.loading.user_file import UserFile
-    from dscc.models import builder_origin, open_source, schedule_of
+    from dscc.models.opening import builder_origin, open_source
+    from dscc.models.scheduling import schedule_of
 
     origin = Origin(**facts["origin"])
     base, file = replace(origin, lora=None), _file_of(origin.model)

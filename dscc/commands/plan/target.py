@@ -108,7 +108,7 @@ class Target:
 def _for_length(schedule: "Schedule", tokens: "TokenFormat", length: int) -> "Schedule":
     """The model may take another branch at this length than on its example, as one with a sliding window does."""
     from dscc.compiler.ir.graph import shape
-    from dscc.models import retraced
+    from dscc.models.scheduling import retraced
     from dscc.runtime.data.batches import Batches
     from dscc.runtime.data.rows import Synthetic, row_width
 

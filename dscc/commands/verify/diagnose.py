@@ -10,7 +10,8 @@ from torch import Tensor
 from dscc import api
 from dscc.commands.verify.reference import is_changed
 from dscc.commands.verify.unsharded import Unsharded
-from dscc.models import LiveModel, model_of
+from dscc.models import model_of
+from dscc.models.live import LiveModel
 from dscc.passes.user.probes import Probe
 from dscc.runtime.engine.program import Program
 from dscc.runtime.ops.probes import Sighting, watching

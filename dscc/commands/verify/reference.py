@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 from dscc.commands.verify.unsharded import Unsharded
 from dscc.compiler.capture.calling import loss_of
 from dscc.compiler.ir.frames import blamed
-from dscc.models import LiveModel, model_of, source_of
+from dscc.models import model_of, source_of
+from dscc.models.live import LiveModel
 from dscc.runtime.data.batches import micro_batches
 from dscc.runtime.engine.program import Program
 from dscc.runtime.program.compiled import example_like

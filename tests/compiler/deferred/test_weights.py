@@ -17,7 +17,7 @@ import dscc
 from dscc.compiler.deferred import slicing, tensors
 from dscc.compiler.loading.source import open_model
 from dscc.compiler.loading.weights import read_weights, weights_of
-from dscc.models import open_source
+from dscc.models.opening import open_source
 from dscc.runtime.rank.weights import Lazy
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.tensors.parts import select

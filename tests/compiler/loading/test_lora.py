@@ -10,7 +10,8 @@ import transformers
 
 import dscc
 from dscc.compiler.capture.calling import loss_of
-from dscc.models import open_source, source_of
+from dscc.models import source_of
+from dscc.models.opening import open_source
 from dscc.runtime.spec.errors import DsccError
 from tests.support.harness import VOCAB, assert_close, assert_same_tensors, lone_loss, lone_rank, tokens
 from tests.support.paths import MODELS

@@ -11,7 +11,8 @@ import transformers
 
 import dscc
 from dscc.compiler.loading.source import open_model
-from dscc.models import open_source, source_of
+from dscc.models import source_of
+from dscc.models.opening import open_source
 from dscc.runtime.comm.hosts import rank_and_world
 from dscc.runtime.rank.weights import real
 from dscc.runtime.spec.errors import DsccError

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 import dscc
-from dscc.models import open_source, schedule_of
+from dscc.models.opening import open_source
+from dscc.models.scheduling import schedule_of
 from dscc.runtime.spec.errors import DsccError
 from tests.compiler.deferred.test_weights import built
 from tests.support.harness import assert_same_tensors, compiled, noisy, run_program, sgd_config, share, tokens
