@@ -158,7 +158,8 @@ class Planner:
         if narrow and self._fixed.zero is None:
             reject("zero0", f"in {self.job.dtype} it runs as zero1")
         for zero in useful if self._fixed.zero is None else (self._fixed.zero,):
-            if refusal := self._optimizer(plan.tp > 1 or zero > 0 or narrow, plan.pp > 1):
+            has_shards = plan.tp > 1 or plan.ep > 1 or zero > 0 or narrow
+            if refusal := self._optimizer(has_shards, plan.pp > 1):
                 reject(str(replace(plan, zero=zero or None, sp=False)), refusal)
             elif zero > 1 and plan.pp > 1:
                 reject(f"zero{zero} with pp", "DeepSpeed cannot run that")

@@ -122,7 +122,7 @@ def test_plan_ranks_every_axis_and_says_why_others_are_out(dscc):
     assert "pp4, pp8, pp16: the model has 2 layers" in out
     assert "dp16: it does not divide the batch of 8 rows" in out
     assert "tp16: its collectives in every layer would leave a node of 8 devices" in out
-    assert re.search(r"zero\w+: it needs at least 20\d MB, which is 10\d MB too much", out)
+    assert re.search(r"zero\w+: it needs at least 20\d\.\d MB, which is 10\d\.\d MB too much", out)
     assert "torchrun --nnodes 2 --nproc-per-node 8" in out
 
 
@@ -146,6 +146,8 @@ def test_plans_that_the_files_optimizer_cannot_run_are_out(dscc):
     Path("factored.py").write_text(GPT.read_text() + addition)
     assert {x["plan"] for x in json.loads(dscc("plan", "factored.py", "--devices", 2, "--json").out)} == {"dp2", "pp2"}
     assert "Adafactor does not update each element by itself" in dscc("plan", "factored.py", "--devices", 2).out
+    Path("routed.py").write_text(MOE.read_text() + addition)
+    assert {x["plan"] for x in json.loads(dscc("plan", "routed.py", "--devices", 2, "--json").out)} == {"dp2", "pp2"}
 
 
 def test_when_nothing_fits_the_fewest_devices_are_named(dscc):
