@@ -15,7 +15,6 @@ from functools import cache, partial, wraps
 from inspect import unwrap
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import sympy
 import torch
@@ -31,6 +30,7 @@ from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import LoopOverSize, Untraceable
 from dscc.compiler.ir.frames import is_user_file
 from dscc.compiler.ir.graph import Call, Line, annotate, info, is_data_dependent, shape, symbols
+from dscc.runtime.system.patches import patched, unpatched
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _STRUCTURE = ("forward", "_modules", "_parameters", "_buffers")
@@ -102,7 +102,7 @@ class Blocks:
                 self._names_read.update(attributes)
             return object.__getattribute__(module, name)
 
-        with patch.object(nn.Module, "__getattribute__", watch, create=True):
+        with patched(nn.Module, "__getattribute__", watch):
             yield
 
     def _call(self, path: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -306,6 +306,7 @@ def _outline(module: nn.Module) -> tuple[Any, ...]:
 
 def _same(left: Any, right: Any, depth: int = 6) -> bool:
     """Whether code that reads one would find the same in the other. In doubt, no."""
+    left, right = unpatched(left), unpatched(right)
     if left is right or type(left) is not type(right) or not depth:
         return left is right
     if isinstance(left, nn.Module | SimpleNamespace) or is_dataclass(left):

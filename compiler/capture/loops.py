@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import sympy
 import torch
@@ -36,6 +35,7 @@ from dscc.compiler.ir.graph import Info, Opaque, Original, Size, Unrolled, annot
 from dscc.compiler.ir.ops.queries import is_random
 from dscc.compiler.ir.printer import graph_text
 from dscc.runtime.ops.looping import Looping
+from dscc.runtime.system.patches import patched, unpatched, with_my_patches
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _SHORTEST = 3
@@ -85,11 +85,11 @@ class LoopingFunction:
         self._owner: Any = module
         for name in classes:
             self._owner = getattr(self._owner, name, None)
-        self._real = getattr(self._owner, "__dict__", {}).get(self._name)
-        if not callable(self._real):
+        self._real = unpatched(getattr(self._owner, "__dict__", {}).get(self._name))
+        if not callable(self._real) or not isinstance(self._owner, type | ModuleType):
             raise Unsealable(code)
         self._is_method = bool(classes) and isinstance(self._real, FunctionType)
-        self._function = _Named(getattr(self._owner, self._name), module.__name__, code.co_qualname)
+        self._function = _Named(unpatched(getattr(self._owner, self._name)), module.__name__, code.co_qualname)
         self._trials: dict[Hashable, list[list[_Trial]]] = {}
 
     @contextmanager
@@ -103,7 +103,7 @@ class LoopingFunction:
             return self._record(recorder, (None, *args[1:]) if self._is_method else args, kwargs)
 
         member = staticmethod(stand_in) if isinstance(self._real, staticmethod) else stand_in
-        with references.replacing({id(self._real): stand_in}), patch.object(self._owner, self._name, member):
+        with references.replacing({id(self._real): stand_in}), patched(self._owner, self._name, member):
             yield
 
     def _record(self, recorder: Recorder, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -131,7 +131,7 @@ class LoopingFunction:
             same_mode = then.has_gradients == now.has_gradients or not then.asked_of_gradients
             if same_mode and (then.device == now.device or not then.last):
                 return trials
-        unroll = partial(self._unroll, leaves, structure, now.device, now.has_gradients, grad)
+        unroll = with_my_patches(partial(self._unroll, leaves, structure, now.device, now.has_gradients, grad))
         # A new thread has none of the tracing modes, which are all thread-local.
         with recorder.paused(), ThreadPoolExecutor(1) as thread:
             try:

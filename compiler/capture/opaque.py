@@ -24,6 +24,7 @@ from dscc.compiler.ir.graph import symbols
 from dscc.runtime.program.device import local_device
 from dscc.runtime.rank.own_code.original import lent_tensors
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import with_my_patches
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, *fake.SYMBOLIC)
 Sizes = dict[sympy.Symbol, int]
@@ -81,6 +82,7 @@ def _learn(recorder: Recorder, pristine: nn.Module, inputs: Any, *, training: bo
     on_gpu = questions.device == "cuda" and local_device().type == "cuda"
     device = local_device() if on_gpu else CPU
 
+    @with_my_patches
     def sample(sizes: Sizes) -> _Sample:
         trial = copy_on(pristine, device)
         if trial.training != training:

@@ -130,7 +130,7 @@ class Tracer:
         recorder.questions.has_gradients = training if self._callers_grad is None else self._callers_grad
         recorder.rescaling.may_begin = not (training or recorder.questions.has_gradients)
         state, flags = Snapshot(model, self._outside.bindings), [x.requires_grad for x in model.parameters()]
-        result = run_watched(recorder, state, partial(self._forward, recorder, batch))
+        result = run_watched(recorder, self.references, state, partial(self._forward, recorder, batch))
         self._written.update(change.name for change in state.changes())
         self._may_vary |= state.has_unreadable or recorder.rescaling.has_happened
         recorder.numbers.end_run()

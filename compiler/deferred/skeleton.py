@@ -4,15 +4,15 @@ import copy
 import itertools
 import random
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,6 +21,7 @@ from dscc.compiler.deferred.tensors import Deferred, Deferring, count_deferred
 from dscc.runtime.rank.weights import real
 from dscc.runtime.spec import limits
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import patched
 
 T = TypeVar("T")
 
@@ -29,20 +30,40 @@ _LARGE = 2**20
 # On the meta device these run as slow Python decompositions, to no effect.
 _INITIALISERS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_", "erfinv_", "clamp_"}
 
+RNG_LOCK = threading.RLock()
+"""Held while dscc has seeded the generators that the process shares, so that its threads take turns at them."""
+
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds Python's, numpy's and torch's CPU generators, and gives the caller's states back afterwards."""
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+    with RNG_LOCK:
+        python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            torch.set_rng_state(torch_state)
+
+
+def intercepting_parameters(
+    hook: Callable[[nn.Module, str, nn.Parameter], nn.Parameter],
+) -> AbstractContextManager[None]:
+    """A parameter that this thread gives to a module is replaced by `hook(module, name, parameter)`.
+
+    torch's own registration hooks would act on the modules of every thread.
+    """
+    register = nn.Module.register_parameter
+
+    def register_with_hook(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+        is_valid = isinstance(param, nn.Parameter) and "_parameters" in vars(module)  # Else torch will refuse it.
+        register(module, name, hook(module, name, param) if param is not None and is_valid else param)
+
+    return patched(nn.Module, "register_parameter", register_with_hook)
 
 
 def with_weights(build: Callable[[], nn.Module], seed: int) -> nn.Module:
@@ -154,7 +175,7 @@ def _parameters_on_meta() -> Iterator[None]:
         loaded.append((module, name))
         return parameter
 
-    with register_module_parameter_registration_hook(swap), deferring_pretrained(_settle):
+    with intercepting_parameters(swap), deferring_pretrained(_settle):
         yield
     for module, name in loaded:
         if (parameter := module._parameters.get(name)) is not None:

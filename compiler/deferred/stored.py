@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import safetensors.torch
 import torch
@@ -22,6 +21,7 @@ from dscc.compiler.deferred.slicing import Stored, UnreadableFile
 from dscc.compiler.deferred.tensors import Deferred, Deferring
 from dscc.runtime.program.folder import is_program
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import current, patched
 from dscc.runtime.tensors.files import FileTensor, tensors_in
 
 INDEX = "*.safetensors.index.json"
@@ -93,7 +93,7 @@ def require_no_other_weights(folder: Path) -> None:
 @contextmanager
 def deferring_loads() -> Iterator[None]:
     """Within it and `Deferring`, safetensors' `load_file` and transformers' `from_pretrained` read no weights."""
-    with patch.object(safetensors.torch, "safe_open", _Opened), deferring_pretrained():
+    with patched(safetensors.torch, "safe_open", _Opened), deferring_pretrained():
         yield
 
 
@@ -122,13 +122,18 @@ def deferring_pretrained(loaded: Callable[[nn.Module], None] = lambda model: Non
     from transformers import PreTrainedModel, core_model_loading
 
     load, finalize = PreTrainedModel._load_pretrained_model, PreTrainedModel._finalize_model_loading
+    is_set = current(core_model_loading, "is_env_variable_true")
+
+    def without_async_load(variable: str) -> bool:
+        """A dispatch mode holds for one thread, so transformers must start no others."""
+        return variable == "HF_DEACTIVATE_ASYNC_LOAD" or is_set(variable)
 
     def load_deferred(model: Any, state: Any, files: Any, *args: Any, **kwargs: Any) -> Any:
         if state is not None or not files or not all(file.endswith(".safetensors") for file in files):
             return load(model, state, files, *args, **kwargs)
         with (
-            patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # A dispatch mode holds for one thread.
-            patch.object(core_model_loading, "tqdm", lambda items, **options: items),  # Nothing is loaded yet.
+            patched(core_model_loading, "is_env_variable_true", without_async_load),
+            patched(core_model_loading, "tqdm", lambda items, **options: items),  # Nothing is loaded yet.
             _disable_current_modes(),
             Deferring(),
         ):
@@ -142,7 +147,7 @@ def deferring_pretrained(loaded: Callable[[nn.Module], None] = lambda model: Non
         return report
 
     with (
-        patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load_deferred)),
-        patch.object(PreTrainedModel, "_finalize_model_loading", staticmethod(finalize_and_tell)),
+        patched(PreTrainedModel, "_load_pretrained_model", staticmethod(load_deferred)),
+        patched(PreTrainedModel, "_finalize_model_loading", staticmethod(finalize_and_tell)),
     ):
         yield

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from dscc.compiler.deferred.replay import Op
 from dscc.compiler.deferred.tensors import Deferred, Deferring
 from dscc.compiler.deferred.tiles import Tiled
+from dscc.runtime.system.patches import current, patched
 
 aten = torch.ops.aten
 
@@ -54,16 +54,16 @@ class SerialStream(Deferring):
 @contextmanager
 def seed_for_each_tensor() -> Iterator[None]:
     """`Deferring`, in which filling a large tensor takes one number from the generator: the seed of its tiles."""
-    truncated = torch.nn.init._no_grad_trunc_normal_
+    truncated = current(torch.nn.init, "_no_grad_trunc_normal_")
 
     def truncated_by_tiles(tensor: Tensor, *args: float, generator: torch.Generator | None = None) -> Tensor:
         """torch's looks at the values to see if it must draw again, which would compute them on every rank."""
         if not isinstance(tensor, Deferred):
-            return truncated(tensor, *args, generator=generator)  # type: ignore[misc, arg-type]
+            return truncated(tensor, *args, generator=generator)  # type: ignore[no-any-return]
         with torch.no_grad():
             return tensor.copy_(_tiled("trunc_normal_", args, tensor, generator))
 
-    with patch.object(torch.nn.init, "_no_grad_trunc_normal_", truncated_by_tiles), _Tiling():
+    with patched(torch.nn.init, "_no_grad_trunc_normal_", truncated_by_tiles), _Tiling():
         yield
 
 

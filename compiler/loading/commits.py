@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from dscc.runtime.system.hub import Repo
+from dscc.runtime.system.patches import current, patched
 
 _WEIGHTS = (".safetensors", ".bin")
 
@@ -24,7 +24,7 @@ class Commits:
     def pinning(self) -> Iterator[None]:
         from transformers.utils import hub
 
-        fetch = hub.cached_files
+        fetch = current(hub, "cached_files")
 
         def fetch_pinned(path_or_repo_id: Any, filenames: list[str], **options: Any) -> Any:
             if os.path.exists(name := str(path_or_repo_id)):
@@ -39,7 +39,7 @@ class Commits:
                     self._with_weights.add(Repo(name, commit))
             return files
 
-        with patch.object(hub, "cached_files", fetch_pinned):
+        with patched(hub, "cached_files", fetch_pinned):
             yield
 
     def at(self, repo: Repo) -> Repo:

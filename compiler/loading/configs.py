@@ -13,6 +13,7 @@ from typing import Any
 
 from dscc.runtime.spec import limits
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import patched
 
 
 def changed_dataclass(config: Any, changes: Mapping[str, Any], *, derive: bool) -> Any:
@@ -88,10 +89,10 @@ def _public(config: Any) -> dict[str, Any]:
 @contextmanager
 def quietly() -> Iterator[None]:
     """For trials, whose warnings would be about configs and models that the user never asked for."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
+    is_enabled = logging.Logger.isEnabledFor
+
+    def only_if_critical(logger: logging.Logger, level: int) -> bool:
+        return level > logging.ERROR and is_enabled(logger, level)
+
+    with patched(logging.Logger, "isEnabledFor", only_if_critical), warnings.catch_warnings(action="ignore"):
+        yield

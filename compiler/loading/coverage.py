@@ -7,7 +7,6 @@ import copy
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -18,16 +17,15 @@ from transformers.models.auto import modeling_auto
 from dscc.compiler.deferred.skeleton import seeded
 from dscc.runtime.rank.weights import listed, note_once, strays
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import current, patched
 
 _OTHER_SHAPES = "its weights must have the shapes that its config and the --arg values give"
 
 
 @contextmanager
 def checking_coverage(*, announce: bool) -> Iterator[None]:
-    load, finalize = (
-        vars(modeling_utils)["convert_and_load_state_dict_in_model"],
-        PreTrainedModel._finalize_model_loading,
-    )
+    load = current(modeling_utils, "convert_and_load_state_dict_in_model")
+    finalize = PreTrainedModel._finalize_model_loading
     stored_names: list[str] = []
 
     def load_and_remember(**options: Any) -> Any:
@@ -63,8 +61,8 @@ def checking_coverage(*, announce: bool) -> Iterator[None]:
         return report
 
     with (
-        patch.object(modeling_utils, "convert_and_load_state_dict_in_model", load_and_remember),
-        patch.object(PreTrainedModel, "_finalize_model_loading", staticmethod(finalize_and_check)),
+        patched(modeling_utils, "convert_and_load_state_dict_in_model", load_and_remember),
+        patched(PreTrainedModel, "_finalize_model_loading", staticmethod(finalize_and_check)),
     ):
         yield
 

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 from dscc.compiler.loading.commits import Commits
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import patched
 
 
 class Loading:
@@ -24,13 +24,13 @@ class Loading:
 
         from dscc.compiler.loading.quantised import dequantising
 
-        load = vars(PreTrainedModel)["from_pretrained"].__func__
+        load = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
 
         def without_kernels(*args: Any, **kwargs: Any) -> Any:
             return load(*args, **{"use_kernels": False} | kwargs)
 
         with (
-            patch.object(PreTrainedModel, "from_pretrained", classmethod(without_kernels)),
+            patched(PreTrainedModel, "from_pretrained", classmethod(without_kernels)),
             _no_hub_kernels(),
             self.commits.pinning(),
             dequantising(),
@@ -60,8 +60,9 @@ def _no_hub_kernels() -> Iterator[None]:
             'set its attn_implementation to "sdpa" or "eager"',
         )
 
-    if "kernels" not in sys.modules:  # transformers has imported it, if it is installed.
-        yield
-        return
-    with patch("kernels.get_kernel", refuse), patch.object(hub_kernels, "get_kernel_hub", refuse, create=True):
+    with ExitStack() as patches:
+        if kernels := sys.modules.get("kernels"):  # transformers has imported it, if it is installed.
+            patches.enter_context(patched(kernels, "get_kernel", refuse))
+            if hasattr(hub_kernels, "get_kernel_hub"):
+                patches.enter_context(patched(hub_kernels, "get_kernel_hub", refuse))
         yield

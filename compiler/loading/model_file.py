@@ -10,9 +10,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from dscc.compiler.deferred.skeleton import seeded, with_weights, without_weights
+from dscc.compiler.deferred.skeleton import intercepting_parameters, seeded, with_weights, without_weights
 from dscc.compiler.ir.frames import blamed, cite_line
 from dscc.compiler.loading.from_pretrained import Loading
 from dscc.compiler.loading.overrides import Overrides
@@ -74,7 +73,12 @@ class ModelFile:
 
     def _survey(self) -> tuple[Overrides, ModuleType]:
         """Runs the file to see what it defines. If that makes parameters, each build must run it again."""
-        with register_module_parameter_registration_hook(lambda *_: setattr(self, "_stale", True)):
+
+        def note_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+            self._stale = True
+            return parameter
+
+        with intercepting_parameters(note_parameter):
             return self._run(None)
 
     def _loaded(self) -> tuple[Overrides, ModuleType]:

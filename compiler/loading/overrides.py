@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, get_args
-from unittest.mock import patch
 
 from dscc.compiler.ir.frames import cite
 from dscc.compiler.loading.configs import changed_config, changed_dataclass
 from dscc.runtime.spec.errors import DsccError, nearest
+from dscc.runtime.system.patches import patched, patched_value
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -55,7 +55,7 @@ class Overrides:
         offered = dict(self._pending)
         with ExitStack() as patches:
             for cls in classes if offered else ():
-                patches.enter_context(patch.object(cls, "__init__", self._intercept(cls, offered)))
+                patches.enter_context(patched(cls, "__init__", self._intercept(cls, offered)))
             yield
 
     @contextmanager
@@ -69,7 +69,7 @@ class Overrides:
                     self._set_option(action)
             return original(parser, args or [], namespace)
 
-        with patch.object(argparse.ArgumentParser, "parse_known_args", parse), patch.object(sys, "argv", sys.argv[:1]):
+        with patched(argparse.ArgumentParser, "parse_known_args", parse), patched_value(sys, "argv", sys.argv[:1]):
             yield
 
     def configure(self, config: Any, offered: Mapping[str, Any] | None = None) -> Any:
@@ -106,8 +106,11 @@ class Overrides:
                 return
             bound = inspect.signature(original).bind_partial(*args, **kwargs)
             self._fill(original, bound, offered)
-            with patch.object(self, "_constructing", True):
+            self._constructing = True
+            try:
                 original(*bound.args, **bound.kwargs)
+            finally:
+                self._constructing = False
 
         return construct
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import safetensors.torch
 import torch
@@ -13,6 +12,7 @@ from transformers import PreTrainedConfig, modeling_utils
 
 from dscc.runtime.rank.weights import DEQUANTISE, is_quantised
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import current, patched
 
 _METHODS = ("fp8", "mxfp4")
 """transformers dequantises these by itself, with no other package and no kernel."""
@@ -22,9 +22,8 @@ _SCALES = ("weight_scale_inv", "scale", "qscale_weight")
 
 @contextmanager
 def dequantising() -> Iterator[None]:
-    get_quantizer, load = (
-        vars(modeling_utils)[x] for x in ("get_hf_quantizer", "convert_and_load_state_dict_in_model")
-    )
+    get_quantizer = current(modeling_utils, "get_hf_quantizer")
+    load = current(modeling_utils, "convert_and_load_state_dict_in_model")
 
     def get_dequantizer(config: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:
         for owner in _quantised_configs(config):
@@ -48,8 +47,9 @@ def dequantising() -> Iterator[None]:
             state_dict = _with_even_blocks(state_dict, block)
         return load(model=model, state_dict=state_dict, load_config=load_config, **options)
 
-    with patch.multiple(
-        modeling_utils, get_hf_quantizer=get_dequantizer, convert_and_load_state_dict_in_model=load_scaled
+    with (
+        patched(modeling_utils, "get_hf_quantizer", get_dequantizer),
+        patched(modeling_utils, "convert_and_load_state_dict_in_model", load_scaled),
     ):
         yield
 

@@ -91,6 +91,11 @@ def test_only_the_adapter_imports_deepspeed(imports):
     assert {".".join(x.split(".")[:3]) for x in importers_of("deepspeed", imports)} == {"dscc.runtime.adapter"}
 
 
+def test_the_source_imports_no_unittest(imports):
+    """`mock.patch` acts on every thread. `runtime/system/patches.py` acts on one."""
+    assert importers_of("unittest", imports) == set()
+
+
 def test_plain_data_needs_no_torch(imports):
     plain = tuple(f"dscc.runtime.{folder}" for folder in ("spec", "system", "data.reading", "data.encoding"))
     assert [module for module in importers_of("torch", imports) if module.startswith(plain)] == []

@@ -8,10 +8,9 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -28,6 +27,7 @@ from dscc.runtime.ops.device_kernels import (
     KimiDeltaRule,
     SelectiveScan,
 )
+from dscc.runtime.system.patches import current, patched, unpatched
 
 Record = Callable[..., Tensor]
 """From a kernel, a tensor like its result and its arguments, to its result."""
@@ -53,18 +53,26 @@ def loaded_packages() -> set[str]:
 
 @contextmanager
 def recording_kernels(references: References, record: Record) -> Iterator[None]:
+    """Has `record` answer this thread's calls of the kernels."""
     calls, replacements = _Calls(record), {}
-    for name, module in _FUNCTIONS.items():
-        if real := getattr(sys.modules.get(module), name, None):
-            replacements[id(real)] = _standing_in(real, getattr(calls, name))
+    for name, home in _FUNCTIONS.items():
+        module = sys.modules.get(home)
+        if module and hasattr(module, name):
+            original = unpatched(getattr(module, name))
+            replacements[id(original)] = _standing_in(current(module, name), getattr(calls, name))
     for name, loaded in list(sys.modules.items()):
         if loaded and name.partition(".")[0] in _PACKAGES:
             references.add_namespace(vars(loaded))
-    # transformers keeps to its slow forms under export, which a trace looks like.
-    switch = sys.modules.get("transformers.integrations.hub_kernels")
-    unexported = patch.object(switch, "is_torchdynamo_exporting", lambda: False, create=True)
-    with references.replacing(replacements), unexported if switch else nullcontext():
+    with references.replacing(replacements), _allowing_kernels():
         yield
+
+
+def _allowing_kernels() -> AbstractContextManager[None]:
+    """transformers keeps to its slow forms under export, which a trace looks like."""
+    hub_kernels = sys.modules.get("transformers.integrations.hub_kernels")
+    if hub_kernels and hasattr(hub_kernels, "is_torchdynamo_exporting"):
+        return patched(hub_kernels, "is_torchdynamo_exporting", lambda: False)
+    return nullcontext()
 
 
 def _standing_in(real: Callable[..., Any], recorded: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial, wraps
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 
-from dscc.compiler.capture.tensors.references import References, standing_for
+from dscc.compiler.capture.tensors.references import References
 from dscc.compiler.ir.frames import cite_line, is_installed, is_library_file
 from dscc.compiler.ir.graph import Line
 from dscc.runtime.program.device import ask
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.device_use import Answer
+from dscc.runtime.system.patches import caller, current, patched, patched_value
 
 GPU = torch.device("cuda", 0)
 """Where a model seems to be. Every rank must compute what one process would."""
@@ -41,7 +41,8 @@ _WITHOUT_EFFECT = ("synchronize", "empty_cache")
 # Their questions choose among ops that `canonical` writes alike.
 _INDIFFERENT = ("transformers.integrations.moe",)
 _TENSOR_CLASSES = [f"{kind}Tensor" for kind in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Bool")]
-_WISH = "dscc_enabled"
+_ASKED_FOR = "dscc_enabled"
+"""The attribute in which an autocast region keeps the `enabled` that it was made with."""
 
 
 class Questions:
@@ -62,14 +63,38 @@ class Questions:
             frame = frame.f_back
         self.last = Line(frame.f_code.co_filename, frame.f_lineno) if frame else self.last
 
-    def truthfully(self) -> AbstractContextManager[Any]:
+    def truthfully(self) -> AbstractContextManager[None]:
         """For code that really runs on the GPU."""
-        return patch.object(self, "_truthful", True)
+        return self._being_truthful(True)
+
+    @contextmanager
+    def _being_truthful(self, truthful: bool) -> Iterator[None]:
+        before, self._truthful = self._truthful, truthful
+        try:
+            yield
+        finally:
+            self._truthful = before
 
     @contextmanager
     def answering(self, references: References) -> Iterator[None]:
+        """Answers this thread's questions."""
+        functions = {place: self._for_the_model(current(*place), answer) for place, answer in self._answers().items()}
+        with ExitStack() as patches:
+            patches.enter_context(references.patching(functions))
+            patches.enter_context(_remembering_enabled())
+            patches.enter_context(patched(torch.autocast, "__enter__", self._entering(torch.autocast.__enter__)))
+            for name in _TENSOR_CLASSES:
+                patches.enter_context(patched_value(torch.cuda, name, self._tensor_class(name)))
+            if self.device == "cuda" and not self.has_gpu:  # For `with torch.cuda.device(...)`.
+                patches.enter_context(patched(torch.cuda, "_exchange_device", int))
+                patches.enter_context(patched(torch.cuda, "_maybe_exchange_device", int))
+            patches.enter_context(self._being_truthful(False))
+            yield
+
+    def _answers(self) -> dict[tuple[ModuleType, str], Callable[[FrameType], Any]]:
+        """For each of torch's functions, what answers a call from a frame."""
         on_gpu = self.device == "cuda"
-        fixed: dict[tuple[Any, str], Any] = {
+        fixed: dict[tuple[ModuleType, str], Any] = {
             (torch.cuda, "is_available"): on_gpu,
             (torch.accelerator, "is_available"): on_gpu,
             (torch.accelerator, "current_accelerator"): torch.device("cuda") if on_gpu else None,
@@ -83,37 +108,23 @@ class Questions:
         else:
             fixed |= {(torch.cuda, "device_count"): 0, (torch.cuda, "is_bf16_supported"): False}
             fixed |= {(torch.accelerator, "device_count"): 0}
-        answers = {(torch.cuda, name): partial(self._of_the_hardware, name) for name in _OF_THE_HARDWARE}
+        answers: dict[tuple[ModuleType, str], Callable[[FrameType], Any]] = {
+            (torch.cuda, name): partial(self._of_the_hardware, name) for name in _OF_THE_HARDWARE
+        }
         answers[torch.accelerator, "device_count"] = answers[torch.cuda, "device_count"]
-        answers[torch, "is_grad_enabled"] = partial(self._is_grad_enabled, torch.is_grad_enabled)
-        answers |= {place: partial(self._fixed, answer) for place, answer in fixed.items()}
-        with ExitStack() as patches:
-            replacements = {}
-            for (owner, name), answer in answers.items():
-                real = getattr(owner, name)
-                replacements[id(real)] = self._for_the_model(real, answer)
-                patches.enter_context(patch.object(owner, name, replacements[id(real)]))
-            patches.enter_context(references.replacing(replacements))
-            patches.enter_context(_keeping_constraints())
-            for name in _TENSOR_CLASSES:
-                patches.enter_context(patch.object(torch.cuda, name, self._tensor_class(name)))
-            patches.enter_context(patch.object(torch.autocast, "__enter__", self._entering(torch.autocast.__enter__)))
-            if on_gpu and not self.has_gpu:  # For `with torch.cuda.device(...)`.
-                patches.enter_context(patch.multiple(torch.cuda, _exchange_device=int, _maybe_exchange_device=int))
-            patches.enter_context(patch.object(self, "_truthful", False))
-            yield
+        answers[torch, "is_grad_enabled"] = partial(self._is_grad_enabled, current(torch, "is_grad_enabled"))
+        return answers | {place: partial(self._fixed, answer) for place, answer in fixed.items()}
 
     def _for_the_model(self, real: Callable[..., Any], answer: Callable[[FrameType], Any]) -> Callable[..., Any]:
         """torch's own code, and a module that is being imported, get the truth."""
 
-        @wraps(real)
         def function(*args: Any, **kwargs: Any) -> Any:
-            frame = sys._getframe(1)
+            frame = caller()
             if self._truthful or is_library_file(frame.f_code.co_filename) or frame.f_code.co_name == "<module>":
                 return real(*args, **kwargs)
             return answer(frame)
 
-        return standing_for(real, function)
+        return function
 
     def _tensor_class(self, name: str) -> type:
         """For `isinstance(x, torch.cuda.FloatTensor)`, which torch answers without asking the tensor."""
@@ -168,13 +179,13 @@ class Questions:
 
     def _is_wanted(self, region: Any) -> bool:
         """On a machine without a GPU, `torch.autocast("cuda")` forgets whether it was to be enabled."""
-        if _WISH not in vars(region) and not (region._enabled or self.has_gpu):
+        if _ASKED_FOR not in vars(region) and not (region._enabled or self.has_gpu):
             raise DsccError(
                 'this autocast("cuda") was made on a machine without a GPU, where torch switches it off',
                 cite_line(self.last.file, self.last.number) if self.last else None,
                 "give the model as a file, or compile on the GPU's machine",
             )
-        return bool(vars(region).get(_WISH, region._enabled))
+        return bool(vars(region).get(_ASKED_FOR, region._enabled))
 
 
 class _Properties:
@@ -191,24 +202,25 @@ def overheard() -> Iterator[list[Answer]]:
     answers: list[Answer] = []
 
     def listening(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(real)
         def function(*args: Any, **kwargs: Any) -> Any:
-            answer, frame = real(*args, **kwargs), sys._getframe(1)
+            answer, frame = real(*args, **kwargs), caller()
             file = frame.f_code.co_filename
             if not (is_library_file(file) or is_installed(Path(file))):
                 question, told = (f"{name}.name", answer.name) if name == _PROPERTIES else (name, answer)
                 answers.append(Answer(question, repr(told), _cited(frame), building=True))
             return answer
 
-        return standing_for(real, function)
+        return function
 
-    functions: Any = {name: listening(name, getattr(torch.cuda, name)) for name in ("is_available", *_OF_THE_HARDWARE)}
-    with patch.multiple(torch.cuda, **functions), _keeping_constraints():
+    with ExitStack() as patches:
+        for name in ("is_available", *_OF_THE_HARDWARE):
+            patches.enter_context(patched(torch.cuda, name, listening(name, current(torch.cuda, name))))
+        patches.enter_context(_remembering_enabled())
         yield answers
 
 
 @contextmanager
-def _keeping_constraints() -> Iterator[None]:
+def _remembering_enabled() -> Iterator[None]:
     construct = torch.autocast.__init__
 
     @wraps(construct)
@@ -217,9 +229,9 @@ def _keeping_constraints() -> Iterator[None]:
     ) -> None:
         with warnings.catch_warnings(action="ignore") if device_type == "cuda" else nullcontext():
             construct(region, device_type, dtype, enabled, *more, **options)
-        vars(region)[_WISH] = enabled
+        vars(region)[_ASKED_FOR] = enabled
 
-    with patch.object(torch.autocast, "__init__", constructed):
+    with patched(torch.autocast, "__init__", constructed):
         yield
 
 

@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -15,9 +14,8 @@ from dscc.compiler.capture.tensors.aliasing import Untraceable
 from dscc.compiler.ir.dataflow import ancestors
 from dscc.compiler.ir.graph import info
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.patches import patched
 
-UNUSED_SEED = 0x5EED_D5CC_5EED
-"""The seed of torch's generator during a trace, until the model sets another."""
 KEEP_A_TENSOR = "compute with the tensor itself"
 
 
@@ -41,18 +39,7 @@ class TensorMethods(TorchFunctionMode):
 
 def without_causal_hints() -> AbstractContextManager[Any]:
     """`nn.Transformer` reads a mask's values to see whether it is causal. Without that hint it applies the mask."""
-    return patch.object(
-        transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True
-    )
-
-
-def require_unseeded(line: str | None) -> None:
-    if torch.initial_seed() != UNUSED_SEED:
-        raise DsccError(
-            "forward seeds torch's generator and draws from it, and each step of dscc's has a stream of its own",
-            line,
-            "remove manual_seed; keep numbers that are to stay the same in a buffer",
-        )
+    return patched(transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: is_causal is True)
 
 
 def refusal_of_value(value: Node) -> Untraceable:

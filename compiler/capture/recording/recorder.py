@@ -22,12 +22,12 @@ from dscc.compiler.capture.devices.disguise import CPU, Disguise
 from dscc.compiler.capture.devices.kernels import recording_kernels
 from dscc.compiler.capture.devices.questions import Questions
 from dscc.compiler.capture.recording.emptiness import Emptiness
+from dscc.compiler.capture.recording.generators import require_unseeded
 from dscc.compiler.capture.recording.guards import (
     TensorMethods,
     in_range,
     refusal_of_max_norm,
     refusal_of_value,
-    require_unseeded,
     squeezed,
     without_causal_hints,
 )
@@ -120,6 +120,7 @@ class Recorder(fake.DispatchMode):
             self.questions.answering(references),
             recording_kernels(references, self._kernel) if with_kernels else nullcontext(),
             fake.answering_for_devices(self._disguise.device_of),
+            fake.as_under_export(references),
             self.world.running(),
             fake.intercept_autograd(self._function, self._checkpointed),
             without_causal_hints(),

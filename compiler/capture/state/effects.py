@@ -1,38 +1,32 @@
 """What a run of the model does beside computing its result: to its buffers, and to the generators that all share."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dscc.compiler.capture.recording.guards import UNUSED_SEED, require_unseeded
+from dscc.compiler.capture.recording.generators import refusing_python_draws, require_unseeded, with_unused_seed
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.snapshot import Snapshot
-from dscc.compiler.capture.tensors.aliasing import Untraceable, update_buffer
+from dscc.compiler.capture.tensors.aliasing import update_buffer
+from dscc.compiler.capture.tensors.references import References
 from dscc.compiler.ir.graph import aten, insert, shape
 from dscc.compiler.ir.ops.queries import is_random
 
 
-def run_watched(recorder: Recorder, state: Snapshot, run: Callable[[], Tensor]) -> Node:
+def run_watched(recorder: Recorder, references: References, state: Snapshot, run: Callable[[], Tensor]) -> Node:
     """The node of what `run` returns. A buffer that it has replaced is updated in the graph, and put back."""
-    rng_state = _python_rng_state()
-    result = recorder.node(run())
-    if _python_rng_state() != rng_state:
-        raise Untraceable("forward draws from Python's or NumPy's random numbers instead of torch's", "draw from torch")
+    with refusing_python_draws(references):
+        result = recorder.node(run())
     _update_replaced_buffers(recorder, state)
     return result
 
 
 @contextmanager
 def refusing_seeds(recorder: Recorder) -> Iterator[None]:
-    """Fake tensors draw nothing, so torch's generator moves only if the model sets it. A graph would lose that."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(UNUSED_SEED)
+    """Refuses a model that draws random numbers and leaves torch's generator seeded."""
+    with with_unused_seed():
         yield
         if any(map(is_random, recorder.graph.nodes)):
             require_unseeded(recorder.cited_line)
@@ -46,11 +40,6 @@ def read_before_writing(graph: Graph) -> None:
             copy = insert(min(buffer.users), aten.clone.default, buffer, like=buffer)
             for reader in readers:
                 reader.replace_input_with(buffer, copy)
-
-
-def _python_rng_state() -> tuple[Any, ...]:
-    _, keys, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), position
 
 
 def _update_replaced_buffers(recorder: Recorder, state: Snapshot) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 from dscc.compiler.capture.state.snapshot import MISSING, Binding, Snapshot, attribute_binding
 from dscc.compiler.ir.frames import cite_line, is_installed, is_library_file, is_user_file
 from dscc.compiler.ir.graph import Line
+from dscc.runtime.system.patches import unpatched
 
 _PURE = {
     *("torch", "transformers", "einops", "dscc", "builtins", "math", "operator", "_operator", "functools"),
@@ -87,7 +88,7 @@ class Outside:
             if name in _CONSTRUCTORS or name == "_abc_impl" or (name.startswith("__") and not callable(value)):
                 continue
             self.bindings.append(attribute_binding(kind, name))
-            self._search(value)
+            self._search(unpatched(value))
 
     def _search_function(self, function: FunctionType) -> None:
         self._search(getattr(function, "__wrapped__", None))
@@ -119,7 +120,7 @@ class Outside:
     def _follow(self, binding: Binding, names: set[str]) -> None:
         """`names` are the attributes that the code may take of a module which it finds there."""
         self.bindings.append(binding)
-        value = binding.get()
+        value = binding.read()
         if not isinstance(value, ModuleType):
             foreign = callable(value) and not isinstance(value, nn.Module) and not _is_hand_written(value)
             self.may_vary |= foreign and _package_of(value) not in _PURE

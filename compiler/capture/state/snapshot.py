@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from dscc.runtime.system.patches import unpatched
+
 _LEAVES = (str, int, float, type(None), torch.Tensor, type, ModuleType, FunctionType, MethodType, Enum, Logger)
 _PLAIN = frozenset((str, bool, int, float, type(None)))
 """The most common leaves, which are quicker to tell by their exact type."""
@@ -31,6 +33,10 @@ class Binding:
     get: Callable[[], Any]
     put: Callable[[Any], None] = lambda value: None
     """What puts a value back, if that can be done."""
+
+    def read(self) -> Any:
+        """The value. A patch, which may be another thread's, is no change to it."""
+        return unpatched(self.get())
 
 
 @dataclass(frozen=True)
@@ -93,12 +99,12 @@ class Snapshot:
                 now.clear()
                 (now.update if isinstance(now, dict | set) else now.extend)(before)
         for binding, old, _ in self._bound:
-            if not _is_kept(old, binding.get()):
+            if not _is_kept(old, binding.read()):
                 binding.put(old)
 
     def _rebound(self) -> Iterator[Change]:
         for binding, old, owner in self._bound:
-            if not _is_kept(old, new := binding.get()):
+            if not _is_kept(old, new := binding.read()):
                 yield Change(binding.name, owner, old, new)
 
     def _enter(self, item: Any, name: str, owner: object) -> None:
@@ -119,7 +125,7 @@ class Snapshot:
                 self._bind(attribute_binding(item, slot), item)
 
     def _bind(self, binding: Binding, owner: object) -> None:
-        self._bound.append((binding, value := binding.get(), owner))
+        self._bound.append((binding, value := binding.read(), owner))
         self._pending.append((value, binding.name, owner))
 
 

@@ -9,18 +9,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.autograd.function import FunctionCtx, FunctionMeta
 from torch.utils._pytree import tree_map_only
+
+from dscc.runtime.system.patches import patched
 
 
 @contextmanager
 def intercept_functions(on_function: Callable[..., Any]) -> Iterator[None]:
     """Send each `function.apply(*args)` to `on_function(function, run, *args)`, where `run()` makes the real call."""
     calls = _Calls(on_function)
-    with patch.object(FunctionMeta, "__getattribute__", lambda function, name: calls.attribute(function, name)):
+    with patched(FunctionMeta, "__getattribute__", lambda function, name: calls.attribute(function, name)):
         yield
 
 

@@ -1,5 +1,6 @@
 """Tensors with symbolic sizes and no memory. The private parts of torch that capture needs are all named here."""
 
+import builtins
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -8,14 +9,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 from types import FrameType
 from typing import Any, Self
-from unittest.mock import patch
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
-from torch._export.utils import _compiling_state_context
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import _config
@@ -29,9 +28,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dscc.compiler.capture.tensors.aliasing import NumberEscapes
 from dscc.compiler.capture.tensors.broadcasts import only_broadcasts
 from dscc.compiler.capture.tensors.custom_functions import intercept_functions
+from dscc.compiler.capture.tensors.references import References
 from dscc.compiler.ir.frames import Place, is_library_file, user_place
 from dscc.compiler.ir.graph import ROWS, Size, aten, settle
 from dscc.compiler.ir.ops.table import target_info
+from dscc.runtime.system.patches import caller, patched, unpatched
 from dscc.runtime.tensors import compat
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -39,6 +40,7 @@ DATA_DEPENDENT = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputEx
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
+_LEN = unpatched(len)
 _CPU = torch.device("cpu")
 _AUTOCAST_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
 # Their shape functions ask about strides, which says nothing of the sizes that the graph is valid for.
@@ -221,13 +223,12 @@ class FakeWorld:
 
         with (
             _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-            _compiling_state_context(),
             enable_python_dispatcher(),
             whole_ops(),
             self._mode,
             _SymbolicIndexing(),
-            patch("builtins.len", _length),
-            patch.object(fake_tensor.FakeTensor, "contiguous", contiguous),
+            patched(builtins, "len", _length),
+            patched(fake_tensor.FakeTensor, "contiguous", contiguous),
         ):
             yield
 
@@ -299,9 +300,9 @@ class _SymbolicIndexing(_NonStrictTorchFunctionHandler):
         return func(*args, **kwargs)
 
 
-def _length(sized: Any, real: Callable[[Any], int] = len) -> Any:
+def _length(sized: Any) -> Any:
     """`len` must otherwise return an `int`, which would fix the size."""
-    return sized.size(0) if type(sized) is fake_tensor.FakeTensor and sized.ndim else real(sized)
+    return sized.size(0) if type(sized) is fake_tensor.FakeTensor and sized.ndim else _LEN(sized)
 
 
 def _fingerprint(value: Any) -> Any:
@@ -325,22 +326,31 @@ def on_real_tensors() -> Iterator[None]:
         yield
 
 
+def as_under_export(references: References) -> AbstractContextManager[None]:
+    """Tells the model that it is being exported, so that it avoids branches on values.
+
+    torch's own way sets two flags, which every thread would see.
+    """
+    answers = {(torch.compiler, name): lambda: True for name in ("is_compiling", "is_exporting")}
+    return references.patching(answers)
+
+
 @contextmanager
 def answering_for_devices(answer: Callable[[torch.Tensor, FrameType], torch.device | None]) -> Iterator[None]:
     """`answer(tensor, caller)` may give a fake tensor's `device`, which no function mode is asked for."""
     real: Any = fake_tensor.FakeTensor.device
 
     def device(tensor: torch.Tensor) -> Any:
-        return answer(tensor, sys._getframe(1)) or real.__get__(tensor)
+        return answer(tensor, caller()) or real.__get__(tensor)
 
-    with patch.object(fake_tensor.FakeTensor, "device", property(device)):
+    with patched(fake_tensor.FakeTensor, "device", property(device)):
         yield
 
 
 def answering_tolist(answer: Callable[[torch.Tensor], list[Any] | None]) -> AbstractContextManager[Any]:
     """`answer(tensor)` may give a fake tensor's `tolist()`, which would otherwise read each item in turn."""
     real: Any = fake_tensor.FakeTensor.tolist
-    return patch.object(fake_tensor.FakeTensor, "tolist", lambda tensor: answer(tensor) or real(tensor))
+    return patched(fake_tensor.FakeTensor, "tolist", lambda tensor: answer(tensor) or real(tensor))
 
 
 def whole_ops() -> AbstractContextManager[Any]:
@@ -421,6 +431,6 @@ def intercept_autograd(
 
     with (
         intercept_functions(on_function),
-        patch.object(torch.utils.checkpoint, compat.CHECKPOINT_GENERATOR, around_checkpoint),
+        patched(torch.utils.checkpoint, compat.CHECKPOINT_GENERATOR, around_checkpoint),
     ):
         yield

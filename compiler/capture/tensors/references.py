@@ -1,29 +1,17 @@
 """Finds where a model's code keeps the functions that it calls, so that a trace can put others there."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from dscc.compiler.ir.frames import is_installed, is_library_file
-
-_STAND_INS = WeakKeyDictionary[Any, Any]()
-
-
-def standing_for(real: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A model that imports `function` while it is in the place of `real` keeps it, and means `real`."""
-    _STAND_INS[function] = _real(real)
-    return function
-
-
-def _real(item: Any) -> Any:
-    return _STAND_INS.get(item, item) if type(item) is FunctionType else item
+from dscc.runtime.system.patches import Owner, patched, unpatched
 
 
 class References:
@@ -33,8 +21,11 @@ class References:
     """
 
     def __init__(self, modules: Iterable[nn.Module], functions: Iterable[Any]) -> None:
-        self._places: list[tuple[Any, Callable[[Any], None]]] = []
+        self._places = defaultdict[int, list[tuple[Owner, str]]](list)
+        """Where each function is kept, by its `id`."""
         self._seen: set[int] = set()
+        self._found: list[Any] = []
+        """Kept alive, so that no other object takes an `id`."""
         self.enclosed_names: set[str] = set()
         """The strings that closures hold."""
         for module in modules:
@@ -44,19 +35,33 @@ class References:
 
     def add_namespace(self, names: dict[str, Any]) -> None:
         """Only its own entries, without what they lead to."""
-        self._places += ((x, partial(names.__setitem__, key)) for key, x in names.items() if callable(x))
+        for name, value in list(names.items()):
+            self._add_place(value, names, name)
 
     @contextmanager
     def replacing(self, replacements: Mapping[int, Any]) -> Iterator[None]:
-        """`replacements` goes by the `id` of a function."""
-        places = [(old, put) for old, put in self._places if id(_real(old)) in replacements]
-        for old, put in places:
-            put(replacements[id(_real(old))])
-        try:
+        """Patches the references to functions, for this thread. `replacements` goes by the `id` of the original."""
+        with ExitStack() as patches:
+            for original, replacement in replacements.items():
+                for owner, name in self._places.get(original, ()):
+                    patches.enter_context(patched(owner, name, replacement))
             yield
-        finally:
-            for old, put in places:
-                put(old)
+
+    @contextmanager
+    def patching(self, replacements: Mapping[tuple[ModuleType, str], Any]) -> Iterator[None]:
+        """Patches functions in their own modules and in the references to them, for this thread."""
+        by_original = {id(unpatched(getattr(*place))): replacement for place, replacement in replacements.items()}
+        with ExitStack() as patches:
+            for (module, name), replacement in replacements.items():
+                patches.enter_context(patched(module, name, replacement))
+            patches.enter_context(self.replacing(by_original))
+            yield
+
+    def _add_place(self, value: Any, owner: Owner, name: str) -> None:
+        if callable(value):
+            original = unpatched(value)
+            self._found.append(original)
+            self._places[id(original)].append((owner, name))
 
     def _is_new(self, item: Any) -> bool:
         known = id(item) in self._seen
@@ -66,7 +71,7 @@ class References:
     def _search_module(self, module: nn.Module, *, with_globals: bool) -> None:
         self._search_namespace(vars(module))
         for kind in filter(self._is_new, type(module).__mro__):
-            for method in vars(kind).values():
+            for method in map(unpatched, list(vars(kind).values())):
                 self._search(method.__func__ if type(method) is staticmethod else method, with_globals=with_globals)
 
     def _search_namespace(self, names: dict[str, Any]) -> None:
@@ -77,6 +82,7 @@ class References:
 
     def _search(self, item: Any, *, with_globals: bool) -> None:
         """The globals of an installed function are left out unless it is the model's, or all would be in reach."""
+        item = unpatched(item)
         if issubclass(type(item), nn.Module):  # A decorator may make a module of a function.
             self._search_module(item, with_globals=False)
         if type(item) is not FunctionType:
@@ -96,5 +102,5 @@ class References:
             value = cell.cell_contents
             if type(value) is str:
                 self.enclosed_names.add(value)
-            self._places.append((value, partial(setattr, cell, "cell_contents")))
+            self._add_place(value, cell, "cell_contents")
             self._search(value, with_globals=False)

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import peft
 import torch
@@ -18,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.hub import Repo
+from dscc.runtime.system.patches import patched
 
 _PREFIX = "base_model.model."
 _LAYERS: dict[type[nn.Module], Callable[..., nn.Module]] = {
@@ -59,7 +59,7 @@ def describe_adapter(model: Any, repo: Repo | None) -> tuple[dict[str, Any], byt
     for part in [part for part in model.modules() if isinstance(part, ModulesToSaveWrapper)]:
         part.original_module = part.modules_to_save[name]  # What merging would leave there.
     # Even a hidden progress bar makes a semaphore, which a rank's exit leaves behind with a warning.
-    with patch("peft.tuners.tuners_utils.tqdm", lambda items, **options: items):
+    with patched(peft.tuners.tuners_utils, "tqdm", lambda items, **options: items):
         base = model.unload()
     merged = {
         f"{path}.{key}".lstrip("."): places[id(part), key]
