@@ -79,6 +79,14 @@ class Blocks:
         self._custom_forward: set[nn.Module] = set()
         self.reads: list[tuple[nn.Module, str, Any]] = []
         self._names_read = names_read
+        self._last_error: tuple[Exception, tuple[Call, ...]] | None = None
+        """The last error that left a module's call, with the calls in which it arose."""
+
+    def scope_of(self, error: Exception) -> tuple[Call, ...]:
+        """The calls of modules in which `error` arose, the outermost first."""
+        if self._last_error and self._last_error[0] is error:
+            return self._last_error[1]
+        return ()
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
@@ -123,7 +131,7 @@ class Blocks:
                 _refuse_loops(recorder.world.fixed_sizes[fixed:], recorder.nodes_after(last))
             return result
         except Exception as error:
-            vars(error).setdefault("scope", recorder.scope)
+            self._last_error = error, self.scope_of(error) or recorder.scope
             raise
         finally:
             recorder.scope = outer

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from types import CodeType
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from dscc.compiler.capture.state.storage import require_apart
 from dscc.compiler.capture.state.watch import Watch
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import LoopOverSize, NumberEscapes, Untraceable
-from dscc.compiler.capture.tracer import Terms, Tracer
+from dscc.compiler.capture.tracer import Failure, Terms, Tracer
 from dscc.compiler.ir.counts import count_integers
 from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.enclosing import lift_modes
@@ -37,6 +38,8 @@ from dscc.runtime.rank.block import Block
 from dscc.runtime.spec.errors import DsccError
 
 _UNTRACEABLE = (Untraceable, *fake.DATA_DEPENDENT)
+_OF_A_SYMBOLIC_SIZE = (TypeError, AttributeError, ValueError, RuntimeError)
+"""What code that takes no symbolic size, such as NumPy's, may raise when it gets one."""
 _SUBMODULE = "move that line into a submodule, which then runs its own code, unsplit"
 _SUBMODULE_APART = "move that line into a submodule that only takes and returns tensors, which then runs its own code"
 
@@ -69,33 +72,35 @@ def capture(
             f"{type(model).__name__} has a backward hook", "put it on a submodule, which then runs its own code"
         )
     target = device or local_device().type
-    try:
-        return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=target == "cuda"))
-    except DsccError as refusal:
-        cause = refusal.__cause__
-        if cause is None or isinstance(cause, _UNTRACEABLE) or target == "cuda":
-            raise
+    capture_in = partial(_capture_conceding, model, example, loss, dtype)
+    attempt = _Attempt(target, fp32, any_error=target == "cuda")
+    if captured := capture_in(attempt):
+        return captured
+    if target != "cuda" and not isinstance(attempt.cause.error, _UNTRACEABLE):
         if device is None:
             with suppress(DsccError):
-                return _capture_conceding(model, example, loss, dtype, _Attempt("cuda", fp32))
-        if not getattr(cause, "scope", ()):
-            raise
-    # The tracing may be the cause, and not the model.
-    return _capture_conceding(model, example, loss, dtype, _Attempt(target, fp32, any_error=True))
+                if captured := capture_in(_Attempt("cuda", fp32)):
+                    return captured
+        if attempt.cause.scope:  # The tracing may be the cause, and not the model.
+            attempt = _Attempt(target, fp32, any_error=True)
+            if captured := capture_in(attempt):
+                return captured
+    raise _explain(attempt.cause, attempt.leak, model) from attempt.cause.error
 
 
 def _capture_conceding(
     model: nn.Module, example: Batch, loss: LossFunction | None, dtype: torch.dtype, attempt: "_Attempt"
-) -> Captured:
+) -> Captured | None:
+    """None if `attempt` has nothing left to give up. It then holds the cause."""
     attempt.opaque = {path: layer.remark for path, layer in sealed_layers(model).items()}
     while True:
         try:
             return _capture_with(model, example, loss, dtype, attempt)
         except DsccError:
             raise
-        except Exception as error:
-            if not attempt.concede(model, error):
-                raise _explain(attempt.cause, attempt.leak, model) from attempt.cause
+        except Exception as raised:
+            if not attempt.concede(model, Failure.of(raised)):
+                return None
 
 
 def sealed_layers(model: nn.Module) -> dict[str, OwnDispatch]:
@@ -121,13 +126,16 @@ class _Attempt(Terms):
     selections: _Selections = _Selections.UNTESTED
     tried: set[CodeType] = field(default_factory=set)
     """The functions in which a loop over a size has been found."""
-    cause: Exception = field(default_factory=Exception)
+    cause: Failure = field(default_factory=lambda: Failure(Exception()))
     """The model's own failure, rather than that of a way round it."""
     leak: Leaks | None = None
     """Why the module in which that arose cannot run its own code."""
+    suspect: Failure | None = None
+    """The failure because of which the sizes have been fixed."""
 
-    def concede(self, model: nn.Module, error: Exception) -> bool:
-        """Give up the least that may get past `error`. False if nothing is left to give."""
+    def concede(self, model: nn.Module, failure: Failure) -> bool:
+        """Give up the least that may get past `failure`. False if nothing is left to give."""
+        error = failure.error
         if isinstance(error, NumberEscapes) and self.lend_numbers:
             self.lend_numbers = False
             return True
@@ -144,18 +152,30 @@ class _Attempt(Terms):
         if isinstance(error, Leaks):
             self.leak = self.leak or error
         else:
-            self.cause, self.leak = error, None
-        if self.device == "cpu" and _fails_alike(self.cause, self.leak):
+            self.cause, self.leak = failure, None
+        if self.device == "cpu" and _fails_on_real_tensors(self.cause.error, self.leak):
             return False
-        if isinstance(error, Leaks) and isinstance(self.cause, LoopOverSize):
+        if isinstance(error, Leaks) and isinstance(self.cause.error, LoopOverSize):
             self.opaque, self.unroll = {}, True
             return True
         if isinstance(error, _UNTRACEABLE):
-            return self._make_opaque(model, error)
-        if not self.fix_sizes and "Sym" in str(error):  # A library such as NumPy takes no symbolic size.
-            self.fix_sizes = True
+            return self._make_opaque(model, failure)
+        if self._try_fixed_sizes(failure):
             return True
-        return self.any_error and self._make_opaque(model, error)
+        return self.any_error and self._make_opaque(model, failure)
+
+    def _try_fixed_sizes(self, failure: Failure) -> bool:
+        """Whether to trace again with plain numbers for sizes, to see if a symbolic one was the cause.
+
+        They stay fixed if that gets past the failure, and are symbolic again if it comes back.
+        """
+        if self.suspect and _is_same_error(failure.error, self.suspect.error):
+            self.fix_sizes = False
+            return False
+        if self.fix_sizes or not isinstance(failure.error, _OF_A_SYMBOLIC_SIZE):
+            return False
+        self.fix_sizes, self.suspect = True, failure
+        return True
 
     def _seal_function(self, loop: LoopOverSize) -> bool:
         """Less than the whole module: only the function that has the loop. Each is tried once."""
@@ -166,9 +186,9 @@ class _Attempt(Terms):
             self.looping[loop.place.code] = LoopingFunction(loop.place)
         return loop.place.code in self.looping
 
-    def _make_opaque(self, model: nn.Module, error: Exception) -> bool:
+    def _make_opaque(self, model: nn.Module, failure: Failure) -> bool:
         """Choose the innermost module that is not opaque yet, with all others of its class."""
-        paths = [call.path for call in getattr(error, "scope", ()) if call.path not in self.opaque]
+        paths = [call.path for call in failure.scope if call.path not in self.opaque]
         if not paths:
             return False
         kind = type(model.get_submodule(paths[-1]))
@@ -176,8 +196,8 @@ class _Attempt(Terms):
         if kind.__module__.startswith("torch."):
             # Such a class, as Sequential, says nothing of what its instances hold. The place in a layer does.
             alike = [path for path in alike if _in_any_layer(path) == _in_any_layer(paths[-1])] + paths[-1:]
-        where = (user_line(self.cause) or "in torch").partition("   ")[0]
-        note = f"{kind.__name__} runs its own code on whole tensors: {_cause(self.cause)} ({where})"
+        where = (user_line(self.cause.error) or "in torch").partition("   ")[0]
+        note = f"{kind.__name__} runs its own code on whole tensors: {_cause(self.cause.error)} ({where})"
         self.opaque.update(dict.fromkeys(alike, note))
         return True
 
@@ -234,22 +254,29 @@ def _cause(error: Exception) -> str:
     )
 
 
-def _fails_alike(error: Exception, leak: Leaks | None) -> bool:
-    """Whether the module's own code raises that too, on real tensors."""
-    return leak is not None and type(leak.__cause__) is type(error) and user_line(leak.__cause__) == user_line(error)
+def _is_same_error(one: BaseException, other: BaseException) -> bool:
+    """Whether they are of one class, and come from one line of the user's."""
+    return type(one) is type(other) and user_line(one) == user_line(other)
 
 
-def _explain(error: Exception, leak: Leaks | None, model: nn.Module) -> DsccError:
+def _fails_on_real_tensors(error: Exception, leak: Leaks | None) -> bool:
+    """Whether the module's own code raises that too."""
+    return leak is not None and leak.__cause__ is not None and _is_same_error(leak.__cause__, error)
+
+
+def _explain(failure: Failure, leak: Leaks | None, model: nn.Module) -> DsccError:
     """Only code that has raised on real tensors is said to be at fault."""
-    where = next((call.path for call in reversed(getattr(error, "scope", ()))), type(model).__name__)
+    error = failure.error
+    where = failure.scope[-1].path if failure.scope else type(model).__name__
     line, raised = user_line(error), f"{type(error).__name__}: {str(error).strip()[:500]}"
-    if _fails_alike(error, leak):
+    if _fails_on_real_tensors(error, leak):
         evidence = "it does so in plain PyTorch too, on made-up tensors of the example's sizes"
         return DsccError(f"{where} raised {raised}", line, evidence, "correct that line, or the example")
     tried = f"its own code cannot run in its place: {leak}" if leak else None
     way_round = _SUBMODULE_APART if leak else _SUBMODULE
     if isinstance(error, _UNTRACEABLE):
-        ways = filter(None, [getattr(error, "advice", None), way_round if line else None])
+        advice = error.advice if isinstance(error, Untraceable) else None
+        ways = filter(None, [advice, way_round if line else None])
         return DsccError(f"cannot trace {where}: {_cause(error)}", line, tried, "; or ".join(ways))
     message = f"cannot trace {where}: on tensors that have sizes and no values, it raises {raised}"
     return DsccError(message, line, tried, f"if it runs in PyTorch, the limit is dscc's: {way_round}")

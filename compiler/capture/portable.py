@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from dscc.compiler.capture.recording.recorder import Recorder
+from dscc.compiler.capture.tracer import Failure
 from dscc.compiler.ir.frames import cite_line, user_line
 from dscc.compiler.ir.graph import Line, Trace, info, is_data_dependent, shape
 from dscc.runtime.spec.errors import DsccError
@@ -36,9 +37,10 @@ def device_use(runs: Sequence[Run], trace_for: Callable[[str], Sequence[Run]] | 
     other = "cpu" if device == "cuda" else "cuda"
     try:
         others = trace_for(other)
-    except DsccError as error:
-        return replace(use, difference=tuple(line.strip() for line in str(error).splitlines()[:2]))
-    except Exception as error:
+    except DsccError as refusal:
+        return replace(use, difference=tuple(line.strip() for line in str(refusal).splitlines()[:2]))
+    except Exception as raised:
+        error = Failure.of(raised).error
         failure = f"for {_NAMES[other]} it cannot be traced so: {str(error).strip()[:200] or type(error).__name__}"
         return replace(use, difference=(*filter(None, [user_line(error)]), failure))
     differences = (_difference(run, twin) for run, twin in zip(runs, others, strict=True))

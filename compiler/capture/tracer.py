@@ -28,7 +28,7 @@ from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import NumberEscapes, Owner, Untraceable
 from dscc.compiler.capture.tensors.references import References
 from dscc.compiler.deferred.skeleton import weightless_copy
-from dscc.compiler.ir.graph import ROWS, Info, Stored, annotate
+from dscc.compiler.ir.graph import ROWS, Call, Info, Stored, annotate
 from dscc.runtime.program.device import local_device
 from dscc.runtime.spec.errors import DsccError
 
@@ -48,6 +48,19 @@ class Terms:
     """Whether a number that the model takes from a tensor may be a symbol."""
     unroll: bool = False
     fix_sizes: bool = False
+    """Whether the rows are the only symbolic size."""
+
+
+class Failure(Exception):
+    """An error that has ended a trace, and the calls of modules in which it arose, the outermost first."""
+
+    def __init__(self, error: Exception, scope: tuple[Call, ...] = ()) -> None:
+        super().__init__(error)
+        self.error, self.scope = error, scope
+
+    @classmethod
+    def of(cls, raised: Exception) -> "Failure":
+        return raised if isinstance(raised, Failure) else cls(raised)
 
 
 class Tracer:
@@ -113,11 +126,12 @@ class Tracer:
                     seals.enter_context(function.sealed(recorder, self.references))
                 yield recorder, partial(self._run, recorder, batch)
         except Exception as error:
-            if recorder.numbers.are_in_use and not isinstance(
-                error, Untraceable | Unsealable
-            ):  # A symbol may be the cause.
+            may_be_a_symbols_fault = recorder.numbers.are_in_use and not isinstance(error, Untraceable | Unsealable)
+            if may_be_a_symbols_fault:
                 raise NumberEscapes from error
-            raise
+            if isinstance(error, DsccError):
+                raise
+            raise Failure(error, blocks.scope_of(error)) from error
         finally:
             self._untouched.restore()
 

@@ -681,6 +681,29 @@ def test_what_lies_beside_the_values_is_kept(model):
     assert_computes_alike(model)
 
 
+class HidesWhyItFails(LM):
+    def body(self, x):
+        if type(x.size(1)) is not int:
+            raise ValueError("not a number")
+        return super().body(x)
+
+
+def test_a_size_is_fixed_if_that_gets_past_an_error_whatever_its_text():
+    program = assert_computes_alike(HidesWhyItFails)
+    assert program.find(tokens(5, 9), training=True) and not program.find(tokens(3, 10), training=True)
+
+
+def needs_memory(x):
+    if type(x) is not torch.Tensor:
+        raise TypeError("SymmetricKernel needs memory")
+    return x.sin()
+
+
+def test_a_size_stays_symbolic_if_fixing_it_does_not_help():
+    program = assert_computes_alike(with_function(needs_memory))
+    assert "runs its own code" in program.notes[0] and program.find(tokens(3, 10), training=True)
+
+
 class TakesAnyKey(Logits):
     def forward(self, input_ids, **extras):
         return self.scaled(super().forward(input_ids), **extras)
