@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from dscc.compiler.capture.portable import Run, device_use
+from dscc.compiler.capture.recording.modes import recording
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.sizes import named_trace
 from dscc.compiler.capture.tensors import fake
@@ -39,7 +40,7 @@ def trace_function(function: Callable[..., Any], inputs: Sequence[Info], host: T
             assert record.dtype is not None
             tensor = recorder.add_input(str(index), dims, record.dtype)
             tensors.append(tensor.requires_grad_(record.dtype.is_floating_point))
-        with blamed(f"trace {name}"), recorder.recording(references, kernels=device == host.device.type):
+        with blamed(f"trace {name}"), recording(recorder, references, kernels=device == host.device.type):
             result = function(*tensors)
             if not isinstance(result, Tensor):
                 raise DsccError(f"{name} must return one tensor, not a {type(result).__name__}")

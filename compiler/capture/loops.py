@@ -23,15 +23,18 @@ from torch import Tensor
 from torch.fx import Graph
 
 from dscc.compiler.capture.devices.questions import Questions
+from dscc.compiler.capture.recording.calls import record_call
+from dscc.compiler.capture.recording.modes import recording
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.sizes import named_trace
 from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.references import References
+from dscc.compiler.ir.arguments import result_index
 from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.frames import Place, is_installed, is_user_file
-from dscc.compiler.ir.graph import Info, Opaque, Original, Size, Unrolled, annotate, arguments, rebuild, symbols
+from dscc.compiler.ir.graph import Info, Opaque, Original, Size, Unrolled, annotate, rebuild, symbols
 from dscc.compiler.ir.ops.queries import is_random
 from dscc.compiler.ir.printer import graph_text
 from dscc.runtime.ops.looping import Looping
@@ -119,7 +122,7 @@ class LoopingFunction:
             recorder.questions.note(inspect.currentframe())
         results = [*self._results(recorder.world, sizes, short, long)]
         target = Opaque(Looping, self._name, long.body)
-        recorder.record_call(target, (Original(self._function), args, kwargs), [x for x in results if x is not None])
+        record_call(recorder, target, (Original(self._function), args, kwargs), [x for x in results if x is not None])
         return fake.unflatten(results, long.structure)
 
     def _tried(self, recorder: Recorder, leaves: list[Any], structure: Any) -> list[_Trial]:
@@ -204,7 +207,7 @@ class LoopingFunction:
 
         with ExitStack() as modes:
             modes.enter_context(torch.set_grad_enabled(grad))
-            modes.enter_context(recorder.recording(References([], [self._real]), kernels=False))
+            modes.enter_context(recording(recorder, References([], [self._real]), kernels=False))
             modes.callback(sys.setprofile, None)
             sys.setprofile(note_call)
             result = self._function(*args, **kwargs)
@@ -225,7 +228,7 @@ def pick_results(graph: Graph) -> None:
     for call in [node for node in graph.nodes if isinstance(node.target, Opaque) and node.target.body]:
         if len(call.users) == 1:
             (result,) = call.users
-            rebuild(result, call.target, *call.args, arguments(result)[1])
+            rebuild(result, call.target, *call.args, result_index(result))
             call.append(result)
             graph.erase_node(call)
 

@@ -15,6 +15,7 @@ from torch.func import functional_call
 
 from dscc.compiler.capture.devices.autocast import only_autocast
 from dscc.compiler.capture.devices.disguise import CPU, Disguise
+from dscc.compiler.capture.recording.calls import record_original
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.state.snapshot import Snapshot
@@ -47,7 +48,7 @@ def call_opaque(recorder: Recorder, module: nn.Module, pristine: nn.Module, args
     inputs = args, kwargs, lent_tensors(module)
     results, first = _learn(recorder, pristine, inputs, training=module.training)
     tensors = [x for x in results if x is not None]
-    recorder.record_original(inputs, tensors, training=module.training, random=first.random)
+    record_original(recorder, inputs, tensors, training=module.training, random=first.random)
     return fake.unflatten(results, first.structure)
 
 

@@ -18,6 +18,7 @@ from dscc.compiler.capture.devices.autocast import autocast_on
 from dscc.compiler.capture.loops import LoopingFunction, Unsealable
 from dscc.compiler.capture.opaque import try_function
 from dscc.compiler.capture.outputs import record_outputs
+from dscc.compiler.capture.recording.modes import recording
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.effects import refusing_seeds, run_watched
 from dscc.compiler.capture.state.outside import Outside
@@ -114,12 +115,12 @@ class Tracer:
         try:
             _lend_fakes(recorder, model, terms.fp32)
             # Where a kernel only makes the model faster, the other device's run has the slow form.
-            recording = recorder.recording(self.references, kernels=device == terms.device, autocast=self._autocast)
+            modes = recording(recorder, self.references, kernels=device == terms.device, autocast=self._autocast)
             with (
                 refusing_seeds(recorder),
                 blocks.following(model),
                 torch.enable_grad(),
-                recording,
+                modes,
                 ExitStack() as seals,
             ):
                 for function in terms.looping.values():

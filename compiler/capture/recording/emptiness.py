@@ -13,11 +13,11 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from dscc.compiler.capture.tensors.aliasing import Untraceable
+from dscc.compiler.ir.arguments import argument, first_operand
 from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.graph import (
     Size,
     annotate,
-    arguments,
     aten,
     form,
     info,
@@ -67,9 +67,9 @@ class Emptiness:
         """`bool(value)`, if that says whether a mask picks anything."""
         sense = True
         if value.target is aten.bitwise_not.default:
-            value, sense = arguments(value)[0], False
-        if value.target in _WITH_ZERO and number(value.args[1]) == 0:
-            value, sense = arguments(value)[0], sense == _WITH_ZERO[value.target]
+            value, sense = first_operand(value), False
+        if value.target in _WITH_ZERO and number(argument(value, "other")) == 0:
+            value, sense = first_operand(value), sense == _WITH_ZERO[value.target]
         mask = _mask_behind(value)
         return self.has_rows(mask, after) == sense if info(mask).dtype is torch.bool and shape(mask) else None
 
@@ -90,12 +90,12 @@ class Emptiness:
         subject: Hashable = None
         for node in graph.nodes:
             for size in filter(is_data_dependent, symbols(shape(node))):
-                picker = arguments(node)[0] if node.target is operator.getitem else node
+                picker = first_operand(node) if node.target is operator.getitem else node
                 pickers.setdefault(size, {_mask_behind(x) for x in picker.all_input_nodes})
             sizes = symbols([shape(x) for x in node.all_input_nodes]) & pickers.keys()
             if any(subject == size or subject in pickers[size] for size in sizes):
                 if getattr(node.target, "overloadpacket", None) in _WRITES:
-                    substitute(copies[node], arguments(copies[node])[0])
+                    substitute(copies[node], first_operand(copies[node]))
                     annotate(node, skippable=True)
                 elif written(node) or (node.users and sizes.isdisjoint(symbols(shape(node)))):
                     raise SkipsMore  # A mean or a maximum of no rows is no number.
@@ -114,6 +114,6 @@ def _mask_behind(node: Node) -> Node:
     """The boolean tensor that picks something exactly when `node` is not all zero."""
     source = node
     while getattr(source.target, "overloadpacket", None) in _KEEP_EMPTINESS:
-        source = arguments(source)[0]
+        source = first_operand(source)
         node = source if info(source).dtype is torch.bool else node
     return node

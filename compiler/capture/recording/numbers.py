@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import NumberEscapes
+from dscc.compiler.ir.arguments import argument, first_operand
 from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.graph import arguments, aten, info, insert, rebuild, shape, symbols
 from dscc.runtime.ops.experts.dispatch import split_rows
@@ -125,45 +126,49 @@ def bounds_of(node: Any) -> Bounds | None:
     if info(node).dtype not in _WIDE or node.op != "call_function" or set(node.kwargs) - {"dtype", "device"}:
         return None
     if node.target is aten.full.default:
-        return bounds_of(node.args[1])
-    if node.target not in (*_KEEP_BOUNDS, aten.to.dtype, *_ARITHMETIC) or not (first := bounds_of(node.args[0])):
+        return bounds_of(argument(node, "fill_value"))
+    if node.target not in (*_KEEP_BOUNDS, aten.to.dtype, *_ARITHMETIC) or not (first := bounds_of(first_operand(node))):
         return None
     return _ARITHMETIC[node.target](node, first) if node.target in _ARITHMETIC else first
 
 
 def _truth(node: Node) -> Bounds | None:
-    if node.target in (aten.all.default, aten.any.default) and info(x := arguments(node)[0]).dtype is torch.bool:
+    if node.target in (aten.all.default, aten.any.default) and info(x := first_operand(node)).dtype is torch.bool:
         low, high = _truth(x) or (_ZERO, _ONE)
         return (low, _ONE) if node.target is aten.all.default else (_ZERO, high)
     compare = _COMPARISONS.get(node.target)
-    if compare is None or not (left := bounds_of(node.args[0])) or not (right := bounds_of(node.args[1])):
+    if compare is None:
+        return None
+    left = bounds_of(first_operand(node))
+    right = left and bounds_of(argument(node, "other"))
+    if not left or not right:
         return None
     answers = {compare(left[0] - right[1], 0), compare(left[1] - right[0], 0)}
     return (_ONE, _ONE) if answers == {sympy.true} else (_ZERO, _ZERO) if answers == {sympy.false} else None
 
 
 def _summed(node: Node, each: Bounds) -> Bounds:
-    count = sympy.sympify(math.prod(shape(arguments(node)[0]))) / math.prod(shape(node))
+    count = sympy.sympify(math.prod(shape(first_operand(node)))) / math.prod(shape(node))
     return count * each[0], count * each[1]
 
 
 def _added(node: Node, left: Bounds) -> Bounds | None:
-    right = bounds_of(node.args[1])
+    right = bounds_of(argument(node, "other"))
     return right and (left[0] + right[0], left[1] + right[1])
 
 
 def _subtracted(node: Node, left: Bounds) -> Bounds | None:
-    right = bounds_of(node.args[1])
+    right = bounds_of(argument(node, "other"))
     return right and (left[0] - right[1], left[1] - right[0])
 
 
 def _subtracted_from(node: Node, right: Bounds) -> Bounds | None:
-    left = bounds_of(node.args[1])
-    return (left[0] - right[1], left[1] - right[0]) if left and node.args[2:] in ((), (1,)) else None
+    left = bounds_of(argument(node, "other"))
+    return (left[0] - right[1], left[1] - right[0]) if left and argument(node, "alpha") == 1 else None
 
 
 def _multiplied(node: Node, left: Bounds) -> Bounds | None:
-    right = bounds_of(node.args[1])
+    right = bounds_of(argument(node, "other"))
     if right is None or right[0] != right[1] or not right[0].is_nonnegative:
         return None
     return left[0] * right[0], left[1] * right[0]
@@ -184,19 +189,23 @@ def _rows_of(parts: Sequence[Tensor]) -> tuple[Any, ...]:
     return tuple(fake.expression(part.size(0)) if part.ndim else None for part in parts)
 
 
-def _grouped(products: Sequence[Node]) -> tuple[Node, Node, Node]:
-    """The rows, the counts and the stack of matrices, if `products` are `linear(parts[e], stack[e])` for each `e`."""
+def _grouped(matmuls: Sequence[Node]) -> tuple[Node, Node, Node]:
+    """The rows, the counts and the stack of matrices, if `matmuls` are `linear(parts[e], stack[e])` for each `e`."""
     sources = set[tuple[Node, Node]]()
-    for number, product in enumerate(products):
-        if product.target is not aten.linear.default or product.args[2] is not None:
+    for expert, matmul in enumerate(matmuls):
+        if matmul.target is not aten.linear.default or argument(matmul, "bias") is not None:
             raise NumberEscapes
-        part, matrix, _ = arguments(product)
-        is_part = part.target is operator.getitem and part.args[0].target is split_rows and part.args[1] == number
-        if not is_part or matrix.target is not aten.select.int or matrix.args[1:] != (0, number):
+        part, matrix = first_operand(matmul), argument(matmul, "weight")
+        if part.target is not operator.getitem or matrix.target is not aten.select.int:
             raise NumberEscapes
-        sources.add((part.args[0], matrix.args[0]))
+        split, index = arguments(part)
+        is_its_part = split.target is split_rows and index == expert
+        is_its_matrix = argument(matrix, "dim") == 0 and argument(matrix, "index") == expert
+        if not (is_its_part and is_its_matrix):
+            raise NumberEscapes
+        sources.add((split, first_operand(matrix)))
     (split, stack), *others = sources
     x, counts = arguments(split)
-    if others or len(shape(x)) != 2 or shape(stack)[:-2] != (len(products),):
+    if others or len(shape(x)) != 2 or shape(stack)[:-2] != (len(matmuls),):
         raise NumberEscapes
     return x, counts, stack

@@ -5,7 +5,7 @@ import inspect
 import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
-from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dscc.compiler.capture.devices.autocast import autocast_on, only_autocast
+from dscc.compiler.capture.devices.autocast import autocast_on
 from dscc.compiler.capture.devices.disguise import CPU, Disguise
-from dscc.compiler.capture.devices.kernels import recording_kernels
 from dscc.compiler.capture.devices.questions import Questions
 from dscc.compiler.capture.recording.emptiness import Emptiness
 from dscc.compiler.capture.recording.generators import require_unseeded
@@ -29,38 +27,30 @@ from dscc.compiler.capture.recording.guards import (
     refusal_of_max_norm,
     refusal_of_value,
     squeezed,
-    without_causal_hints,
 )
 from dscc.compiler.capture.recording.numbers import Numbers
 from dscc.compiler.capture.recording.rescaling import Rescaling
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import Cell, Owner, Untraceable, functional_twin
-from dscc.compiler.capture.tensors.references import References
 from dscc.compiler.ir import canonical
+from dscc.compiler.ir.arguments import argument, first_operand
 from dscc.compiler.ir.canonical import Site
-from dscc.compiler.ir.enclosing import enclose, mark_call
 from dscc.compiler.ir.frames import cite_line, is_user_file
 from dscc.compiler.ir.graph import (
     Ambient,
     Call,
     Info,
     Line,
-    Mode,
     Opaque,
-    Original,
     Stored,
     annotate,
-    arguments,
     aten,
-    common_scope,
     info,
 )
 from dscc.compiler.ir.ops.queries import is_random
-from dscc.runtime.ops.autocast import Autocast, UnderAutocast
-from dscc.runtime.ops.device_kernels import Kernel
+from dscc.runtime.ops.autocast import Autocast
 from dscc.runtime.ops.experts.dispatch import traceable
 from dscc.runtime.program.device import TRACED_TYPES
-from dscc.runtime.rank.block import Block
 
 _NEED_ONE_DTYPE = {
     *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum),
@@ -103,28 +93,21 @@ class Recorder(fake.DispatchMode):
         self.attributes: dict[int, str] = {}
         """The names of the tensors that modules keep as plain attributes, by `id`."""
         self._constants: dict[str, Node] = {}
-        self._checkpoints = Counter[tuple[Call, ...]]()
         self.values_read = 0
-        self._line: Line | None = None
+        self.line: Line | None = None
+        """The user's present line."""
         self._callers: set[FrameType] = set()
         """The frames around the trace, which are no part of the model."""
         self._paused = False
 
     @contextmanager
-    def recording(self, references: References, *, kernels: bool, autocast: Autocast | None = None) -> Iterator[None]:
-        """With `kernels`, a GPU's code calls those of other packages. `autocast` is on around the model."""
-        with_kernels = kernels and self.questions.device == "cuda"
+    def dispatching(self) -> Iterator[None]:
+        """Tensors are fake, seem to be on the device, and have their ops recorded."""
         self._callers = {frame for frame, _ in traceback.walk_stack(None)}
         with (
-            only_autocast(autocast),
-            self.questions.answering(references),
-            recording_kernels(references, self._kernel) if with_kernels else nullcontext(),
             fake.answering_for_devices(self._disguise.device_of),
-            fake.as_under_export(references),
-            self.world.running(),
-            fake.intercept_autograd(self._function, self._checkpointed),
-            without_causal_hints(),
             fake.answering_tolist(self._listed),
+            self.world.running(),
             TensorMethods(self.world),
             self._disguise,
             self,
@@ -183,7 +166,7 @@ class Recorder(fake.DispatchMode):
     @property
     def cited_line(self) -> str | None:
         """The user's present line, as errors show it."""
-        return cite_line(self._line.file, self._line.number) if self._line else None
+        return cite_line(self.line.file, self.line.number) if self.line else None
 
     def nodes_after(self, node: Node) -> Iterator[Node]:
         while (node := node.next).op != "root":
@@ -194,8 +177,8 @@ class Recorder(fake.DispatchMode):
         """Note the user's present line, and name values after the user's variables, the outermost first."""
         inner = takewhile(lambda frame: frame not in self._callers, (frame for frame, _ in traceback.walk_stack(None)))
         frames = [frame for frame in inner if is_user_file(frame.f_code.co_filename)]
-        self._line = Line(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None
-        self.asked_before.setdefault(self._line, self.questions.last)
+        self.line = Line(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None
+        self.asked_before.setdefault(self.line, self.questions.last)
         for frame in reversed(frames):
             for name, value in frame.f_locals.items() if frame.f_code.co_flags & inspect.CO_OPTIMIZED else ():
                 cell = self.cells.get(value) if fake.is_fake(value) else None
@@ -203,7 +186,7 @@ class Recorder(fake.DispatchMode):
                     annotate(cell.node, label=name)
 
     def site(self, *results: Tensor) -> Site:
-        described = (Info(tuple(map(fake.expression, t.shape)), t.dtype, self.scope, self._line) for t in results)
+        described = (Info(tuple(map(fake.expression, t.shape)), t.dtype, self.scope, self.line) for t in results)
         return Site(self.graph, tuple(described))
 
     def node(self, tensor: Tensor) -> Node:
@@ -237,7 +220,7 @@ class Recorder(fake.DispatchMode):
         self.read_frames()
         if op is aten.lift_fresh.default and not fake.is_fake(args[0]):
             return self._literal(args[0])
-        args, kwargs = map_aggregate((args, kwargs), lambda x: self._known(x) if isinstance(x, Tensor) else x)
+        args, kwargs = self.as_fakes((args, kwargs))
         if op.overloadpacket in _READ_VALUES:
             return self._read_value(op, *args, **kwargs)
         if op.overloadpacket in _NEED_ONE_DTYPE:
@@ -260,7 +243,7 @@ class Recorder(fake.DispatchMode):
             return segments
         if op._schema.is_mutable:
             return self._write(op, args, kwargs)
-        return self._record(op, args, kwargs, self.world.run_op(op, args, kwargs))
+        return self.record(op, args, kwargs, self.world.run_op(op, args, kwargs))
 
     def _segments(self, op: Any, *args: Any) -> Any:
         """The result of a split of rows by the list of a tensor's values, or of joining as many rows again."""
@@ -277,26 +260,26 @@ class Recorder(fake.DispatchMode):
             return joined
         return None
 
-    def _record(self, op: Any, args: Any, kwargs: Any, result: Any, *, strided: bool = True) -> Any:
-        """`strided` says whether an opaque `op` may depend on its arguments' strides."""
+    def record(self, op: Any, args: Any, kwargs: Any, result: Any, *, strided: bool = True) -> Any:
+        """Adds `op`, which has given `result`. `strided` says whether an opaque one may depend on strides."""
         several = isinstance(result, tuple | list)
         results = [item for item in (result if several else [result]) if isinstance(item, Tensor)]
         if not results:
             return result
         site = self.site(*results)
         if isinstance(op, Opaque):
-            nodes = canonical.call(site, op, *self._arguments(site, args, kwargs, strided=strided), several=several)
+            nodes = canonical.call(site, op, *self.node_arguments(site, args, kwargs, strided=strided), several=several)
         else:
-            converted = self._arguments(site, args, kwargs, strided=op in _SEE_STRIDES)
+            converted = self.node_arguments(site, args, kwargs, strided=op in _SEE_STRIDES)
             nodes = canonical.lower(site, op, *converted, several=several)
             if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and any(map(is_random, nodes)):
                 require_unseeded(self.cited_line)
         source = args[0] if args and isinstance(args[0], Tensor) else None
-        learns = op is not aten.detach.default and _needs_gradient((args, kwargs))
+        has_gradient = op is not aten.detach.default and needs_gradient((args, kwargs))
         for tensor, node in zip(results, nodes, strict=True):
             if tensor in self.cells:
                 continue
-            tensor.requires_grad_(learns and (tensor.is_floating_point() or tensor.is_complex()))
+            tensor.requires_grad_(has_gradient and (tensor.is_floating_point() or tensor.is_complex()))
             self.cells[tensor] = self._new_cell(site, tensor, node, source)
         return result
 
@@ -312,10 +295,10 @@ class Recorder(fake.DispatchMode):
             return Cell(site.call(aten.clone.default, node))
         return Cell(node)
 
-    def _arguments(
+    def node_arguments(
         self, site: Site, args: Any, kwargs: Any, *, strided: bool
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The graph drops `contiguous`, so it is put back for a `strided` op, which can tell."""
+        """A call's arguments as a node has them. A `strided` op gets back the `contiguous` that the graph drops."""
 
         def convert(value: Any) -> Any:
             if isinstance(value, torch.Generator):
@@ -367,88 +350,9 @@ class Recorder(fake.DispatchMode):
             if cell.root is root and not cell.is_detached:
                 tensor.requires_grad_()
 
-    def _function(self, function: Any, run: Callable[[], Any], *args: Any) -> Any:
-        """A custom `autograd.Function` stays one node, because its backward is not that of its ops."""
-        if self._paused:
-            return run()
-        if function is CheckpointFunction:
-            with self._checkpointed():
-                return args[0](*args[2:])
-        if function.__module__.startswith("torch.nn."):
-            raise Untraceable("a module has a backward hook")
-        if not all(
-            isinstance(leaf, (Tensor, int, float, str, type(None), torch.dtype, *fake.SYMBOLIC))
-            for leaf in fake.flatten(args)[0]
-        ):
-            raise Untraceable(f"{function.__name__}.apply takes an argument that is neither a tensor nor a constant")
-        self.read_frames()
-        with self.paused():
-            args = map_aggregate(args, lambda x: self._known(x) if isinstance(x, Tensor) else x)
-        result = self._results_of(function, run, args)
-        with self.paused():
-            result = map_aggregate(
-                result, lambda x: self.world.tensor(x.shape, x.dtype) if isinstance(x, Tensor) else x
-            )
-            if state := self.autocast:
-                return self._record(
-                    Opaque(UnderAutocast, function.__name__), (state, Original(function), *args), {}, result
-                )
-            return self._record(Opaque(function), args, {}, result)
-
-    def _results_of(self, function: Any, run: Callable[[], Any], args: Any) -> Any:
-        try:
-            with self.paused():
-                return run()
-        except Exception:
-            if self.try_on_gpu:  # It may launch a kernel, which needs memory.
-                with suppress(Untraceable):
-                    return self.try_on_gpu(function, args)
-            raise
-
-    def _kernel(self, kernel: type[Kernel], like: Tensor, *args: Any) -> Any:
-        """One node for a call of another package's kernel, whose result has the shape and the dtype of `like`."""
-        if not fake.is_fake(like):  # A module's own code is being tried for its shapes, and there is no GPU.
-            return like * 1
-        result = self.world.tensor(like.shape, like.dtype)
-        if self._paused:
-            return result
-        self.read_frames()
-        self.kernels.setdefault(kernel.package(), self._line)
-        with self.paused():
-            args = map_aggregate(args, lambda x: self._known(x) if isinstance(x, Tensor) else x)
-            return self._record(Opaque(kernel, kernel.name), args, {}, result, strided=False)
-
-    @contextmanager
-    def _checkpointed(self) -> Iterator[None]:
-        """What the model runs under `torch.utils.checkpoint`, the program recomputes too."""
-        last, outer = self.last_node, self.scope
-        yield
-        if nodes := list(self.nodes_after(last)):
-            if inner := common_scope(nodes)[len(outer) :]:
-                mark_call(nodes, inner[0], Mode.RECOMPUTED)
-            else:
-                self._checkpoints[outer] += 1
-                enclose(nodes, Mode.RECOMPUTED, f"checkpoint_{self._checkpoints[outer] - 1}")
-
-    def record_call(self, target: Opaque, args: Any, results: list[Tensor]) -> None:
-        """One node for a call of the model's own code, which gives tensors like `results`."""
-        self.read_frames()
-        with self.paused():
-            args = map_aggregate(args, lambda x: self._known(x) if isinstance(x, Tensor) else x)
-            self._record(target, args, {}, results)
-
-    def record_original(self, inputs: Any, results: list[Tensor], *, training: bool, random: bool) -> None:
-        """One node for a call of the present module's own code on `inputs`: its args, kwargs and tensors."""
-        site = self.site(*results)
-        known = map_aggregate(inputs, lambda x: self._known(x) if isinstance(x, Tensor) else x)
-        args: tuple[Any, ...] = Ambient.MODULE, *self._arguments(site, known, {}, strided=True)[0], training, random
-        args += (self.autocast,) if self.autocast else ()
-        # The sample runs cannot tell: another batch may take a branch that has a gradient.
-        learns = _needs_gradient(known)
-        for tensor, node in zip(
-            results, canonical.call(site, Block.call_original, args, {}, several=True), strict=True
-        ):
-            self.bind(tensor.requires_grad_(learns and tensor.is_floating_point()), node)
+    def as_fakes(self, arguments: Any) -> Any:
+        """`arguments`, with the fake tensor that stands for each tensor among them."""
+        return map_aggregate(arguments, lambda x: self._known(x) if isinstance(x, Tensor) else x)
 
     def _known(self, tensor: Tensor) -> Tensor:
         """The fake tensor for one that the model keeps outside its parameters and buffers."""
@@ -487,19 +391,22 @@ class Recorder(fake.DispatchMode):
     def _read_value(self, op: Any, tensor: Tensor, *_: Any, **__: Any) -> Any:
         """Answer `bool(x)` or `x.item()` where the answer is the same on every run."""
         node = self.cell(tensor).node
-        node = arguments(node)[0] if node.target is aten.detach.default else node
+        if node.target is aten.detach.default:
+            node = first_operand(node)
         self.values_read += 1
-        if op.overloadpacket not in (aten.equal, aten.allclose):
-            if node.target is aten.full.default and isinstance(number := node.args[1], int | float):
-                kind = bool if op.overloadpacket is aten.is_nonzero or tensor.dtype is torch.bool else None
-                return (kind or (float if tensor.is_floating_point() else int))(number)
-            if node.target is aten.lt.Scalar and arguments(node)[0].target is aten.rand.default and node.args[1] == 0:
-                return False  # Layer drop with a chance of zero.
-            if (known := self.numbers.item(node)) is not None:
-                return bool(known != 0) if op.overloadpacket is aten.is_nonzero else known
-            asks_truth = op.overloadpacket is aten.is_nonzero or tensor.dtype is torch.bool
-            if asks_truth and (truth := self.emptiness.truth(node, self.last_node)) is not None:
-                return truth
+        if op.overloadpacket in (aten.equal, aten.allclose):
+            raise refusal_of_value(node)
+        asks_truth = op.overloadpacket is aten.is_nonzero or tensor.dtype is torch.bool
+        if node.target is aten.full.default and isinstance(number := argument(node, "fill_value"), int | float):
+            if asks_truth:
+                return bool(number)
+            return float(number) if tensor.is_floating_point() else int(number)
+        if _is_layer_drop_of_zero(node):
+            return False
+        if (known := self.numbers.item(node)) is not None:
+            return bool(known != 0) if op.overloadpacket is aten.is_nonzero else known
+        if asks_truth and (truth := self.emptiness.truth(node, self.last_node)) is not None:
+            return truth
         raise refusal_of_value(node)
 
     def _listed(self, tensor: Tensor) -> list[Any] | None:
@@ -523,6 +430,13 @@ class Recorder(fake.DispatchMode):
         return map_aggregate(args, narrow)
 
 
-def _needs_gradient(arguments: Any) -> bool:
+def _is_layer_drop_of_zero(node: Node) -> bool:
+    """Whether it is `torch.rand(...) < 0`."""
+    if node.target is not aten.lt.Scalar:
+        return False
+    return bool(first_operand(node).target is aten.rand.default and argument(node, "other") == 0)
+
+
+def needs_gradient(arguments: Any) -> bool:
     tensors = (leaf for leaf in fake.flatten(arguments)[0] if isinstance(leaf, Tensor))
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

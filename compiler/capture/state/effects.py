@@ -11,6 +11,7 @@ from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors.aliasing import update_buffer
 from dscc.compiler.capture.tensors.references import References
+from dscc.compiler.ir.arguments import first_operand
 from dscc.compiler.ir.graph import aten, insert, shape
 from dscc.compiler.ir.ops.queries import is_random
 
@@ -34,8 +35,8 @@ def refusing_seeds(recorder: Recorder) -> Iterator[None]:
 
 def read_before_writing(graph: Graph) -> None:
     """Ops read a copy of each buffer that is updated, so that the update spares what they saved for backward."""
-    for buffer in {write.args[0] for write in graph.find_nodes(op="call_function", target=aten.copy_.default)}:
-        assert isinstance(buffer, Node)
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    for buffer in dict.fromkeys(map(first_operand, writes)):
         if readers := [user for user in buffer.users if user.target is not aten.copy_.default]:
             copy = insert(min(buffer.users), aten.clone.default, buffer, like=buffer)
             for reader in readers:
