@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cache, partial, wraps
 from inspect import unwrap
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import sympy
@@ -314,9 +314,10 @@ def _outline(module: nn.Module) -> tuple[Any, ...]:
 
 def _same(left: Any, right: Any, depth: int = 6) -> bool:
     """Whether code that reads one would find the same in the other. In doubt, no."""
-    left, right = unpatched(left), unpatched(right)
     if left is right or type(left) is not type(right) or not depth:
         return left is right
+    if isinstance(left, FunctionType):
+        return unpatched(left) is unpatched(right)
     if isinstance(left, nn.Module | SimpleNamespace) or is_dataclass(left):
         return hasattr(left, "__dict__") and _same(vars(left), vars(right), depth)
     if isinstance(left, partial):

@@ -1,5 +1,6 @@
 """The Python state that can be reached from a model, to notice what has changed it and to put it back."""
 
+import operator
 import pickle
 import random
 from collections import OrderedDict, deque
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from itertools import repeat
 from logging import Logger
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -20,6 +22,8 @@ _LEAVES = (str, int, float, type(None), torch.Tensor, type, ModuleType, Function
 _PLAIN = frozenset((str, bool, int, float, type(None)))
 """The most common leaves, which are quicker to tell by their exact type."""
 _CONTAINERS = frozenset((dict, OrderedDict, set))
+_MUTABLE = (dict, list, deque, set)
+_COLLECTIONS = (*_MUTABLE, tuple, frozenset)
 _LARGE_ARRAY = 2**24
 """The bytes from which an array is taken for a table, and is not copied."""
 MISSING: Any = object()
@@ -65,8 +69,9 @@ class Snapshot:
             self._bind(binding, None)
         while self._pending:
             item, name, owner = self._pending.pop()
-            if id(item) not in self._seen and (type(item) in _CONTAINERS or not isinstance(item, _LEAVES)):
-                self._seen.add(id(item))
+            is_leaf = type(item) not in _CONTAINERS and isinstance(item, _LEAVES)
+            if not is_leaf and (key := id(item)) not in self._seen:
+                self._seen.add(key)
                 self._enter(item, name, owner)
 
     def reaches(self, item: object) -> bool:
@@ -108,9 +113,9 @@ class Snapshot:
                 yield Change(binding.name, owner, old, new)
 
     def _enter(self, item: Any, name: str, owner: object) -> None:
-        if isinstance(item, dict | list | deque | set):
+        if isinstance(item, _MUTABLE):
             self._saved.append((item, dict(item) if isinstance(item, dict) else list(item), name, owner))
-        if isinstance(item, dict | list | deque | set | tuple | frozenset):
+        if isinstance(item, _COLLECTIONS):
             if item:  # Most are a module's empty tables of hooks.
                 inside = (*item, *item.values()) if isinstance(item, dict) else item
                 self._pending += [(x, name, owner) for x in inside if type(x) not in _PLAIN]
@@ -170,8 +175,12 @@ def _is_kept(old: Any, new: Any) -> bool:
 
 
 def _differs(now: Any, before: Any) -> bool:
+    """Whether a container holds other objects than its copy. A trace asks this some 100,000 times."""
+    if not before:
+        return bool(now)
     if len(now) != len(before):
         return True
     if isinstance(now, dict):
-        return any(now.get(key, MISSING) is not value for key, value in before.items())
-    return any(left is not right for left, right in zip(now, before, strict=True))
+        values = map(now.get, before, repeat(MISSING))
+        return any(map(operator.is_not, values, before.values()))
+    return any(map(operator.is_not, now, before))
