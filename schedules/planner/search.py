@@ -159,12 +159,12 @@ class Planner:
             reject("zero0", f"in {self.job.dtype} it runs as zero1")
         for zero in useful if self._fixed.zero is None else (self._fixed.zero,):
             has_shards = plan.tp > 1 or plan.ep > 1 or zero > 0 or narrow
-            if refusal := self._optimizer(has_shards, plan.pp > 1):
-                reject(str(replace(plan, zero=zero or None, sp=False)), refusal)
-            elif zero > 1 and plan.pp > 1:
+            if zero > 1 and plan.pp > 1:
                 reject(f"zero{zero} with pp", "DeepSpeed cannot run that")
             elif zero == 3 and plan.ep > 1:
                 reject("zero3 with ep", "DeepSpeed cannot run that")
+            elif refusal := self._optimizer(has_shards, plan.pp > 1):
+                reject(str(replace(plan, zero=zero or None, sp=False)), refusal)
             else:
                 yield replace(plan, dp=None if plan.dp == 1 and plan.world > 1 else plan.dp, zero=zero or None)
 
