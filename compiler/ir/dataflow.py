@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from dscc.compiler.ir.graph import Trace, aten, info
-from dscc.compiler.ir.ops.queries import has_effect, is_opaque, is_random, written
+from dscc.compiler.ir.ops.queries import has_effect, is_random, written
 from dscc.compiler.ir.ops.table import op_info
 
 
@@ -40,8 +40,9 @@ def analyse(trace: Trace) -> Dataflow:
             weights.add(node)
         if (stored and stored.trainable) or (not differentiable.isdisjoint(inputs) and _passes_gradient(node)):
             differentiable.add(node)
-        once = node in changing or is_random(node) or is_opaque(node) or op_info(node).report
-        if once or not volatile.isdisjoint(inputs):
+        op = op_info(node)
+        runs_once = node in changing or op.opaque or op.report or is_random(node)
+        if runs_once or not volatile.isdisjoint(inputs):
             volatile.add(node)
     return Dataflow(frozenset(batch), frozenset(weights), frozenset(differentiable), frozenset(volatile))
 

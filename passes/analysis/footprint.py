@@ -45,7 +45,7 @@ class Footprints:
         def leaf(x: Any) -> Any:
             return (inputs.index(x), self._forms[x]) if isinstance(x, Node) else x
 
-        args = map_aggregate((node.args, tuple(node.kwargs.items())), leaf)
+        args: Any = map_aggregate((node.args, tuple(node.kwargs.items())), leaf)
         key = node.target, args, shape(node)
         found = self._known.get(key) or self._known.setdefault(key, self._find(node))
         if is_gathered_twice(node):

@@ -270,8 +270,7 @@ class OwnOps(MLP):
 @pytest.fixture
 def forgetting_rules(monkeypatch):
     monkeypatch.setattr(table, "_registered", dict(table._registered))
-    yield
-    table.target_info.cache_clear()
+    monkeypatch.setattr(table, "_resolved", {})
 
 
 def test_a_rule_lets_the_users_ops_run_on_shards(forgetting_rules):

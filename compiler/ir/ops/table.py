@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -48,6 +47,8 @@ def _by_target() -> dict[Any, OpInfo]:
 DECLARED = _by_target()
 _registered: dict[Any, Labeller] = {}
 """The labels that `register_rule` was given."""
+_resolved: dict[int, OpInfo] = {}
+"""By the target's id, as an overload's own hash is slow. Each record keeps its target alive."""
 
 
 def op_info(node: Node) -> OpInfo:
@@ -55,15 +56,23 @@ def op_info(node: Node) -> OpInfo:
     if node.op != "call_function":
         return _NO_OP
     target = node.target
+    if found := _resolved.get(id(target)):
+        return found
     if isinstance(target, Opaque):
         called = argument(node, "function") if target.function is UnderAutocast else target
         return target_info(called.function)
     return target_info(target)
 
 
-@lru_cache(maxsize=4096)
 def target_info(target: Any) -> OpInfo:
-    """What is declared of an overload, a function or a class with an `apply`, and what follows from torch's tags."""
+    """The record of an overload, a function, or a class with an `apply`."""
+    if id(target) not in _resolved:
+        _resolved[id(target)] = _resolve(target)
+    return _resolved[id(target)]
+
+
+def _resolve(target: Any) -> OpInfo:
+    """What is declared of it, with what follows from torch's tags."""
     packet, tags = getattr(target, "overloadpacket", None), getattr(target, "tags", ())
     declared = DECLARED.get(target) or DECLARED.get(packet) or _NO_OP
     is_pointwise = declared.pointwise or torch.Tag.pointwise in tags
@@ -94,4 +103,4 @@ def register_rule(op: Any, equation: str) -> None:
             f"{op!r:.80} is no torch op or autograd.Function", "a plain function is traced, and needs no rule"
         )
     _registered[op] = einsum(equation)
-    target_info.cache_clear()
+    _resolved.clear()
