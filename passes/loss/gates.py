@@ -57,10 +57,10 @@ def add_gates(trace: Trace, sealed: Collection[str]) -> Gating:
                 behind[gate] = behind.get(gate, frozenset()) | gates
                 leads_to[gate] = frozenset().union(*(leads_to[other] for other in behind[gate] - {gate}))
             nearest[x] = nearest.get(x, frozenset()) | (gates if gate is None else {gate})
-    # In code for calls, a parameter that training reaches may have no way to any result.
-    is_called = bool(trace.graph.find_nodes(op="call_function", target=hand_out_as))
+    # In code for calls or for evaluation, a parameter that training reaches may have no way to any result.
+    may_skip = not trace.training or bool(trace.graph.find_nodes(op="call_function", target=hand_out_as))
     found = {str(node.target): gates for node, gates in nearest.items() if node.op == "get_attr"}
-    trained = (name for name, x in trace.stored.items() if x.trainable and (is_called or name in found))
+    trained = (name for name, x in trace.stored.items() if x.trainable and (may_skip or name in found))
     needed: dict[Gate, frozenset[Gate]] = {name: found.get(name, frozenset()) for name in trained}
     needed = {name: gates for name, gates in needed.items() if not always <= gates}
     pending = list(frozenset().union(*needed.values()))

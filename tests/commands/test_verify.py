@@ -50,6 +50,11 @@ class Clamps(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: grad.clamp(-2e-4, 2e-4))
 """
+ADDS = """
+class Adds(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, side: x.clone())
+    backward = staticmethod(lambda ctx, grad: (grad, grad.new_ones(())))
+"""
 UNREHEARSED = Tracer, "require_repeatable"
 KINDS = {
     "state in Python": (
@@ -79,6 +84,12 @@ KINDS = {
         "the update of experts.",
     ),
 }
+CONTROLS = {
+    "idle experts under Adam": {"body": SKIPS_IDLE, "dense": False, "more": ADAM},
+    "a side loss beside rows that mix": {"body": "x = Adds.apply(x + x.roll(1, 0), x.square().mean())", "more": ADDS},
+    "a tensor attribute": {"setup": "self.gain = torch.ones(())", "body": "x = x * self.gain.mul_(0.9).clone()"},
+    "a layer that evaluation skips": {"body": "x = F.dropout(self.experts[1](x)) if self.training else x"},
+}
 
 
 def verified(folder, source, plan, patched=(), **options):
@@ -103,7 +114,7 @@ def source(**parts):
 
 def verify_kinds(folder):
     found = {name: verified(folder, source(**parts), "dp2", patched) for name, (parts, patched, _) in KINDS.items()}
-    return found | {"control": verified(folder, source(body=SKIPS_IDLE, dense=False, more=ADAM), "dp2")}
+    return found | {name: verified(folder, source(**parts), "dp2") for name, parts in CONTROLS.items()}
 
 
 @pytest.fixture(scope="module")
@@ -117,8 +128,9 @@ def test_a_fault_is_found_with_its_fix_patched_out(verdicts, kind):
     assert verdict == "differs" and KINDS[kind][2] in said, said
 
 
-def test_the_files_optimizer_and_an_evaluation_are_compared(verdicts):
-    verdict, said = verdicts["control"]
+@pytest.mark.parametrize("control", CONTROLS)
+def test_a_right_program_passes_its_updates_and_an_evaluation(verdicts, control):
+    verdict, said = verdicts[control]
     assert verdict == "same" and "evaluation: loss" in said, said
 
 
