@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional as F
 
@@ -20,6 +19,8 @@ from dscc.runtime.ops.derivatives import first_order
 from dscc.runtime.ops.matmul import add_matmul
 
 _SINK = "dscc_sink"
+with torch.inference_mode(False), torch.enable_grad():
+    _Transpose: Any = type(torch.zeros(1, 1, device="cpu", requires_grad=True).transpose(0, 1).grad_fn)
 
 
 @contextmanager
@@ -36,7 +37,8 @@ def accumulating(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
 
 def share_sink(parameter: nn.Parameter, alias: Tensor) -> None:
     """For a tensor that stands for `parameter`, and passes its gradient on unchanged."""
-    setattr(alias, _SINK, getattr(parameter, _SINK, None))
+    if alias.grad_fn is not None:
+        setattr(alias.grad_fn, _SINK, getattr(parameter, _SINK, None))
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,16 @@ class Sink:
     @classmethod
     def of(cls, weight: Tensor) -> "Sink":
         """That of the matrix or of its transpose. Another view of it may stand for a sum over ranks."""
-        base = weight if weight._base is None else weight._base
-        sink: Sink | None = getattr(base, _SINK, None)
-        if sink is not None and weight.requires_grad:
-            if weight is base:
-                return sink
-            if _is_transpose(weight, base):
-                return cls(sink.parameter, transposed=True)
+        if weight.requires_grad:
+            # By the autograd graph, since recomputation gets new tensors for the same values.
+            source: Any = weight.grad_fn
+            if source is None:
+                source = weight if isinstance(weight, nn.Parameter) else get_gradient_edge(weight).node
+            transposed = isinstance(source, _Transpose)
+            if transposed:
+                source = source.next_functions[0][0]
+            if sink := getattr(getattr(source, "variable", source), _SINK, None):
+                return cls(sink.parameter, transposed)
         return cls(None, transposed=weight.stride(1) != 1)
 
     @property
@@ -96,15 +101,6 @@ class Sink:
             return left @ right
         total = left.new_empty(len(left), right.size(1), dtype=self.parameter.grad_dtype)
         return add_matmul(total, left, right, overwrite=True)
-
-
-def _is_transpose(view: Tensor, base: Tensor) -> bool:
-    """Whether a single op of torch's own made `view` by swapping the two dims of `base`."""
-    node = view.grad_fn
-    if node is None or isinstance(node, BackwardCFunction) or base.ndim != 2:
-        return False
-    swaps_dims = view.shape == base.shape[::-1] and view.stride() == base.stride()[::-1]
-    return swaps_dims and node.next_functions[0][0] is get_gradient_edge(base).node
 
 
 def _set_grad(parameter: Tensor, grad: Tensor) -> None:
