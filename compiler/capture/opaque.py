@@ -21,8 +21,10 @@ from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import Untraceable
-from dscc.compiler.ir.graph import symbols
+from dscc.compiler.ir.enclosing import mark_call
+from dscc.compiler.ir.graph import Mode, symbols
 from dscc.runtime.program.device import local_device
+from dscc.runtime.rank.own_code.checkpoints import without_checkpoints
 from dscc.runtime.rank.own_code.original import lent_tensors
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.patches import with_my_patches
@@ -41,6 +43,8 @@ class _Sample:
     leaves: list[Any]
     structure: Any
     random: bool
+    checkpoints: bool
+    """Whether it calls `torch.utils.checkpoint`."""
 
 
 def call_opaque(recorder: Recorder, module: nn.Module, pristine: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -48,7 +52,10 @@ def call_opaque(recorder: Recorder, module: nn.Module, pristine: nn.Module, args
     inputs = args, kwargs, lent_tensors(module)
     results, first = _learn(recorder, pristine, inputs, training=module.training)
     tensors = [x for x in results if x is not None]
+    last = recorder.last_node
     record_original(recorder, inputs, tensors, training=module.training, random=first.random)
+    if first.checkpoints:
+        mark_call(list(recorder.nodes_after(last)), recorder.scope[-1], Mode.RECOMPUTED)
     return fake.unflatten(results, first.structure)
 
 
@@ -180,7 +187,8 @@ def _run(
     with torch.random.fork_rng(gpus):
         before = _rng_state(gpus)
         try:
-            result = functional_call(module, swapped, args, kwargs)
+            with without_checkpoints() as left_out:
+                result = functional_call(module, swapped, args, kwargs)
         except Exception as error:
             raise Leaks(
                 f"it cannot be traced, and on made-up inputs it raises {type(error).__name__}: {error}"
@@ -198,7 +206,7 @@ def _run(
     leaves, structure = fake.flatten(result)
     if not all(isinstance(leaf, Tensor | None) for leaf in leaves):
         raise Leaks("it cannot be traced, and returns more than tensors")
-    return _Sample(sizes, leaves, structure, random)
+    return _Sample(sizes, leaves, structure, random, checkpoints=bool(left_out))
 
 
 def _rng_state(gpus: list[torch.device]) -> Tensor:

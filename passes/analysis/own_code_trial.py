@@ -29,6 +29,7 @@ from dscc.compiler.ir.graph import ROWS, Opaque, Original, Trace, info, shape, s
 from dscc.compiler.ir.ops.table import target_info
 from dscc.runtime.program.device import local_device
 from dscc.runtime.rank.block import Block
+from dscc.runtime.rank.own_code.checkpoints import without_checkpoints
 from dscc.runtime.rank.own_code.true_gradients import hooks_so_far, runs_functions
 
 Gradients = dict[Node, Tensor]
@@ -262,7 +263,7 @@ class _Trial:
             target, args, kwargs = functional_call, (module, dict(lent), tuple(positional), dict(keywords)), {}
 
         def call() -> list[Tensor]:
-            with self._seeded():
+            with self._seeded(), without_checkpoints():
                 return [x for x in fake.flatten(target(*args, **kwargs))[0] if isinstance(x, Tensor)]
 
         return call

@@ -11,6 +11,7 @@ from torch._compile import _disable_dynamo
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
+from dscc.runtime.rank.own_code.checkpoints import without_checkpoints
 from dscc.runtime.rank.own_code.original import Original, State, copied
 from dscc.runtime.rank.own_code.true_gradients import scaled
 
@@ -109,13 +110,18 @@ def _around_calls(around_call: Any) -> Iterator[None]:
 
 
 def call_own_code(original: Original, lent: dict[str, Tensor], args: Any, kwargs: Any) -> Any:
-    with _around_call(original, lent) as buffers:
+    with _around_call(original, lent) as buffers, _plain_checkpoints():
         tensors = lent | buffers
         result = functional_call(original.module, tensors, args, kwargs)
         for name, buffer in buffers.items():
             if tensors[name] is not buffer:  # The code has put a new tensor in its place.
                 buffer.data.copy_(tensors[name].detach())
         return result
+
+
+@_disable_dynamo
+def _plain_checkpoints() -> AbstractContextManager[object]:
+    return without_checkpoints()
 
 
 @_disable_dynamo

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dscc
 from tests.models.tiny import LM, MLP, WIDTH
@@ -72,6 +73,31 @@ def test_the_rest_of_the_model_is_still_split_and_cut():
     split = {layout.name for layout in program.manifest.parameters if layout.assignment}
     assert "layers.1.mlp.up.weight" in split
     assert "layers.1.odd.up.weight" not in split
+
+
+class Checkpoints(Branches):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False).tanh()
+
+
+class CheckpointsReentrantly(Branches):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True).tanh()
+
+
+@pytest.mark.parametrize(("part", "plan"), [(Checkpoints, "pp2"), (CheckpointsReentrantly, "dp2zero3")])
+def test_an_opaque_module_that_checkpoints_is_recomputed_as_a_whole(part, plan):
+    program = assert_trains_alike(partial(LM, mlp=part), plan)
+    assert ".call_original(" in program.source and ".mlp.recomputed(" in program.source
+
+
+class CheckpointsItsOps(MLP):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True).tanh()
+
+
+def test_a_traced_checkpoint_that_is_passed_its_weights_trains_under_zero3():
+    assert_trains_alike(partial(LM, mlp=CheckpointsItsOps), "dp2zero3", tuning={"recompute": "full"})
 
 
 class Stashes(nn.Module):
