@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 
+import dscc
 from dscc.cli import app
 from tests.support.harness import run_ranks
 from tests.support.paths import ROOT
@@ -61,6 +62,13 @@ def test_the_commands_succeed(page, ranks):
         assert end.value.code == 0, line
 
 
+def test_the_architecture_page_quotes_the_graphs_of_its_model():
+    program = dscc.compile("examples/two_layers.py", plan="tp2pp2")
+    dumped = "\n".join([*program.graphs.values(), program.source])
+    quoted = "".join(blocks(ROOT / "docs/architecture.md", "text")).splitlines()
+    assert quoted and [line for line in quoted if line not in dumped] == []
+
+
 def prose(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 
@@ -88,9 +96,7 @@ def test_links_lead_somewhere(page):
 
 
 @each_page
-def test_the_repository_has_the_paths_that_a_page_names(page, request):
-    if page.name == "architecture.md":
-        request.applymarker(pytest.mark.xfail(reason="it names folders that have moved", strict=True))
+def test_the_repository_has_the_paths_that_a_page_names(page):
     folders = "|".join(map(re.escape, FOLDERS))
     paths = re.findall(rf"(?<![\w./-])(?:{folders})/[\w./*-]*", page.read_text())
     assert [path for path in paths if not any(ROOT.glob(path.rstrip("./")))] == []
