@@ -92,8 +92,9 @@ def compile(
             "a schedule has been traced already", "pass example, loss, dtype, args, lora and device to create_schedule"
         )
     program = LiveModel.compile(replace(model, tuning=tuning), parsed, derive=derive)
-    for note in program.notes if is_first() else ():
-        logging.getLogger("dscc").warning("dscc: %s", note)
+    if is_first():
+        for note in program.notes:
+            logging.getLogger("dscc").warning("dscc: %s", note)
     return program
 
 

@@ -19,4 +19,4 @@ def export(
     """Write a run's newest checkpoint as safetensors, under the model's original names."""
     from dscc.commands.export import run as exporting
 
-    exporting.run(run, output, dtype and dtype.value, merge)
+    exporting.run(run, output, dtype.value if dtype else None, merge)

@@ -77,7 +77,7 @@ class ModelOptions:
             plan=None if plan is None or auto else Plan.parse(plan),
             auto=auto,
             args=tuple(self.arg or ()),
-            dtype=self.dtype and full_name(self.dtype),
+            dtype=full_name(self.dtype) if self.dtype else None,
             derive=self.derive,
             moe=_joined(self.moe),
             lora=_joined(self.lora),
@@ -135,9 +135,14 @@ def _joined(settings: list[str] | None) -> str | None:
 
 
 def spelled(flag: str, spellings: list[str] | None) -> str | tuple[str, ...] | None:
-    """One as it is, and several as a tuple."""
-    if not spellings or len(spellings) == 1:
-        return spellings[0] if spellings else None
-    for name in (name for name in spellings if name in SYNTHETIC):
-        raise DsccError(f"{flag} {name} is endless, and cannot be mixed with other data", f"for a file, write ./{name}")
+    """The values of a data flag: None without any, one as it is, and several as a tuple."""
+    if not spellings:
+        return None
+    if len(spellings) == 1:
+        return spellings[0]
+    for name in spellings:
+        if name in SYNTHETIC:
+            raise DsccError(
+                f"{flag} {name} is endless, and cannot be mixed with other data", f"for a file, write ./{name}"
+            )
     return tuple(spellings)

@@ -41,7 +41,8 @@ class Command(TyperCommand):
         if "help" in given:
             return super().parse_args(ctx, args)
         with reporting("traceback" in given):
-            if (notes := list(_repeats(values, order))) and is_first():
+            notes = list(_repeats(values, order))
+            if notes and is_first():
                 say(*notes, file=sys.stderr)
             # The file is a run of `train`. Another command takes from it the flags that it has.
             entries = (
@@ -70,7 +71,12 @@ def _repeats(values: Mapping[str, Any], order: list[Any]) -> Iterator[str]:
                 f"note: {flag} sets {key} {n} times, and only the last counts" for key, n in keys.items() if n > 1
             )
         elif count > 1 and not param.multiple and (not param.is_flag or param.secondary_opts):
-            last = (flag if value else param.secondary_opts[0]) if param.is_flag else f"{flag} {value}"
+            if not param.is_flag:
+                last = f"{flag} {value}"
+            elif value:
+                last = flag
+            else:
+                last = param.secondary_opts[0]
             yield f"note: {flag} is given {count} times, and only the last counts: {last}"
 
 

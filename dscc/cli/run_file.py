@@ -61,7 +61,8 @@ def _parse_yaml(text: str) -> dict[str, Any]:
 def _entries(mapping: Any) -> dict[str, Any]:
     entries = {}
     for key, value in mapping.value:
-        if (name := str(key.value).strip()) in entries:
+        name = str(key.value).strip()
+        if name in entries:
             raise ValueError(f"line {key.start_mark.line + 1} gives {name} a second time")
         entries[name] = value
     return entries

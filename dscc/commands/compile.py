@@ -39,8 +39,13 @@ def describe(manifest: Manifest) -> Iterator[str]:
     yield from (f"tied: {x.name} on stages {', '.join(map(str, x.stages))}" for x in parameters if len(x.stages) > 1)
     yield from (f"note: {note}" for note in manifest.notes)
     origin = manifest.recipe.origin
-    for key in (key for key, value in origin.public().args.items() if value != origin.args[key]) if origin else ():
-        yield f"note: --arg {key} has a credential, which is saved as None; give it again to train, if it is needed"
+    if origin:
+        for key, value in origin.public().args.items():
+            if value != origin.args[key]:
+                yield (
+                    f"note: --arg {key} has a credential, which is saved as None; "
+                    "give it again to train, if it is needed"
+                )
 
 
 def pattern_of(name: str) -> str:

@@ -97,13 +97,13 @@ def open_data(
     `must_fill` is whether documents that are too short for one row are refused. A run that is `resumed` may have
     trained on rows that are refused today, and leaves those out.
     """
-    format, options = (
-        program.manifest.recipe.tokens,
-        _Options(length, seed, usual_length, templating, must_fill, resumed),
-    )
+    format = program.manifest.recipe.tokens
+    options = _Options(length, seed, usual_length, templating, must_fill, resumed)
     if format is None:
-        if spelling is not None and spelling not in SYNTHETIC and (classifier := classifier_of(program)):
-            return _classified(program, classifier, find(spelling), options)
+        if spelling is not None and spelling not in SYNTHETIC:
+            classifier = classifier_of(program)
+            if classifier:
+                return _classified(program, classifier, find(spelling), options)
         if spelling or length:
             raise DsccError(
                 f"--data and --seq-len are for models that take tokens, and {program.manifest.model} takes more",
@@ -130,7 +130,10 @@ def own_data(
 ) -> Data | None:
     """What the `dataset()` of the model's file returns, if it has one."""
     origin, format = program.manifest.recipe.origin, program.manifest.recipe.tokens
-    if origin is None or (hook := source_of(program).dataset) is None:
+    if origin is None:
+        return None
+    hook = source_of(program).dataset
+    if hook is None:
         return None
     items, indexed, first = _opened(hook)
     inputs = program.manifest.training[0].inputs
@@ -138,7 +141,8 @@ def own_data(
     if format and not (indexed and _is_ready(first, inputs)):
         return _tokenised(program, _teaching_format(program, format), _own_source(hook), options)
     is_text = isinstance(first, Mapping) and not inputs.keys() <= first.keys()
-    if is_text and (classifier := classifier_of(program)):
+    classifier = classifier_of(program) if is_text else None
+    if classifier:
         return _classified(program, classifier, _own_source(hook), options)
     if not indexed:
         raise DsccError(f"{_HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
@@ -297,7 +301,7 @@ def _classified(program: Program, classifier: Classifier, source: Source, option
 
 
 def _examples(corpus: Corpus, format: TokenFormat, name: str, options: _Options) -> Data:
-    """Unless a length was asked for, they stay whole, and each step is as long as its own examples need."""
+    """Padded examples. Unless a length was asked for, none is cut, and each step is as long as its own need."""
     asked = options.length
     length = asked or format.max_length
     examples = corpus.fitting(length and row_width(format, length))

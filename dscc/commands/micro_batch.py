@@ -40,7 +40,7 @@ class Pooling:
 
 def fixed_rows(rows: int) -> str:
     """The note on a default."""
-    size = f"{rows} row{'s' * (rows > 1)}"
+    size = f"{rows} rows" if rows > 1 else f"{rows} row"
     return f"the result depends on the micro-batch, which has {size} under every plan unless --micro-batch is given"
 
 
@@ -60,7 +60,10 @@ def with_micro_batch(
     batch, steps = settings.batch or sizes.get(TOTAL), sizes.get(ACCUMULATED)
     is_given = settings.micro_batch or MICRO in sizes or (batch and steps)
     is_valid = all(type(size) is int and size > 0 for size in sizes.values())  # Resolving the config says what is not.
-    if is_given or not is_valid or not (pooling := Pooling.of(program)):
+    if is_given or not is_valid:
+        return settings
+    pooling = Pooling.of(program)
+    if not pooling:
         return settings
     if resumed:
         rows = resumed

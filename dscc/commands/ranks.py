@@ -33,7 +33,8 @@ def on_ranks(job: Callable[[Program], T], program: Program, world: int | None = 
             return job(program)
     with tempfile.TemporaryDirectory(prefix="dscc") as folder:
         program.save(folder)
-        args = origin.args if (origin := program.manifest.recipe.origin) else {}
+        origin = program.manifest.recipe.origin
+        args = origin.args if origin else {}
         return launch(partial(_load_and_run, job, folder, args), world or program.plan.world, polite=polite)[0]
 
 

@@ -46,13 +46,15 @@ class Request:
             ("--lora", self.lora),
             ("--disable", ",".join(self.tuning.disabled) or None),
         ]
-        given = (word for flag, value in options if value is not None for word in (flag, value))
-        return [
-            self.model,
-            *given,
-            *["--no-derive"] * (not self.derive),
-            *["--torch-compile"] * self.tuning.torch_compile,
-        ]
+        arguments = [self.model]
+        for flag, value in options:
+            if value is not None:
+                arguments += [flag, value]
+        if not self.derive:
+            arguments.append("--no-derive")
+        if self.tuning.torch_compile:
+            arguments.append("--torch-compile")
+        return arguments
 
     def schedule(self) -> "Schedule":
         """The model traced, before anything that depends on the plan."""
@@ -127,10 +129,12 @@ def _settings(flag: str, text: str, example: str) -> dict[str, Any]:
 
 def _moe_settings(text: str) -> tuple[list[str], dict[str, Any]]:
     """The paths and the options of `replace_moe`."""
-    example, known = "experts=8,top_k=2", ["path", *(item.name for item in fields(MoeOptions) if item.name != "expert")]
+    example = "experts=8,top_k=2"
+    known = ["path", *(item.name for item in fields(MoeOptions) if item.name != "expert")]
     settings = _settings("--moe", text, example)
-    for name in (name for name in settings if name not in known):
-        raise DsccError(f"--moe has no setting {name!r}", f"it takes {', '.join(known)}")
+    for name in settings:
+        if name not in known:
+            raise DsccError(f"--moe has no setting {name!r}", f"it takes {', '.join(known)}")
     if "experts" not in settings:
         raise DsccError("--moe needs the number of experts", f"write it as in --moe {example}")
     paths = settings.pop("path", [])

@@ -53,7 +53,8 @@ class LiveModel:
         history, source = schedule.history, schedule.traced.source
         unchanged = None if source is history.original else history.original
         model = cls(source, schedule.traced.loss, built.originals, history.steps[history.from_file :], unchanged)
-        if (origin := history.original.origin) is None or ".py:" in origin.model:
+        origin = history.original.origin
+        if origin is None or ".py:" in origin.model:
             model = replace(model, watch=schedule.traced.watch)
         manifest = built.manifest
         if manifest.device:
@@ -77,7 +78,10 @@ class LiveModel:
         return given_weights(program.manifest, weights, seed, init, lambda: self.original_source)
 
     def require_unchanged(self, check: Callable[[list[str]], None]) -> None:
-        if self.watch and (changes := self.watch.changes()):
+        if not self.watch:
+            return
+        changes = self.watch.changes()
+        if changes:
             check(changes)
             self.watch.renew()
 

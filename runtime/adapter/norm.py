@@ -31,8 +31,10 @@ def measure_unpartitioned(engine: Any, gradients: Gradients) -> None:
             optimizer.grad_scale = None
             if divisor != 1:
                 optimizer.grad_scale = torch.full((), divisor, dtype=torch.float32, device=engine.device)
-        elif divisor != 1 and (grads := [p.grad for p in engine.module.parameters() if p.grad is not None]):
-            torch._foreach_div_(grads, divisor)
+        elif divisor != 1:
+            grads = [p.grad for p in engine.module.parameters() if p.grad is not None]
+            if grads:
+                torch._foreach_div_(grads, divisor)
 
     Override.CLIP.replace(engine, lambda: None)
     engine.optimizer.register_step_pre_hook(before_step)

@@ -174,7 +174,9 @@ def require_known_signatures() -> None:
         code = _definition(row.owner, row.member)
         if code is None:
             changes.append(f"{row.owner} has no {row.member}")
-        elif (found := _parameters(code)) != row.parameters:
+            continue
+        found = _parameters(code)
+        if found != row.parameters:
             changes.append(f"{row.owner}.{row.member} takes ({found}), and took ({row.parameters})")
     if changes:
         raise _unsupported(changes)

@@ -26,8 +26,10 @@ def fp32_apart(optimizer: torch.optim.Optimizer, scheduler: Any, module: RankMod
 
 
 def require_fp32_on_device(manifest: Manifest, config: Resolved) -> None:
-    offloads = config.values["zero_optimization"].get("offload_param", {}).get("device", "none") != "none"
-    for layout in manifest.parameters if offloads else ():
+    offload = config.values["zero_optimization"].get("offload_param", {})
+    if offload.get("device", "none") == "none":
+        return
+    for layout in manifest.parameters:
         if layout.trainable and layout.dtype != config.dtype:
             raise DsccError(
                 f"the model keeps {layout.name} in fp32, and DeepSpeed offloads parameters only in {config.dtype}",

@@ -54,17 +54,21 @@ class State:
         self._stepped.set_apart()
 
     def progress(self) -> dict[str, Any]:
-        """All ranks ask together."""
+        """The engine's counts, the loss scale and the state of opaque modules. All ranks ask together."""
+        progress = {key: getattr(self._engine, key) for key in _COUNTS}
         scaler = self._dynamic_scaler()
-        scale = scaler and {key: getattr(scaler, key) for key in _LOSS_SCALE}
-        own_state = {_MODULES: saved} if (saved := self._module.originals.saved()) else {}
-        return {key: getattr(self._engine, key) for key in _COUNTS} | {"loss_scale": scale} | own_state
+        progress["loss_scale"] = {key: getattr(scaler, key) for key in _LOSS_SCALE} if scaler else None
+        opaque_state = self._module.originals.saved()
+        if opaque_state:
+            progress[_MODULES] = opaque_state
+        return progress
 
     def set_progress(self, step: int, progress: Mapping[str, Any]) -> None:
         self._engine.global_steps = step
         for key in _COUNTS:
             setattr(self._engine, key, progress.get(key, 0))
-        if (scaler := self._dynamic_scaler()) and (scale := progress.get("loss_scale")):
+        scaler, scale = self._dynamic_scaler(), progress.get("loss_scale")
+        if scaler and scale:
             vars(scaler).update({key: scale[key] for key in _LOSS_SCALE})
         self._module.originals.load(progress.get(_MODULES, {}))
 
@@ -98,7 +102,8 @@ class State:
         for group, parameters in zip(self.optimizer.param_groups, self._zero.bit16_groups, strict=True):
             spans = []
             for parameter in filter(self._names.__contains__, parameters):
-                if (mapping := vars(parameter)["_hp_mapping"]) is None:
+                mapping = vars(parameter)["_hp_mapping"]
+                if mapping is None:
                     spans.append(Span(self._names[parameter], 0, 0, 0))
                 else:
                     own, there = mapping.lp_fragment_address, mapping.hp_fragment_address

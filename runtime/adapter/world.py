@@ -81,13 +81,15 @@ def _device_index(accelerator: Any, place: int) -> int:
     # Ranks may share a device on a backend of the script's own choice, but not on NCCL.
     if is_moved and not dist.is_initialized() and accelerator.device_name() == "cuda":
         uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)
-        _require_own_devices(hosts().share(uuid and f"{uuid} on {socket.gethostname()}"))
+        device = f"{uuid} on {socket.gethostname()}" if uuid else None
+        _require_own_devices(hosts().share(device))
     return int(index)
 
 
 def _require_own_devices(devices: list[str | None]) -> None:
     for rank, device in enumerate(devices):
-        if device and (first := devices.index(device)) < rank:
+        first = devices.index(device)
+        if device and first < rank:
             raise DsccError(
                 f"ranks {first} and {rank} would share the GPU {device}",
                 "start at most one task for each GPU, or give the tasks more GPUs",

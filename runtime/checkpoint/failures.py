@@ -17,9 +17,13 @@ def together(mesh: Mesh, action: str, way_out: str | None = None) -> Iterator[No
         try:
             yield
         except Exception as error:  # Whatever it is, the other ranks are waiting.
-            failure, report = error, (isinstance(error, DsccError), _described(error, action, way_out, mesh))
-    for refused, message in filter(None, mesh.share(report)):
-        raise (DsccError if refused else RunError)(message) from failure
+            failure = error
+            report = isinstance(error, DsccError), _described(error, action, way_out, mesh)
+    reports = [other for other in mesh.share(report) if other]
+    if reports:
+        refused, message = reports[0]
+        kind = DsccError if refused else RunError
+        raise kind(message) from failure
 
 
 def _described(error: Exception, action: str, way_out: str | None, mesh: Mesh) -> str:

@@ -37,7 +37,8 @@ def stored_before(
     folder: Path, layouts: Collection[Layout], pieces: Iterable[tuple[Layout, Box, Tensor]], mesh: Mesh
 ) -> Contents | None:
     """What the newest checkpoint names of these parameters, if it is intact and has the values of a rank's `pieces`."""
-    if not (checkpoint := newest(folder)):
+    checkpoint = newest(folder)
+    if not checkpoint:
         return None
     with suppress(DsccError):  # What is damaged is written anew.
         index = read_index(checkpoint)

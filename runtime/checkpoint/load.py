@@ -29,7 +29,8 @@ class Loader:
             self.path = path = locate(folder)
             self.index = read_index(path)
         self._reader = Reader(path, self.index)
-        if len(steps := set(mesh.share(self.index.step))) > 1:
+        steps = set(mesh.share(self.index.step))
+        if len(steps) > 1:
             raise DsccError(
                 f"the ranks find different checkpoints in {folder}: steps {', '.join(map(str, sorted(steps)))}",
                 "load from a folder that all hosts share",
@@ -95,7 +96,8 @@ def _require_same_model(index: Index, manifest: Manifest, path: Path) -> None:
     for name, layout in layouts.items():
         if name not in index.weights:
             raise refuse(f"it has no {name}")
-        if (shape := index.contents.values[name].shape) != layout.shape:
+        shape = index.contents.values[name].shape
+        if shape != layout.shape:
             raise refuse(f"{name} has shape {shape} there, and {layout.shape} here")
         if differing := set(index.weights[name].names) ^ set(layout.names):
             raise refuse(f"only one of them ties {min(differing)} to {name}")

@@ -201,16 +201,20 @@ def _own_spans(share: Share, layouts: Mapping[str, Layout]) -> Iterator[tuple[Ba
 
 
 def _owned(share: Share, layout: Layout, views: Iterable[tuple[Box, Tensor]]) -> Iterator[tuple[Box, Tensor]]:
-    if (owned := layout.owned(share.mesh.place)) is not None:
-        for box, values in views:
-            if (selection := positions(box_of(layout.shape, owned), box)) is not None:
-                yield inner(box, selection), select(values, selection)
+    owned = layout.owned(share.mesh.place)
+    if owned is None:
+        return
+    for box, values in views:
+        selection = positions(box_of(layout.shape, owned), box)
+        if selection is not None:
+            yield inner(box, selection), select(values, selection)
 
 
 def _write_index(share: Share, position: Position, description: Description, draft: Path) -> None:
     contents, manifest = Contents(), share.manifest
     for rank in range(share.mesh.plan.world):
-        if not (file := _part_file(draft, rank)).exists():
+        file = _part_file(draft, rank)
+        if not file.exists():
             raise _not_shared(draft.parent, rank)
         contents.add(Contents.of(json.loads(file.read_bytes())))
         file.unlink()

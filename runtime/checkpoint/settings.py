@@ -24,21 +24,24 @@ def settings_of(share: Share) -> dict[str, Any]:
         {"parameters": list(names), "values": encoded(_hyperparameters(group), "the optimizer's group")}
         for names, group in zip(share.groups, share.optimizer.param_groups, strict=False)
     ]
-    schedule = share.scheduler and encoded(share.scheduler.state_dict(), "the scheduler's state")
+    schedule = encoded(share.scheduler.state_dict(), "the scheduler's state") if share.scheduler else None
     return kinds | {"groups": groups, "schedule": schedule}
 
 
 def plan_restoring(share: Share, settings: Sequence[Any], checkpoint: Path) -> Callable[[], None]:
     """Refuses settings that do not fit this run. What it returns sets them."""
     for role, kind in _kinds(share).items():
-        if (saved := settings[0][role]) != kind:
+        saved = settings[0][role]
+        if saved != kind:
             raise DsccError(
                 f"the {role} of {checkpoint} is {saved or 'none'}, and this run's is {kind or 'none'}", _START_AFRESH
             )
     sources, groups = _sources(share, settings, checkpoint), share.optimizer.param_groups
     values = [decoded(_values(settings, source), group) for source, group in zip(sources, groups, strict=False)]
     schedules = [entry["schedule"] for entry in settings]
-    schedule = share.scheduler and decoded(_regrouped(schedules, sources), share.scheduler.state_dict())
+    schedule = None
+    if share.scheduler:
+        schedule = decoded(_regrouped(schedules, sources), share.scheduler.state_dict())
     by_name = {name: value for names, value in zip(share.groups, values, strict=True) for name in names}
 
     def restore() -> None:
@@ -64,8 +67,11 @@ def _kinds(share: Share) -> dict[str, str | None]:
             f"a checkpoint cannot hold the state of {type(scheduler).__name__}",
             "give the scheduler a state_dict() and a load_state_dict()",
         )
-    own = scheduler and getattr(scheduler.state_dict, "__self__", scheduler)  # It may be behind a wrapper.
-    return {"optimizer": type(share.optimizer).__name__, "scheduler": own and type(own).__name__}
+    scheduler_kind = None
+    if scheduler:
+        unwrapped = getattr(scheduler.state_dict, "__self__", scheduler)  # It may be behind a wrapper.
+        scheduler_kind = type(unwrapped).__name__
+    return {"optimizer": type(share.optimizer).__name__, "scheduler": scheduler_kind}
 
 
 def _values(settings: Sequence[Any], source: Source) -> Any:

@@ -190,7 +190,7 @@ class CompiledProgram:
             evaluation=(*old.evaluation, replace(new.evaluation[0], file=files[new.evaluation[0].file])),
             buffers=tuple(({x.name: x for x in new.buffers} | {x.name: x for x in old.buffers}).values()),
             assumed=tuple(sorted({*old.assumed, *new.assumed})),
-            device=old.device and new.device and old.device.joined(new.device),
+            device=old.device.joined(new.device) if old.device and new.device else None,
             notes=tuple(dict.fromkeys((*old.notes, *new.notes))),
         )
         sources = {**self.sources, **{files[name]: source for name, source in other.sources.items()}}

@@ -15,8 +15,10 @@ OF_THE_MACHINE = ("is_available", "device_count", "is_bf16_supported")
 
 
 def local_device() -> torch.device:
-    """As DeepSpeed will choose between a GPU and the CPU. This starts neither DeepSpeed nor CUDA."""
-    if os.environ.get("DS_ACCELERATOR", "cuda") == "cuda" and (count := torch.cuda.device_count()):
+    """This process's device, as DeepSpeed will choose it. This starts neither DeepSpeed nor CUDA."""
+    may_use_cuda = os.environ.get("DS_ACCELERATOR", "cuda") == "cuda"
+    count = torch.cuda.device_count() if may_use_cuda else 0
+    if count:
         return torch.device("cuda", (local_rank() or 0) % count)
     return torch.device("cpu")
 
@@ -34,7 +36,10 @@ def misfit(use: DeviceUse, device: torch.device) -> tuple[str, ...]:
     if device.type != use.type and use.difference:
         return use.difference
     for answer in use.answers:
-        if (answer.building or device.type == "cuda") and (here := _answer_here(answer.question)) != answer.text:
+        if not answer.building and device.type != "cuda":
+            continue
+        here = _answer_here(answer.question)
+        if here != answer.text:
             return answer.line, f"torch.cuda.{answer.question} was {answer.text} there, and is {here} on this machine"
     missing = [package for package in use.kernels if not is_importable(package)]
     return (f"it calls the kernels of {missing[0]}, which cannot be imported here",) if missing else ()

@@ -31,12 +31,16 @@ def is_edited(code: Code, source: str) -> bool:
 
 
 def source_to_run(program: Written, code: Code) -> str:
-    """A file that has no edits of its own gets those of its mode's first file, or else those of the program's."""
+    """The source of `code` with the user's edits.
+
+    A file that has no edits of its own gets those of its mode's first file, or else those of the program's.
+    """
     manifest, source = program.manifest, program.sources[code.file]
     if code.digest is None or is_edited(code, source):
         return source
     in_training = any(code.file == other.file for other in manifest.training)
-    for first in (manifest.training[0],) if in_training else (manifest.evaluation[0], manifest.training[0]):
+    firsts = [manifest.training[0]] if in_training else [manifest.evaluation[0], manifest.training[0]]
+    for first in firsts:
         if is_edited(first, program.sources[first.file]):
             is_saved = program.folder and (program.folder / code.file).exists()
             way_out = f"make the edit in {code.file} too" if is_saved else None
@@ -103,7 +107,9 @@ def _carried(edited: Code, text: str, target: Code, source: str, way_out: str | 
     emitted = edited.digest or {}
     for key, change in changes.items():
         present = theirs[key].digest if key in theirs else None
-        is_free = present in (emitted.get(key), change and change.digest) or (key.startswith("import ") and not present)
+        edited_digest = change.digest if change else None
+        is_missing_import = key.startswith("import ") and not present
+        is_free = present in (emitted.get(key), edited_digest) or is_missing_import
         if not is_free or _modules_of(edited, key) != _modules_of(target, key):
             raise DsccError(
                 f"{key} of {edited.file} is other code here, and edits to it would be lost", way_out or _WAY_OUT
@@ -112,7 +118,8 @@ def _carried(edited: Code, text: str, target: Code, source: str, way_out: str | 
     lines = [[line] for line in source.split("\n")]
     last_import = max((x.end - 1 for x in theirs.values() if x.is_import), default=0)
     previous = last_import
-    for key in (key for key, change in changes.items() if change is None and key in theirs):
+    deleted = [key for key, change in changes.items() if change is None and key in theirs]
+    for key in deleted:
         lines[theirs[key].first : theirs[key].end] = [[] for _ in range(theirs[key].first, theirs[key].end)]
     for key, definition in _read(edited, text).items():
         if key in theirs and not definition.is_import:

@@ -188,16 +188,17 @@ class Ledger:
         for memory in self._memories:
             home = regions[memory.born]
             # A recomputed call keeps its inputs, and has the rest only during its own backward.
-            keepers = [index for index in memory.savers if not regions[index]]
-            keepers += (index for index in memory.readers if regions[index] and regions[index] != home)
-            if keepers:
-                kept[min(keepers)] += memory.size
+            holders = [index for index in memory.savers if not regions[index]]
+            holders += (index for index in memory.readers if regions[index] and regions[index] != home)
+            if holders:
+                kept[min(holders)] += memory.size
             elif home and memory.savers:
                 _during(again, memory.savers[0], ends[home], memory.size)
             if memory.savers:
                 last_saver[home] = max(last_saver.get(home, 0), memory.savers[-1])
-            until = min(keepers or memory.savers, default=0) - 1 if keepers or memory.savers else None
-            _during(passing, memory.born, max(memory.readers, default=0) if until is None else until, memory.size)
+            savers = holders or memory.savers
+            until = min(savers) - 1 if savers else max(memory.readers, default=0)
+            _during(passing, memory.born, until, memory.size)
         # `checkpoint` stops repeating a call once it has all that backward needs.
         repeats = [
             index < last_saver.get(region, 0)

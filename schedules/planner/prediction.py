@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dscc.compiler.ir.ops.costs import EXCHANGE, GATHER, REDUCE, SCATTER, SEND, sent_share
 from dscc.runtime.config.zero import default_bucket, least_alone
@@ -44,7 +46,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Traffic:
-    """Of one rank, in a step."""
+    """What one rank sends in a step, along one axis and by one kind of collective."""
 
     axis: str
     kind: str
@@ -88,20 +90,27 @@ class Prediction:
 
 
 def predict(job: Job, choice: Choice, workloads: Sequence[Workload], column: int) -> Prediction:
-    """`column` is the place of the choice's micro-batch in the arrays of `workloads`."""
+    """The time and the memory of a step with `choice`, from each stage's workload.
+
+    `column` is the place of the choice's micro-batch in the arrays of `workloads`.
+    """
     count = job.batch // (choice.plan.dp or 1) // choice.micro_batch
     received = [0.0, *(float(workload.sent[column]) for workload in workloads)]
-    stages = tuple(
-        _Rank(job, choice.plan, workload, column, count, min(len(workloads) - index, count), received[index]).stage()
-        for index, workload in enumerate(workloads)
-    )
-    each = [stage.forward + stage.backward for stage in stages]
-    waiting = sum(each) - max(each)
-    seconds = count * max(each) + waiting + max(stage.update for stage in stages)
-    return Prediction(choice, count, stages, seconds, waiting / seconds)
+    stages = []
+    for index, workload in enumerate(workloads):
+        in_flight = min(len(workloads) - index, count)
+        rank = _Rank(job, choice.plan, workload, column, count, in_flight, received[index])
+        stages.append(rank.stage())
+    micro_batch_seconds = [stage.forward + stage.backward for stage in stages]
+    slowest = max(micro_batch_seconds)
+    waiting = sum(micro_batch_seconds) - slowest
+    seconds = count * slowest + waiting + max(stage.update for stage in stages)
+    return Prediction(choice, count, tuple(stages), seconds, waiting / seconds)
 
 
 class _Rank:
+    """The costs of one rank of a stage, which runs `count` micro-batches in a step."""
+
     def __init__(
         self, job: Job, plan: Plan, workload: Workload, column: int, count: int, in_flight: int, received: float
     ) -> None:
@@ -109,7 +118,8 @@ class _Rank:
         self._count, self._in_flight = count, in_flight
         self._received, self._sent = received, float(workload.sent[column])
         self._dp = plan.dp or 1
-        self._zero = max(plan.zero or 0, job.dtype != "float32")
+        least_zero = 0 if job.dtype == "float32" else 1  # 16-bit training always runs under ZeRO.
+        self._zero = max(plan.zero or 0, least_zero)
         self._in_place = job.accumulates and self._zero < 2
         """Whether a micro-batch's gradients are added to the earlier ones as they are made. ZeRO-2 takes those away."""
         self._itemsize = 4 if job.dtype == "float32" else 2
@@ -125,35 +135,44 @@ class _Rank:
         self._held, self._trained = Counter[str](), Counter[str]()
         """The parameters' bytes, by the axis along which they are replicated."""
         for parameter in workload.parameters:
-            axis, size = "expert dp" if parameter.expert else "dp", parameter.elements * parameter.itemsize
+            axis = "expert dp" if parameter.expert else "dp"
+            size = parameter.elements * parameter.itemsize
             self._held[axis] += size
-            self._trained[axis] += size * parameter.trainable
-        self._share = sum(size / (self._group(axis)[0] if self._zero else 1) for axis, size in self._trained.items())
+            self._trained[axis] += size if parameter.trainable else 0
+        self._share = sum(size / self._partitions(axis) for axis, size in self._trained.items())
         """The bytes of the parameters that this rank updates."""
 
     def stage(self) -> Stage:
-        workload, column, device = self._workload, self._column, self._job.device
-        times = [self._computing(workload.forward), self._computing(workload.backward)]
-        trained = self._trained.total()
-        # Adding a micro-batch's gradients to the earlier ones, and ZeRO's copies into and out of its bucket.
-        adding = trained * self._summed * (1 if self._in_place else 3) * (self._count - 1) / self._count
-        copying = {2: 6 * trained, 3: 2 * trained + 2 * self._small}.get(self._zero, 0)
-        times[1] += (adding + copying) / device.bandwidth
-        for (axis, kind, backward), entry in workload.messages.items():
-            times[backward] += self._send(axis, kind, entry[1, column], entry[0, column], self._count)
-        for backward, size in ((False, self._sent), (True, self._received)):
-            times[backward] += self._send("pp", SEND, size, 1, self._count) if size else 0
-        for backward, seconds in zip((False, True), self._zero_traffic(), strict=True):
-            # ZeRO-3 prefetches and reduces on other streams.
-            hidden = device.accelerator and self._zero == 3
-            times[backward] = max(times[backward], seconds) if hidden else times[backward] + seconds
+        workload, column = self._workload, self._column
+        forward, backward = self._micro_batch_seconds()
         moments = list(self._moments())
         memory = max(moments, key=lambda kinds: sum(kinds.values()))
         most = {kind: max(moment[kind] for moment in moments) for kind in memory}
         most["activations"] = float(self._live().max())
         flops = float(workload.forward[FLOPS, column] + workload.backward[FLOPS, column]) * self._count
         update = self._update()
-        return Stage(memory, most, self._in_flight, times[0], times[1], update, flops, tuple(self._traffic.values()))
+        return Stage(memory, most, self._in_flight, forward, backward, update, flops, tuple(self._traffic.values()))
+
+    def _micro_batch_seconds(self) -> tuple[float, float]:
+        """The seconds of one micro-batch's forward and of its backward, with their communication."""
+        workload, column, device = self._workload, self._column, self._job.device
+        times = [self._computing(workload.forward), self._computing(workload.backward)]
+        trained = self._trained.total()
+        # Adding a micro-batch's gradients to the earlier ones, and ZeRO's copies into and out of its bucket.
+        accesses = 1 if self._in_place else 3
+        adding = trained * self._summed * accesses * (self._count - 1) / self._count
+        copying = {2: 6 * trained, 3: 2 * trained + 2 * self._small}.get(self._zero, 0)
+        times[1] += (adding + copying) / device.bandwidth
+        for (axis, kind, backward), entry in workload.messages.items():
+            count, payload = entry[0, column], entry[1, column]
+            times[backward] += self._send(axis, kind, payload, count, self._count)
+        for backward, size in ((False, self._sent), (True, self._received)):
+            if size:
+                times[backward] += self._send("pp", SEND, size, 1, self._count)
+        overlaps = device.accelerator and self._zero == 3  # ZeRO-3 prefetches and reduces on other streams.
+        for backward, seconds in zip((False, True), self._zero_traffic(), strict=True):
+            times[backward] = max(times[backward], seconds) if overlaps else times[backward] + seconds
+        return times[0], times[1]
 
     def _computing(self, totals: Array) -> float:
         device, mine = self._job.device, totals[:, self._column]
@@ -169,18 +188,26 @@ class _Rank:
         reducing += hooks
         if self._zero == 2:
             return 0, reducing
-        again = Counter({"dp": max(self._held.total() - int(_REUSED / 2 * self._itemsize), 0)})
+        kept_gathered = int(_REUSED / 2 * self._itemsize)
+        released = Counter({"dp": max(self._held.total() - kept_gathered, 0)})
         gathering = self._replicas(GATHER, self._held, self._count)
-        return gathering + hooks, reducing + self._replicas(GATHER, again, self._count) + 2 * hooks
+        gathering_again = self._replicas(GATHER, released, self._count)
+        return gathering + hooks, reducing + gathering_again + 2 * hooks
 
     def _update(self) -> float:
-        seconds = self._send("pp", REDUCE, self._workload.tied * self._summed, 1, 1) if self._workload.tied else 0
-        seconds += self._replicas(REDUCE, self._trained, 1) if self._zero < 2 else 0
-        seconds += self._replicas(GATHER, self._trained, 1) if self._zero in (1, 2) else 0
+        """The seconds from the end of the last backward to the end of the step."""
+        seconds = 0.0
+        if self._workload.tied:
+            seconds += self._send("pp", REDUCE, self._workload.tied * self._summed, 1, 1)
+        if self._zero < 2:
+            seconds += self._replicas(REDUCE, self._trained, 1)
+        if self._zero in (1, 2):
+            seconds += self._replicas(GATHER, self._trained, 1)
         # Gradients are flattened, scaled and copied back; ZeRO also moves its share to and from fp32.
-        copies = 6 * self._trained.total() * (self._zero < 2 and self._dp > 1)
+        copies = 6 * self._trained.total() if self._zero < 2 and self._dp > 1 else 0
+        bytes_an_element = _ADAM_TRAFFIC + 24 if self._zero else _ADAM_TRAFFIC
         elements = self._share / self._itemsize
-        return seconds + (copies + elements * (_ADAM_TRAFFIC + 24 * bool(self._zero))) / self._job.device.bandwidth
+        return seconds + (copies + elements * bytes_an_element) / self._job.device.bandwidth
 
     def _replicas(self, kind: str, sizes: Counter[str], times: int) -> float:
         """The seconds that it takes to gather parameters of these `sizes`, or to sum their gradients."""
@@ -189,28 +216,45 @@ class _Rank:
         messages = ((axis, size * wider, math.ceil(size / bucket)) for axis, size in sizes.items() if size)
         return sum(self._send(axis, kind, payload, count, times) for axis, payload, count in messages)
 
+    def _partitions(self, axis: str) -> int:
+        """Into how many parts ZeRO divides the parameters that are replicated along `axis`."""
+        ranks, _ = self._group(axis)
+        return ranks if self._zero else 1
+
     def _group(self, axis: str) -> tuple[int, int]:
-        """How many ranks it has, and how far apart their numbers are."""
+        """How many ranks a group along `axis` has, and how far apart their numbers are."""
         topology, axes = self._plan.topology, _AXES[axis]
         ranks = 2 if axes is Axes.PP else topology.size(axes)  # A stage talks to one neighbour at a time.
         return ranks, topology.stride(axes)
 
     def _send(self, axis: str, kind: str, payload: float, count: float, times: int) -> float:
         """The seconds of `count` collectives over `payload` bytes in all, which happen so many `times` in a step."""
-        device, (ranks, stride) = self._job.device, self._group(axis)
+        device = self._job.device
+        ranks, stride = self._group(axis)
         if ranks == 1:
             return 0
         per_node = device.ranks_a_node(self._plan.world)
-        far = (self._plan.world if axis == "pp" else ranks * stride) > per_node
-        link = device.between_nodes if far else (axis == "tp" and device.tp_link) or device.within_node
+        extent = self._plan.world if axis == "pp" else ranks * stride
+        between_nodes = extent > per_node
+        if between_nodes:
+            link = device.between_nodes
+        elif axis == "tp" and device.tp_link:
+            link = device.tp_link
+        else:
+            link = device.within_node
         bandwidth = link.by_kind.get(kind, link.bandwidth)
-        if far and kind not in (EXCHANGE, SEND):  # Rings use the network cards of all of a node's members.
-            bandwidth = min(bandwidth * max(per_node // stride, 1), device.within_node.bandwidth)
+        if between_nodes and kind not in (EXCHANGE, SEND):  # Rings use the network cards of all of a node's members.
+            cards = max(per_node // stride, 1)
+            bandwidth = min(bandwidth * cards, device.within_node.bandwidth)
         sent = float(payload) * sent_share(kind, ranks)
         seconds = sent / bandwidth + float(count) * link.latency * math.log2(ranks)
-        old = self._traffic.get((axis, kind)) or Traffic(axis, kind, far, 0, 0, 0)
-        totals = old.count + float(count) * times, old.sent + sent * times, old.seconds + seconds * times
-        self._traffic[axis, kind] = Traffic(axis, kind, far, *totals)
+        old = self._traffic.get((axis, kind)) or Traffic(axis, kind, between_nodes, 0, 0, 0)
+        self._traffic[axis, kind] = replace(
+            old,
+            count=old.count + float(count) * times,
+            sent=old.sent + sent * times,
+            seconds=old.seconds + seconds * times,
+        )
         return seconds
 
     def _live(self) -> Array:
@@ -218,82 +262,142 @@ class _Rank:
         workload = self._workload
         at_the_cuts = (self._in_flight + 1) * self._sent + self._received
         waiting = (self._in_flight - 1) * workload.kept[self._column] + at_the_cuts
-        terms = workload.terms + workload.late[:, self._column] * (self._zero < 3)
-        live: Array = workload.live[:, self._column] + waiting + terms * (self._count == 1 or not self._in_place)
+        live: Array = workload.live[:, self._column] + waiting
+        if self._count == 1 or not self._in_place:
+            terms = workload.terms
+            if self._zero < 3:
+                terms = terms + workload.late[:, self._column]
+            live = live + terms
         return live
 
     def _moments(self) -> Iterator[dict[str, float]]:
         """The memory at the worst op of backward, while gradients are reduced, and while the optimizer steps."""
-        workload, zero, share, itemsize = self._workload, self._zero, self._share, self._itemsize
-        held, trained, wide = self._held.total(), self._trained.total(), 4 * share / itemsize
-        bucket = self._bucket * itemsize if zero > 1 or (zero and self._dp > 1) else 0
-        filled = min(trained, bucket or _PLAIN_BUCKET * itemsize) * (self._dp > 1)
-        summed, sent_wider = self._summed, self._sent_wider
-        masters = zero > 0 and (zero, itemsize) != (3, 4)  # ZeRO-3 updates fp32 parameters where they lie.
-
-        def moment(gradients: float, buffers: float, activations: float = 0, gathered: float = 0) -> dict[str, float]:
-            return {
-                "parameters": float(held / self._dp + gathered if zero == 3 else held),
-                "gradients": float(gradients),
-                "optimizer": wide * (2 + masters),
-                "activations": float(activations),
-                "buffers": float(buffers),
-            }
-
-        live = self._live()
-        if zero < 2:
-            gradients = workload.unread if self._count == 1 else workload.unread * 0 + trained * summed
-            worst = (live + gradients).argmax()
-            yield moment(gradients[worst], bucket * summed, live[worst])
-            buckets = bucket * (summed + sent_wider * (self._plan.pp > 1))
-            yield moment((trained + share * bool(bucket)) * summed, buckets + (0 if zero else filled))
+        if self._zero < 2:
+            yield from self._moments_with_full_gradients()
         else:
-            most = min(held, _REUSED * itemsize) * (zero == 3)
-            gathered = (held - workload.unread).clip(max=most)
-            kept = share * summed * (zero == 3 or self._count > 1)
-            # ZeRO-2 makes its bucket at the first gradient. Once that is full it makes a tensor for this pass's share,
-            # unless it is adding to a wider one.
-            passing = share * (zero == 2 and summed == 1)
-            if zero == 3:  # Going forwards, it also has what comes next.
-                ahead, forward = (gathered + _PREFETCHED * itemsize).clip(max=most), workload.live[:, self._column]
-                worst = (forward + ahead).argmax()
-                yield moment(kept, 0, forward[worst], ahead[worst])
-            begun, flushed = workload.unread > 0, workload.unread > bucket
-            gradients = kept + passing * flushed
-            # ZeRO-3 has no bucket: the gradients themselves wait until they would fill one.
-            pending = workload.unread.clip(max=bucket) if zero == 3 else bucket * begun
-            copied = min(filled, self._small) if zero == 3 else filled
-            copied += filled * sent_wider * (sent_wider > 1)
-            buffers = pending + copied * flushed
-            worst = (live + gathered + gradients + buffers).argmax()
-            yield moment(gradients[worst], buffers[worst], live[worst], gathered[worst])
-            yield moment(kept + passing, pending.max() + copied)
-        if zero == 3:
-            yield moment(share * summed + min(wide, 4 * _SUB_GROUP) * (itemsize * summed < 4), 0)
-        elif zero == 2 and summed > 1:  # That sum is the flat tensor that the optimizer takes.
-            yield moment(wide, 0)
-        elif zero:  # The share is flattened, and then widened.
-            yield moment(2 * share * summed + wide * (itemsize * summed < 4), 0)
+            yield from self._moments_with_sharded_gradients()
+        if self._zero:
+            yield self._moment(self._gradients_in_update(), 0)
+
+    def _moment(
+        self, gradients: float, buffers: float, activations: float = 0, gathered: float = 0
+    ) -> dict[str, float]:
+        """The memory by kind: these bytes, the parameters and the optimizer's state."""
+        held = self._held.total()
+        parameters = held / self._dp + gathered if self._zero == 3 else held
+        # ZeRO-3 updates fp32 parameters where they lie.
+        has_masters = self._zero > 0 and (self._zero, self._itemsize) != (3, 4)
+        states = 3 if has_masters else 2
+        return {
+            "parameters": float(parameters),
+            "gradients": float(gradients),
+            "optimizer": self._fp32_share() * states,
+            "activations": float(activations),
+            "buffers": float(buffers),
+        }
+
+    def _fp32_share(self) -> float:
+        """The bytes of an fp32 copy of the parameters that this rank updates."""
+        return 4 * self._share / self._itemsize
+
+    def _zero_bucket(self) -> int:
+        """The bytes of ZeRO's bucket, or 0 where it has none."""
+        has_bucket = self._zero > 1 or (self._zero == 1 and self._dp > 1)
+        return self._bucket * self._itemsize if has_bucket else 0
+
+    def _reduced_at_once(self) -> float:
+        """The most bytes of gradients that the replicas reduce in one collective."""
+        if self._dp == 1:
+            return 0
+        bucket = self._zero_bucket() or _PLAIN_BUCKET * self._itemsize
+        return min(self._trained.total(), bucket)
+
+    def _moments_with_full_gradients(self) -> Iterator[dict[str, float]]:
+        """The memory in backward and while gradients are reduced, without ZeRO and at ZeRO-1."""
+        trained, summed, bucket = self._trained.total(), self._summed, self._zero_bucket()
+        live = self._live()
+        gradients = self._workload.unread
+        if self._count > 1:
+            gradients = np.full(gradients.shape, float(trained * summed))
+        worst = (live + gradients).argmax()
+        yield self._moment(gradients[worst], bucket * summed, live[worst])
+
+        reduced_share = self._share if bucket else 0
+        bucket_copies = summed + self._sent_wider if self._plan.pp > 1 else summed
+        flattened = 0 if self._zero else self._reduced_at_once()
+        yield self._moment((trained + reduced_share) * summed, bucket * bucket_copies + flattened)
+
+    def _moments_with_sharded_gradients(self) -> Iterator[dict[str, float]]:
+        """The memory in backward and at its last reduction, at ZeRO-2 and 3; at ZeRO-3, in forward too."""
+        workload, zero, itemsize = self._workload, self._zero, self._itemsize
+        held, bucket, reduced = self._held.total(), self._zero_bucket(), self._reduced_at_once()
+        most_gathered = min(held, _REUSED * itemsize) if zero == 3 else 0
+        gathered = (held - workload.unread).clip(max=most_gathered)
+        kept = self._share * self._summed if zero == 3 or self._count > 1 else 0
+        if zero == 3:  # Going forwards, it also has what comes next.
+            ahead = (gathered + _PREFETCHED * itemsize).clip(max=most_gathered)
+            forward = workload.live[:, self._column]
+            worst = (forward + ahead).argmax()
+            yield self._moment(kept, 0, forward[worst], ahead[worst])
+
+        # ZeRO-2 makes its bucket at the first gradient. Once that is full it makes a tensor for this pass's share,
+        # unless it is adding to a wider one.
+        passing = self._share if zero == 2 and self._summed == 1 else 0
+        begun, flushed = workload.unread > 0, workload.unread > bucket
+        gradients = kept + np.where(flushed, passing, 0)
+        if zero == 3:  # It has no bucket: the gradients themselves wait until they would fill one.
+            pending = workload.unread.clip(max=bucket)
+            copied = min(reduced, self._small)
+        else:
+            pending = np.where(begun, bucket, 0)
+            copied = reduced
+        if self._sent_wider > 1:
+            copied += reduced * self._sent_wider
+        buffers = pending + np.where(flushed, copied, 0)
+        live = self._live()
+        worst = (live + gathered + gradients + buffers).argmax()
+        yield self._moment(gradients[worst], buffers[worst], live[worst], gathered[worst])
+        yield self._moment(kept + passing, pending.max() + copied)
+
+    def _gradients_in_update(self) -> float:
+        """The bytes of the gradients that ZeRO holds while the optimizer steps."""
+        share, summed, fp32_share = self._share, self._summed, self._fp32_share()
+        needs_widening = self._itemsize * summed < 4
+        if self._zero == 3:
+            widened = min(fp32_share, 4 * _SUB_GROUP) if needs_widening else 0
+            return share * summed + widened
+        if self._zero == 2 and summed > 1:  # That sum is the flat tensor that the optimizer takes.
+            return fp32_share
+        widened = fp32_share if needs_widening else 0
+        return 2 * share * summed + widened  # The share is flattened, and then widened.
 
 
 def timeline(prediction: Prediction) -> list[list[tuple[float, float, bool]]]:
     """Each stage's passes, one forward then one backward: when each starts and ends, and whether it is backward."""
     stages, count = prediction.stages, prediction.micro_batches
-    orders = []
-    for stage in stages:
-        order = [(micro, False) for micro in range(stage.in_flight)]
-        for micro in range(count):
-            order += [(micro, True), *[(micro + stage.in_flight, False)] * (micro + stage.in_flight < count)]
-        orders.append(order)
-    done, passes = dict[tuple[int, int, bool], float](), [list[tuple[float, float, bool]]() for _ in stages]
-    while len(done) < 2 * count * len(stages):
+    orders = [_one_forward_one_backward(stage.in_flight, count) for stage in stages]
+    ends: dict[tuple[int, int, bool], float] = {}
+    passes: list[list[tuple[float, float, bool]]] = [[] for _ in stages]
+    while len(ends) < 2 * count * len(stages):
         for index, (stage, order, own) in enumerate(zip(stages, orders, passes, strict=True)):
             for micro, backward in order[len(own) : len(own) + 2]:
                 source = index + 1 if backward else index - 1
-                ready = done.get((source, micro, backward)) if 0 <= source < len(stages) else 0
+                ready = ends.get((source, micro, backward)) if 0 <= source < len(stages) else 0
                 if ready is None:
                     break
-                start = max(ready, own[-1][1] if own else 0)
-                done[index, micro, backward] = end = start + (stage.backward if backward else stage.forward)
+                free = own[-1][1] if own else 0
+                start = max(ready, free)
+                end = start + (stage.backward if backward else stage.forward)
+                ends[index, micro, backward] = end
                 own.append((start, end, backward))
     return passes
+
+
+def _one_forward_one_backward(in_flight: int, count: int) -> list[tuple[int, bool]]:
+    """A stage's passes in order: the micro-batch of each, and whether it is backward."""
+    order = [(micro, False) for micro in range(in_flight)]
+    for micro in range(count):
+        order.append((micro, True))
+        if micro + in_flight < count:
+            order.append((micro + in_flight, False))
+    return order

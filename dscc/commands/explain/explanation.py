@@ -77,10 +77,15 @@ def _parameters(trace: Trace, program: Program) -> Iterator[Entry]:
 
 def _layout(x: Layout) -> str:
     parts = [f"dim {x.dim} split, {x.assignment.shares} a rank" if x.assignment else "whole"]
-    parts += ["partly shared"] * bool(x.assignment and x.assignment.overlaps)
-    parts += [f"experts spread over {x.spread.ranks} ranks"] if x.spread else []
-    parts += [f"tied to {name}" for name in map(pattern_of, x.names[1:2])]
-    return ", ".join(parts + ["frozen"] * (not x.trainable))
+    if x.assignment and x.assignment.overlaps:
+        parts.append("partly shared")
+    if x.spread:
+        parts.append(f"experts spread over {x.spread.ranks} ranks")
+    if len(x.names) > 1:
+        parts.append(f"tied to {pattern_of(x.names[1])}")
+    if not x.trainable:
+        parts.append("frozen")
+    return ", ".join(parts)
 
 
 def _collectives(planner: Planner, prediction: Prediction) -> Iterator[Entry]:
@@ -91,7 +96,7 @@ def _collectives(planner: Planner, prediction: Prediction) -> Iterator[Entry]:
     for (pattern, collective, backward, line, size), alike in groups.items():
         yield {
             "module": pattern if len(alike) > 1 else alike[0].place.path,
-            "line": line and str(line),
+            "line": str(line) if line else None,
             "count": len(alike),
             "axis": collective.axis,
             "forward": collective.forward,
@@ -109,9 +114,11 @@ def annotated_source(trace: Trace, program: Program) -> Iterator[tuple[str, str,
     for text in program.source.splitlines():
         code, mark, comment = text.rpartition("  # ")
         remarks = comment.split(", ") if mark else []
-        if place := next((lines[remark] for remark in remarks if remark in lines), None):
+        place = next((lines[remark] for remark in remarks if remark in lines), None)
+        if place:
             rest = ", ".join(remark for remark in remarks if remark != str(place))
-            yield code + (rest and mark + rest), str(place), _text_at(place)
+            uncited = code + mark + rest if rest else code
+            yield uncited, str(place), _text_at(place)
         else:
             yield text, "", ""
 

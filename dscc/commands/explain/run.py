@@ -74,12 +74,12 @@ def _predicted(request: Request, target: Target) -> tuple[Planner, Prediction, P
 
 def _lines(found: Entry) -> Iterator[str]:
     yield f"{found['model']} at {found['plan']} on {found['job']}"
-    over = f", which is {show_bytes(found['peak_bytes'] - found['limit_bytes'])} too much" * (not found["fits"])
+    excess = found["peak_bytes"] - found["limit_bytes"]
+    over = "" if found["fits"] else f", which is {show_bytes(excess)} too much"
+    bubble = f"; the bubble takes {found['bubble']:.0%}" if found["bubble"] else ""
     yield (
         f"predicted: {show_seconds(found['step_seconds'])} a step and {show_bytes(found['peak_bytes'])} at the peak"
-        f"{over}, with --micro-batch {found['micro_batch']} --recompute {found['recompute']}"
-        + f"; the bubble takes {found['bubble']:.0%}"
-        * bool(found["bubble"])
+        f"{over}, with --micro-batch {found['micro_batch']} --recompute {found['recompute']}{bubble}"
     )
     kinds = list(found["stages"][0]["memory_bytes"])
     stages = [["stage", "ranks", "cut after", "in flight", *kinds, "peak"]]
@@ -122,8 +122,11 @@ def _tree(parameters: list[Entry]) -> Iterator[list[str]]:
         around = parts[:-2]
         same = len([*takewhile(lambda pair: pair[0] == pair[1], zip(above, around, strict=False))])
         yield from (["  " * depth + around[depth], "", "", ""] for depth in range(same, len(around)))
-        name = "  " * len(around) + ".".join(parts[-2:]) + f" x {x['count']}" * (x["count"] > 1)
-        yield [name, str(x["shape"]), _span(x["stages"]), ": ".join(filter(None, (x["layout"], x["why_whole"])))]
+        name = "  " * len(around) + ".".join(parts[-2:])
+        if x["count"] > 1:
+            name += f" x {x['count']}"
+        layout = ": ".join(filter(None, (x["layout"], x["why_whole"])))
+        yield [name, str(x["shape"]), _span(x["stages"]), layout]
         above = around
 
 

@@ -18,13 +18,14 @@ from dscc.runtime.spec.terminal import say
 
 
 def completed_index(checkpoint: Path) -> Index:
-    """With the model's `changes`, or with the `doubt` that keeps it from counting as stock."""
+    """The checkpoint's index, with the model's `changes`, or with the `doubt` that keeps it from counting as stock."""
     index = read_index(checkpoint)
     facts = index.model
     if "changes" in facts:
         return index
     found = _findings(facts)
-    changes = ["modules were replaced"] * facts["changed"] + found.get("changes", [])
+    changes = ["modules were replaced"] if facts["changed"] else []
+    changes += found.get("changes", [])
     known = {"rebuild": Rebuild.of(facts), **found, "changes": changes, "changed": bool(changes or "doubt" in found)}
     return replace(index, model=facts | known)
 
@@ -36,7 +37,8 @@ def _findings(facts: Mapping[str, Any]) -> dict[str, Any]:
     if origin and is_python_file(origin["model"]):
         with suppress(DsccError, OSError, SyntaxError, ValueError):
             return _from_file(facts)
-        if not (file := _file_of(origin["model"])).exists():
+        file = _file_of(origin["model"])
+        if not file.exists():
             say(f"note: {file} is gone, so the export takes it to have had no schedule() that changed the model")
         elif _may_define_schedule(file):
             return {"doubt": "the model's file, which has a `schedule`, has changed or cannot be run here"}

@@ -70,14 +70,16 @@ def run(request: Request, target: Target, *, measure: int | None, as_json: bool)
 
 
 def settled(request: Request, target: Target, config: Mapping[str, Any] | None = None) -> tuple[Request, Target]:
-    """Both, with what `--plan auto` chooses filled in. `config` has a DeepSpeed config's entries."""
+    """The request and the target, with what `--plan auto` chooses. `config` has a DeepSpeed config's entries."""
     if not request.auto:
         return request, target
     devices, schedule = target.count(), request.schedule()
     if config and not request.dtype:
         own = dtype_name(schedule.traced.dtype)
-        if (dtype := with_dtype(config, own)[1]) != own:
-            schedule = (request := replace(request, dtype=dtype)).schedule()
+        dtype = with_dtype(config, own)[1]
+        if dtype != own:
+            request = replace(request, dtype=dtype)
+            schedule = request.schedule()
     planner = _planner(request, target, schedule)
     job, best = planner.job, planner.require_fit(devices).fitting[0]
     choice = best.choice
@@ -103,8 +105,9 @@ def settled_for_training(
             f"--plan auto divides the batch itself, and the DeepSpeed config gives {ACCUMULATED}",
             f'set it to "auto", and give {TOTAL} or --batch',
         )
-    for key in (key for key in (TOTAL, MICRO) if given.get(key, 1) < 1):
-        raise DsccError(f"{key} in the DeepSpeed config must be 1 or more, not {given[key]}")
+    for key in (TOTAL, MICRO):
+        if given.get(key, 1) < 1:
+            raise DsccError(f"{key} in the DeepSpeed config must be 1 or more, not {given[key]}")
     batch, micro_batch = settings.batch or given.get(TOTAL), settings.micro_batch or given.get(MICRO)
     target = replace(target, length=settings.length, batch=batch, micro_batch=micro_batch)
     request, target = settled(request, replace(target, zero=given.get(STAGE, stage_for_offload(given))), given)
@@ -134,13 +137,18 @@ def command(request: Request, job: Job, choice: Choice) -> str:
     nodes = world // each
     hosts = f"torchrun --nnodes {nodes} --nproc-per-node {each} --rdzv-backend c10d --rdzv-endpoint HOST"
     arguments = ["train", *request.arguments(), "--plan", str(choice.plan), "--batch", str(job.batch)]
-    arguments += ["--micro-batch", str(choice.micro_batch), *["--seq-len", str(job.length)] * bool(job.length)]
+    arguments += ["--micro-batch", str(choice.micro_batch)]
+    if job.length:
+        arguments += ["--seq-len", str(job.length)]
     arguments += _flag(choice)
-    return f"{f'{hosts} -m ' * (nodes > 1)}dscc {shlex.join(arguments)}"
+    launcher = f"{hosts} -m " if nodes > 1 else ""
+    return f"{launcher}dscc {shlex.join(arguments)}"
 
 
 def describe_job(job: Job, devices: int) -> str:
-    rows = f"{job.batch} rows" + f" of {job.length} tokens" * bool(job.length)
+    rows = f"{job.batch} rows"
+    if job.length:
+        rows += f" of {job.length} tokens"
     return (
         f"{devices} x {job.device.title} with {show_bytes(job.device.memory)} for tensors, {rows} a step, {job.dtype}"
     )
@@ -187,7 +195,8 @@ def _measure(request: Request, schedule: Schedule, job: Job, choice: Choice) -> 
 
 def _entry(request: Request, job: Job, prediction: Prediction, measured: Measured) -> dict[str, Any]:
     entry = summary(prediction) | {"command": command(request, job, prediction.choice)}
-    if (seconds := measured.get(prediction.choice)) is not None:
+    seconds = measured.get(prediction.choice)
+    if seconds is not None:
         entry["measured_seconds"] = seconds if math.isfinite(seconds) else None
     return entry
 
@@ -197,8 +206,11 @@ def _rows(job: Job, ranked: Sequence[Prediction], measured: Measured) -> list[li
     rows = [["plan", "micro-batch", "recompute", "predicted step", rate, "peak memory", "bubble", "measured step"]]
     for x in ranked:
         seconds, entry = measured.get(x.choice), summary(x)
-        took = "" if seconds is None else show_seconds(seconds) if math.isfinite(seconds) else "failed"
-        speed, bubble = job.batch * (job.length or 1) / x.seconds, f"{x.bubble:.0%}" if x.bubble else ""
+        took = ""
+        if seconds is not None:
+            took = show_seconds(seconds) if math.isfinite(seconds) else "failed"
+        speed = job.batch * (job.length or 1) / x.seconds
+        bubble = f"{x.bubble:.0%}" if x.bubble else ""
         setting = [str(entry[key]) for key in ("plan", "micro_batch", "recompute")]
         rows.append([*setting, show_seconds(x.seconds), f"{speed:,.0f}", show_bytes(x.peak), bubble, took])
     return rows if measured else [row[:-1] for row in rows]

@@ -59,7 +59,8 @@ class Target:
         return self
 
     def count(self) -> int:
-        if self.here and (task := current_task()):
+        task = current_task() if self.here else None
+        if task:
             world = task.world
             if self.devices not in (None, world):
                 raise DsccError(f"--devices is {self.devices}, but the launched world has {world}", "leave it out")
@@ -79,7 +80,8 @@ class Target:
         from dscc.schedules.planner.search import Fixed, Planner
 
         traced, devices, length = schedule.traced, self.count(), self.length
-        if (dtype := dtype_name(traced.dtype)) == "float64":
+        dtype = dtype_name(traced.dtype)
+        if dtype == "float64":
             raise DsccError("the model is in float64, and DeepSpeed does not train in it", "add --dtype fp32")
         if tokens := tokens_of(traced):
             if not length and not self.data and traced.source.dataset:

@@ -34,7 +34,8 @@ def own_scheduler(program: Program) -> Any:
 def kept_dtype(saved: Saved, config: dict[str, Any]) -> str | None:
     """The run's, unless the config turns it off or another on."""
     for name, dtype in (("bf16", "bfloat16"), ("bfloat16", "bfloat16"), ("fp16", "float16")):
-        enabled = section.get("enabled") if isinstance(section := config.get(name), dict) else None
+        section = config.get(name)
+        enabled = section.get("enabled") if isinstance(section, dict) else None
         if enabled is True or (enabled is False and dtype == saved.dtype):
             return None
     return saved.dtype
@@ -68,7 +69,8 @@ def resolved_config(config: dict[str, Any], settings: Settings, request: Request
         )
     if scheduler and settings.lr is not None and scheduler["type"] in _OWN_RATE:
         key, default = _OWN_RATE[scheduler["type"]]
-        if (rate := scheduler.get("params", {}).get(key, default)) not in (None, settings.lr):
+        rate = scheduler.get("params", {}).get(key, default)
+        if rate not in (None, settings.lr):
             raise DsccError(
                 f"--lr has no effect, because the config's {scheduler['type']} has a {key} of {rate}",
                 "set the rate there" + (', or write "auto" for it' if key == "warmup_max_lr" else ""),

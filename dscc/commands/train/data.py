@@ -55,7 +55,8 @@ def run_data(
             raise DsccError(f"cannot hold out {size} of the data's {count} rows", "give more data, or --eval-data")
         held = batches = replace(batches, held_out=size)
         notes.append(f"{size:,} of {count:,} rows are held out for evaluation")
-    if saved and (note := correction(saved, settings.data, data)):
+    note = correction(saved, settings.data, data) if saved else None
+    if note:
         notes.append(note)
     elif saved:
         saved.require_same_data(batches.rows.identity, batches.held_out, settings.out)

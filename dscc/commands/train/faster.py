@@ -9,7 +9,10 @@ from dscc.runtime.spec.plan import Plan
 
 
 def faster_settings(program: Program, plan: Plan, config: Resolved) -> Iterator[str]:
-    """None is a default, as each has a price: precision, time at the start, memory, or a package to install."""
+    """Notes on settings that would train faster on a GPU.
+
+    None is a default, as each has a price: precision, time at the start, memory, or a package to install.
+    """
     if local_device().type != "cuda":
         return
     manifest, zero = program.manifest, config.values["zero_optimization"]
@@ -19,6 +22,7 @@ def faster_settings(program: Program, plan: Plan, config: Resolved) -> Iterator[
         yield "--torch-compile fuses each layer's element-wise kernels, after a slower start"
     if config.zero == 2 and (plan.dp or 1) > 1 and "overlap_comm" not in zero:
         yield '"overlap_comm": true in the config reduces gradients beside backward, with a second bucket'
-    for package in manifest.device.spared if manifest.device else ():
+    spared = manifest.device.spared if manifest.device else ()
+    for package in spared:
         if not is_importable(package):
             yield f"with {package} installed, its kernels would replace this model's slow form"

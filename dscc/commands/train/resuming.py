@@ -32,12 +32,18 @@ def origin_of(checkpoint: Path) -> Origin | None:
 
 
 def require_same_commits(old: Origin | None, new: Origin | None) -> None:
-    """Another commit may have another config or tokenizer, and the weights would be the checkpoint's anyway."""
-    recorded, found = defaultdict[str, set[str]](set), new.commits if new else {}
-    for text, commit in old.commits.items() if old else ():
+    """Refuses a model at another commit than the run's.
+
+    That may have another config or tokenizer, and the weights would be the checkpoint's anyway.
+    """
+    if not old or not new:
+        return
+    recorded = defaultdict[str, set[str]](set)
+    for text, commit in old.commits.items():
         recorded[Repo.parse(text).name].add(commit)
-    for text, commit in found.items():
-        if (known := recorded[Repo.parse(text).name]) and commit not in known:
+    for text, commit in new.commits.items():
+        known = recorded[Repo.parse(text).name]
+        if known and commit not in known:
             raise DsccError(
                 f"{text} is at commit {commit}, and the run has trained {min(known)}", "give the model as before"
             )

@@ -46,8 +46,9 @@ def run(request: Request, settings: Settings, target: Target) -> None:
     with ExitStack() as stack:
         with hosts().patiently():  # One task may have to download or tokenise what the others find in a cache.
             training = _prepared(request, settings, target, stack)
-        if training and (number := training()):
-            raise Stopped(number)
+        signal_number = training() if training else None
+        if signal_number:
+            raise Stopped(signal_number)
 
 
 def _prepared(request: Request, settings: Settings, target: Target, stack: ExitStack) -> Callable[[], int] | None:
@@ -162,7 +163,8 @@ def _naming_what_is_left(loop: Loop, job: Callable[[Program], int], program: Pro
     try:
         return on_ranks(job, program, polite=bool(loop.saving and loop.saving.has_checkpoints))
     except RunError as error:
-        if loop.saving and (left := loop.saving.folder.checkpoint(resume=True)):
+        left = loop.saving.folder.checkpoint(resume=True) if loop.saving else None
+        if left:
             error.args = (f"{error}\n  the newest checkpoint is {left}; --resume goes on from it",)
         raise
 
@@ -227,10 +229,10 @@ def _announce(
         notes = [*notes, f"the run goes on with {rows} rows a step, where it had {saved.settings['batch']}"]
     for note in (*program.manifest.notes, *resolved.notes, *notes, *faster_settings(program, plan, resolved)):
         say(f"note: {note}")
-    up_to = "up to " * (len(data.batches.samples(1)) > 1)
-    sizes = f"{rows} rows" + (f" of {up_to}{data.length} tokens" if data.length else "")
+    up_to = "up to " if len(data.batches.samples(1)) > 1 else ""
+    sizes = f"{rows} rows of {up_to}{data.length} tokens" if data.length else f"{rows} rows"
     start = f", going on from step {saved.step}" if saved else ""
-    ranks = f"{plan.world} rank{'s' * (plan.world > 1)}"
+    ranks = f"{plan.world} ranks" if plan.world > 1 else "1 rank"
     say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
     if count := epoch_rows(data.batches):
         step, position = (saved.step, saved.position) if saved else (0, 0)

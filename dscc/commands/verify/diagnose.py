@@ -86,7 +86,8 @@ class _Comparison:
             if self._differs(self._got.sightings[number].value, self._part(number, self._wanted[number].value)):
                 return f"the first value that differs comes from {self._new_among(probes[number].sources, number)}"
         for number in reversed(self._wanted):
-            if (want := self._wanted[number].gradient) is not None and self._differs(self._gradient(number), want):
+            want = self._wanted[number].gradient
+            if want is not None and self._differs(self._gradient(number), want):
                 # A value's gradient is made by the backward of the ops that use it.
                 users = [other for other, probe in enumerate(probes) if number in probe.sources]
                 return (

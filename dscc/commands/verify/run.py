@@ -75,10 +75,14 @@ def _may_be_meant_alike(program: Program) -> bool:
 
 def _batches(program: Program, steps: int, rows: int, length: int | None, seed: int) -> list[Batch]:
     """Their lengths change. Every third has two tokens, so that most experts get none and no variance is zero."""
-    longest, tokens = open_data(program, None, length, seed, usual_length=LENGTH).length, program.manifest.recipe.tokens
+    longest = open_data(program, None, length, seed, usual_length=LENGTH).length
+    tokens = program.manifest.recipe.tokens
     batches = []
     for step in range(steps):
-        varied = longest and max(longest - step % 3, min(longest, 2))
+        varied = longest
+        if longest:
+            shortest = min(longest, 2)
+            varied = max(longest - step % 3, shortest)
         batches.append(open_data(program, None, varied, seed, usual_length=LENGTH).batches.batch(step, rows))
         if tokens and step % 3 == 2:
             ids = batches[-1][tokens.ids]

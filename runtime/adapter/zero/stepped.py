@@ -76,7 +76,10 @@ class Stepped:
         """What the optimizer is to step of `bank`, with its gradients."""
         if any(span.name in idle for span in bank.spans):
             self._set_apart(bank)
-        if bank.tensor not in self._views or (grad := bank.tensor.grad) is None:
+        if bank.tensor not in self._views:
+            return [bank.tensor]
+        grad = bank.tensor.grad
+        if grad is None:
             return [bank.tensor]
         used = []
         for span, part in zip(bank.spans, self._views[bank.tensor], strict=True):

@@ -49,8 +49,10 @@ def _throttle_by_block(coordinator: Any, accelerator: Any) -> None:
     fetched = deque[Any]()
 
     def fetch(original: Any, block: Any, forward: bool) -> None:
-        if len(fetched) > _BLOCKS_AHEAD and not (oldest := fetched.popleft()).query():
-            oldest.synchronize()
+        if len(fetched) > _BLOCKS_AHEAD:
+            oldest = fetched.popleft()
+            if not oldest.query():
+                oldest.synchronize()
         original(block, forward=forward)
         fetched.append(accelerator.Event())
         fetched[-1].record(accelerator.current_stream())

@@ -117,7 +117,8 @@ class _Transfers:
         for piece in parts[rank].split(_PIECE):
             piece.div_(size)
             for source in reversed(others):
-                dist.recv(arrived := buffer[: len(piece)], group_src=source, group=processes)
+                arrived = buffer[: len(piece)]
+                dist.recv(arrived, group_src=source, group=processes)
                 piece.add_(arrived, alpha=1 / size)
         _Pending(sends).wait()
         return parts[rank]

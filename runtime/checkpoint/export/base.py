@@ -38,7 +38,8 @@ def _find(repo: Repo, name: str) -> Path | None:
     import huggingface_hub
 
     if Path(repo.name).is_absolute():
-        return file if (file := Path(repo.name, name)).is_file() else None
+        file = Path(repo.name, name)
+        return file if file.is_file() else None
     with suppress(ValueError):  # It was a folder, which is gone, and is no name on the hub.
         cached = huggingface_hub.try_to_load_from_cache(repo.name, name, revision=repo.revision)
         return Path(cached) if isinstance(cached, str) else None
@@ -49,7 +50,8 @@ def resized_embeddings(repo: Repo, model: Any) -> list[str]:
     """The names of the skeleton's embedding and head, unless `repo` is known to have them in the same sizes."""
     ours = _embeddings(model)
     with suppress(OSError, ValueError, TypeError):
-        if (file := _find(repo, CONFIG)) and _embeddings(_published(file, model)) == ours:
+        file = _find(repo, CONFIG)
+        if file and _embeddings(_published(file, model)) == ours:
             return []
     return list(ours)
 

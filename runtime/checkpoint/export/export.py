@@ -145,7 +145,8 @@ def _write_adapter(source: Source, config: dict[str, Any], files: dict[str, byte
 
 def _is_the_base(repo: Repo, source: Source) -> bool:
     facts = source.index.model
-    if not (files := weight_files(repo)):
+    files = weight_files(repo)
+    if not files:
         return not os.path.isabs(repo.name) and _started_as_published(facts, repo)
     own = {source.identity(name) for name in facts["adapter"]["keys"].values()}
     frozen = {key: name for key, name in facts["adapter"]["merged"].items() if source.identity(name) not in own}

@@ -46,10 +46,13 @@ _TO_STOCK = (
 
 
 def instructions(index: Index, files: Collection[str], *, merged: bool = False, adapter: bool = False) -> str:
-    """For a folder with `files`, and with the whole state dict, the `merged` one, or an `adapter` and its base."""
+    """The text that says how to load an exported folder with `files`.
+
+    The folder has the full state dict, the `merged` one, or an `adapter` and its base.
+    """
     facts, how = without_paths(without_credentials(index.model)), Rebuild.of(index.model)
     origin = facts["origin"]
-    source = origin and PurePosixPath(origin["model"]).name
+    source = PurePosixPath(origin["model"]).name if origin else ""
     imports = ["import dscc"]
     if how is Rebuild.PROGRAM:
         lead = _BY_PROGRAM.format(plan=ascii(index.plan))
@@ -60,8 +63,10 @@ def instructions(index: Index, files: Collection[str], *, merged: bool = False, 
         lead, imports = _AS_TRAINED, []
         lines = ["model = ..." + (f"  # from {source!a}, with the arguments {origin['args']!a}" if origin else "")]
     else:
-        lead, lines = _BY_COMPILING if how is Rebuild.GRAPH else _BY_SCHEDULE, _schedule(facts, files, merged=merged)
-        imports += ["import transformers"] * lines[0].startswith("config")
+        lead = _BY_COMPILING if how is Rebuild.GRAPH else _BY_SCHEDULE
+        lines = _schedule(facts, files, merged=merged)
+        if lines[0].startswith("config"):
+            imports.append("import transformers")
         if how is Rebuild.GRAPH:
             lines.append('model = dscc.compile(sch, plan="tp1").module(weights=FOLDER).eval()')
         else:
@@ -69,19 +74,25 @@ def instructions(index: Index, files: Collection[str], *, merged: bool = False, 
     if how is not Rebuild.PROGRAM and origin and is_python_file(origin["model"]):
         lead += f" Do so in the folder of {source.partition(':')[0]!a}, and give paths among its arguments in full."
     if how in (Rebuild.MODEL, Rebuild.SCHEDULE):
-        imports += ["import peft"] * adapter + ["from safetensors.torch import load_file"]
+        if adapter:
+            imports.append("import peft")
+        imports.append("from safetensors.torch import load_file")
+        weights_folder = f"FOLDER, {BASE!a}" if adapter else "FOLDER"
         lines += [
-            f'files = Path(FOLDER{f", {BASE!a}" * adapter}).glob("model*.safetensors")',
+            f'files = Path({weights_folder}).glob("model*.safetensors")',
             "model.load_state_dict({name: tensor for file in files for name, tensor in load_file(file).items()})",
-            *["model = peft.PeftModel.from_pretrained(model, FOLDER)"] * adapter,
         ]
+        if adapter:
+            lines.append("model = peft.PeftModel.from_pretrained(model, FOLDER)")
     if changes := facts.get("changes", [])[:_MOST_CHANGES]:
         reasons = "".join(f"- {ascii(change)[1:-1]}\n" for change in changes)
         lead = f"The original class does not compute what these weights were trained for:\n\n{reasons}\n{lead}"
     if doubt := facts.get("doubt"):
         folder, what = (f"{BASE}/", "the base, for peft to add this adapter to") if adapter else ("", "this folder")
-        stock = _TO_STOCK.format(folder=folder, original=ORIGINAL_CONFIG, config=CONFIG, what=what)
-        lead = _IN_DOUBT.format(doubt=doubt, stock=stock * ("class" in facts and not changes)) + lead
+        stock = ""
+        if "class" in facts and not changes:
+            stock = _TO_STOCK.format(folder=folder, original=ORIGINAL_CONFIG, config=CONFIG, what=what)
+        lead = _IN_DOUBT.format(doubt=doubt, stock=stock) + lead
     parts = {"lead": lead, "imports": "\n".join(imports), "code": "\n".join(lines)}
     return _TEXT.format(what="adapter" if adapter else "state dict", name=facts["name"], step=index.step, **parts)
 

@@ -38,7 +38,8 @@ def tie_as_trained(model: Any, identities: Mapping[str, str]) -> set[str]:
 def configs_in(config: Any) -> Iterator[Any]:
     yield config
     for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
+        part = getattr(config, name, None)
+        if part is not None:
             yield from configs_in(part)
 
 

@@ -139,13 +139,13 @@ class Index:
         for name in contents.files:
             if not is_inside(name) or ("/" in name and name.partition("/")[0] not in (MODEL, FROZEN)):
                 raise ValueError(f"it names the file {name!r}, which is not in its folder")
-        for key in {"name", "origin", "steps", "changed"} - self.model.keys():
-            raise ValueError(f"its model lacks {key!r}")
+        if missing := {"name", "origin", "steps", "changed"} - self.model.keys():
+            raise ValueError(f"its model lacks {min(missing)!r}")
         for dtype in {x.dtype for x in self.weights.values()} | {x.dtype for _, x in contents.tensors()}:
             if not _DTYPE.fullmatch(dtype):
                 raise ValueError(f"{dtype!r} is no dtype")
-        for name in self.weights.keys() ^ contents.values.keys():
-            raise ValueError(f"it lacks a part of {name}")
+        if unmatched := self.weights.keys() ^ contents.values.keys():
+            raise ValueError(f"it lacks a part of {min(unmatched)}")
         for name, state in contents.moments.items():
             if any(stored.shape != contents.values[name].shape for stored in state.values()):
                 raise ValueError(f"the optimizer's state for {name} has another shape")
@@ -174,7 +174,8 @@ def read_index(checkpoint: Path) -> Index:
         entries = json.loads(file.read_bytes())
         if not isinstance(entries, dict) or entries.get("format") != FORMAT:
             raise DsccError(f"{checkpoint} is no checkpoint of dscc: its {INDEX} has another format")
-        if (version := entries["version"]) not in range(1, VERSION + 1):
+        version = entries["version"]
+        if version not in range(1, VERSION + 1):
             reads = f"this dscc reads 1 to {VERSION}"
             raise DsccError(f"{checkpoint} has format version {version}, and {reads}", "upgrade dscc")
         weights = {name: Weight(tuple(x["names"]), x["dtype"], x["kind"]) for name, x in entries["weights"].items()}

@@ -121,7 +121,8 @@ class Reader:
 
     def _require_size(self, name: str) -> None:
         file, want = self._path(name), self.index.contents.files[name]
-        if (size := file.stat().st_size) != want.size:
+        size = file.stat().st_size
+        if size != want.size:
             raise damaged(self.folder, f"{name} has {size} bytes, and was written with {want.size}")
         if not file.is_file():
             raise damaged(self.folder, f"{name} has changed since it was written")
@@ -130,7 +131,8 @@ class Reader:
     def fill(self, target: Tensor, box: Box, stored: Stored) -> None:
         """Read the elements of `box` into `target`, which has its sizes."""
         for piece in stored.pieces:
-            if (there := positions(box, piece.box)) is not None:
+            there = positions(box, piece.box)
+            if there is not None:
                 put(target, positions(piece.box, box) or {}, self._read(piece, there))
 
     def unsharded(self, name: str) -> Tensor:

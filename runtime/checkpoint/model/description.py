@@ -49,13 +49,16 @@ def describe(provenance: Provenance) -> Description:
     """The model as it is now. Whatever keeps it from being a stock model is among the `changes`, and is no error."""
     provenance.fetch()
     program, model = provenance.program, provenance.model()
-    recipe, patches = program.manifest.recipe, () if model is None else patches_in(model)
+    recipe = program.manifest.recipe
+    patches = () if model is None else patches_in(model)
     changes = [f"the program's {file} was edited" for file in provenance.edited]
-    changes += ["the schedule put a function or a pass into the graph"] * provenance.rewrites_graph
-    changes += ["modules were replaced"] * recipe.replaces
+    if provenance.rewrites_graph:
+        changes.append("the schedule put a function or a pass into the graph")
+    if recipe.replaces:
+        changes.append("modules were replaced")
     facts: dict[str, Any] = {
         "name": program.manifest.model,
-        "origin": recipe.origin and asdict(recipe.origin.public()),
+        "origin": asdict(recipe.origin.public()) if recipe.origin else None,
         "steps": recipe.steps and without_credentials([asdict(step) for step in recipe.steps]),
         "needs": sorted(provenance.needs),
         "lacks": provenance.lacking and str(provenance.lacking),

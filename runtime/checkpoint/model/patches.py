@@ -31,7 +31,8 @@ def patches_in(model: nn.Module) -> tuple[str, ...]:
     parts = list(model.modules())
     classes = dict.fromkeys(kind for part in parts for kind in type(part).__mro__)
     files = dict.fromkeys(kind.__module__ for kind in classes if _package(kind) in _LIBRARIES)
-    configs = {id(config): config for part in parts if hasattr(config := vars(part).get("config"), "model_type")}
+    attributes = [vars(part).get("config") for part in parts]
+    configs = {id(config): config for config in attributes if hasattr(config, "model_type")}
     choices = {text for config in configs.values() for text in _texts(vars(config))}
     found = [
         *(patch for part in parts for patch in _in_module(part)),

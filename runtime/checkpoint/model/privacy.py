@@ -28,7 +28,10 @@ def without_paths(data: Any, name: str = "") -> Any:
 
 def _is_path(name: str, value: object) -> bool:
     """Tokens and labels may start with a slash too, as "/think" and "/m/09x0r" do."""
-    if not isinstance(value, str) or not (path := PurePosixPath(value.removeprefix("file://"))).is_absolute():
+    if not isinstance(value, str):
+        return False
+    path = PurePosixPath(value.removeprefix("file://"))
+    if not path.is_absolute():
         return False
     return bool(_PATH_NAME.search(name)) or (len(path.parts) > 2 and os.path.isdir(PurePosixPath(*path.parts[:2])))
 
