@@ -28,7 +28,9 @@ def draw(results: Sequence[Result], file: Path) -> None:
         if result.limit:
             left.axvline(result.limit, color="#d6604d", linestyle="--", linewidth=1.2)
     caption = "Shorter is better. Bars are medians, and whiskers the least and the greatest round."
-    figure.supxlabel(caption + " Dashed: the matmul limit." * any(result.limit for result in results), fontsize=8)
+    if any(result.limit for result in results):
+        caption += " Dashed: the matmul limit."
+    figure.supxlabel(caption, fontsize=8)
     figure.savefig(file, dpi=150, metadata={"Date": None})
 
 

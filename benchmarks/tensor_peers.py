@@ -115,5 +115,6 @@ def _trainer(model: nn.Module, logits_of: Callable[[Tensor], Tensor], mesh: Any,
 
 def _compile(compiled: Compiled, model: nn.Module, layers: list[nn.Module]) -> None:
     if compiled:
-        for module in layers if compiled == "layers" else [model]:
+        modules = layers if compiled == "layers" else [model]
+        for module in modules:
             module.compile()

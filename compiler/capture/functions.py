@@ -46,8 +46,9 @@ def trace_function(function: Callable[..., Any], inputs: Sequence[Info], host: T
                 raise DsccError(f"{name} must return one tensor, not a {type(result).__name__}")
             annotate(recorder.graph.output(recorder.node(result)), Info())
         dropouts = recorder.graph.find_nodes(op="call_function", target=aten.dropout.default)
-        for dropout in [] if host.training else dropouts:
-            substitute(dropout, arguments(dropout)[0])
+        if not host.training:
+            for dropout in dropouts:
+                substitute(dropout, arguments(dropout)[0])
         count_integers(recorder.graph)
         remove_dead(recorder.graph)
         return [Run(named_trace(recorder, examples, name, training=host.training), recorder)]

@@ -256,7 +256,9 @@ def _options(code: CodeType) -> set[str]:
 
 
 def _sizes_in(leaf: Any) -> tuple[Size, ...]:
-    return tuple(leaf.shape) if isinstance(leaf, Tensor) else (leaf,) if isinstance(leaf, torch.SymInt) else ()
+    if isinstance(leaf, Tensor):
+        return tuple(leaf.shape)
+    return (leaf,) if isinstance(leaf, torch.SymInt) else ()
 
 
 def _form(leaf: Any) -> tuple[Any, ...]:

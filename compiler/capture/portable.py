@@ -30,7 +30,8 @@ def device_use(runs: Sequence[Run], trace_for: Callable[[str], Sequence[Run]] | 
     device = runs[0].recorder.questions.device
     kernels = {package: line for run in runs for package, line in run.recorder.kernels.items()}
     use = DeviceUse(device, answers=_answers(runs), kernels=tuple(sorted(kernels)))
-    for package, line in kernels.items():
+    if kernels:
+        package, line = next(iter(kernels.items()))
         return replace(use, difference=(*_cited(line), f"on a GPU that is a kernel of {package}"))
     if trace_for is None or not any(run.recorder.questions.last for run in runs):
         return use

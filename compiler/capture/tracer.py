@@ -140,8 +140,9 @@ class Tracer:
         model = self._model
         if model.training != training or not self._modes:
             model.train(training)
-            for module, mode in self._modes if training else ():
-                module.training = mode
+            if training:
+                for module, mode in self._modes:
+                    module.training = mode
         recorder.questions.has_gradients = training if self._callers_grad is None else self._callers_grad
         recorder.rescaling.may_begin = not (training or recorder.questions.has_gradients)
         state, flags = Snapshot(model, self._outside.bindings), [x.requires_grad for x in model.parameters()]

@@ -89,7 +89,8 @@ def without_weights(build: Callable[[], T], *, large_on_meta: bool = True) -> T:
     A tensor is known for a parameter only once it is registered, after it was allocated. So the first attempt
     takes every large new tensor for one, and `build` runs again if that leaves anything else without values.
     """
-    for guess in (True, False) if large_on_meta else (False,):
+    guesses = (True, False) if large_on_meta else (False,)
+    for guess in guesses:
         with suppress(_NeedsValues):
             return _attempt(build, guess)
     with suppress(Exception):  # If the fault is the constructor's own, it comes again below.
@@ -146,7 +147,8 @@ def _constants(module: nn.Module) -> Iterator[Tensor]:
     yield from module.buffers()
     for part in module.modules():
         for value in vars(part).values():
-            for item in value if isinstance(value, list | tuple) else [value]:
+            items = value if isinstance(value, list | tuple) else [value]
+            for item in items:
                 if isinstance(item, Tensor) and not isinstance(item, nn.Parameter) and item.grad_fn is None:
                     yield item
 

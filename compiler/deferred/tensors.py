@@ -197,7 +197,7 @@ def _write(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: l
         raise CannotDefer(f"{func} is applied to a tensor")
     target = written[0]
     fills = func.overloadpacket in _FILLS
-    likes = [] if fills else tree_leaves(_without_values(func, args, kwargs)) if returns else []
+    likes = tree_leaves(_without_values(func, args, kwargs)) if returns and not fills else []
     if func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_):
         raise CannotDefer(f"{func} is applied to a tensor")
     if torch.Tag.inplace_view in func.tags:
@@ -221,7 +221,9 @@ def _write(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: l
         _eagerly(func, (scratch, *args[1:]) if fills else args, kwargs)
     for index, storage in enumerate(storages):
         storage.contents = Contents(op, index)
-    return None if not returns else target if len(returns) == 1 else tuple(written)
+    if not returns:
+        return None
+    return target if len(returns) == 1 else tuple(written)
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

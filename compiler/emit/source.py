@@ -133,7 +133,8 @@ def _all_of(tests: list[cst.BaseExpression]) -> cst.BaseExpression:
 
 
 def _preamble(syntax: Syntax) -> Iterator[cst.SimpleStatementLine | cst.BaseCompoundStatement]:
-    lines = [*["import math"] * syntax.needs_math, "import torch", "from torch.nn import functional as F"]
+    lines = ["import math"] if syntax.needs_math else []
+    lines += ["import torch", "from torch.nn import functional as F"]
     lines.append(_import_from(emitted.__name__, syntax.imports))
     yield from map(cst.parse_statement, lines)
     constants = [

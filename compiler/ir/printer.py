@@ -46,5 +46,6 @@ def graph_text(graph: Graph) -> str:
             path = place
             lines.append(f"# {path or 'the root'}")
         kind = f": {show(record.dtype)}{show(shape(node))}" if record.dtype else ""
-        lines.append(f"{names[node]}{kind}{value}{'  with own RNG' * record.own_rng}")
+        rng = "  with own RNG" if record.own_rng else ""
+        lines.append(f"{names[node]}{kind}{value}{rng}")
     return "\n".join(lines) + "\n"

@@ -85,7 +85,8 @@ def _signature(op: OpOverload) -> tuple[int, bool]:
 def _examine(sizes: Shape) -> tuple[str | None, set[sympy.Symbol]]:
     """What is wrong with a shape, if anything, and its symbols."""
     for size in sizes:
-        for value in size.values if isinstance(size, PerRank) else (size,):
+        values = size.values if isinstance(size, PerRank) else (size,)
+        for value in values:
             if not isinstance(value, int | sympy.Expr):
                 return f"a size is a {type(value).__name__}", set()
             if isinstance(value, int) and value < 0:

@@ -34,7 +34,8 @@ def checking_coverage(*, announce: bool) -> Iterator[None]:
 
     def finalize_and_check(model: Any, load_config: Any, report: Any) -> Any:
         where = load_config.pretrained_model_name_or_path or "the state dict"
-        for name, stored, wanted in () if load_config.ignore_mismatched_sizes else sorted(report.mismatched_keys):
+        if not load_config.ignore_mismatched_sizes and report.mismatched_keys:
+            name, stored, wanted = min(report.mismatched_keys)
             raise DsccError(
                 f"{name} has shape {tuple(stored)} in {where}, and {tuple(wanted)} in the model", _OTHER_SHAPES
             )

@@ -33,7 +33,8 @@ class Overrides:
         return list(self._values)
 
     def check_all_used(self, model: str) -> None:
-        for name in self._pending:
+        if self._pending:
+            name = next(iter(self._pending))
             known = list(dict.fromkeys(self._known))
             offer = nearest(name, known) or (f"it takes {', '.join(known[:20])}" if known else "it takes none")
             raise DsccError(f"{model} has no argument or config field {name!r}", offer)
@@ -54,8 +55,9 @@ class Overrides:
         """Changes the arguments of the user's own calls of `classes`."""
         offered = dict(self._pending)
         with ExitStack() as patches:
-            for cls in classes if offered else ():
-                patches.enter_context(patched(cls, "__init__", self._intercept(cls, offered)))
+            if offered:
+                for cls in classes:
+                    patches.enter_context(patched(cls, "__init__", self._intercept(cls, offered)))
             yield
 
     @contextmanager

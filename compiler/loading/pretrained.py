@@ -71,8 +71,9 @@ class Pretrained:
             return cast(nn.Module, self._from_pretrained(self._class).train())
 
     def _from_pretrained(self, cls: Any, **options: Any) -> Any:
-        held = self._folder and f"; it holds {listed(file.name for file in files_in(self._folder))}"
-        advice = f"its weights must be safetensors files as save_pretrained() writes them{held or ''}"
+        advice = "its weights must be safetensors files as save_pretrained() writes them"
+        if self._folder:
+            advice += f"; it holds {listed(file.name for file in files_in(self._folder))}"
         with blamed(f"load the weights of {self.repo}", advice):
             return cls.from_pretrained(
                 self.repo.name,

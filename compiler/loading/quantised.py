@@ -80,7 +80,9 @@ def _with_even_blocks(state: Mapping[str, Any], block: tuple[int, int]) -> dict[
         like = _like(stored)
         if like.is_floating_point() and is_quantised(like.dtype) and (key := _scales_of(name, state)):
             grid = _like(state[key]).shape
-            for dim, length in zip((-2, -1), block, strict=True) if len(grid) > 1 else ():
+            if len(grid) < 2:
+                continue
+            for dim, length in zip((-2, -1), block, strict=True):
                 size = like.shape[dim]
                 if size % length and 1 < grid[dim] == math.ceil(size / length):
                     starts = torch.arange(0, size, math.gcd(size, length))

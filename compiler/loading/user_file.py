@@ -94,7 +94,8 @@ class UserFile:
         for node in ast.walk(ast.parse(path.read_bytes(), str(path))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 level, prefix = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
-                for root in path.parents[level - 1 : level] if level else self._roots:
+                roots = path.parents[level - 1 : level] if level else self._roots
+                for root in roots:
                     for alias in node.names:
                         yield from _files_along(root, f"{prefix}.{alias.name}".lstrip("."))
 

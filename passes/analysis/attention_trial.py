@@ -114,7 +114,8 @@ class _Trial:
         groups = self._use.key_heads
         repeats = self._use.heads // groups
         yield slice(-1, None), slice(-1, None)
-        for count in range(1, groups) if self._thorough else {groups // 2} - {0}:
+        counts = range(1, groups) if self._thorough else {groups // 2} - {0}
+        for count in counts:
             yield slice(count * repeats), slice(count)
             yield slice(-count * repeats, None), slice(-count, None)
 

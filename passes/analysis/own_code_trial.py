@@ -249,8 +249,11 @@ class _Trial:
 
         def real(x: Any) -> Any:
             if isinstance(x, sympy.Basic):
-                return (int if (known := x.subs(sizes)).is_Integer else float)(known)
-            return given[x] if isinstance(x, Node) else x.function if isinstance(x, Original) else x
+                known = x.subs(sizes)
+                return int(known) if known.is_Integer else float(known)
+            if isinstance(x, Node):
+                return given[x]
+            return x.function if isinstance(x, Original) else x
 
         target: Any = self._node.target
         args: Any = map_aggregate(self._node.args, real)
@@ -270,7 +273,8 @@ class _Trial:
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        with seeded(0), torch.random.fork_rng([self._device] * (self._device.type == "cuda")):
+        gpus = [self._device] if self._device.type == "cuda" else []
+        with seeded(0), torch.random.fork_rng(gpus):
             yield
 
     def _made_up(self, sizes: Sizes) -> Values:

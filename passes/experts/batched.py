@@ -61,7 +61,8 @@ def _flatten(body: Body, seeds: list[Node]) -> None:
         return flat[x]
 
     for node in body.nodes:
-        for x in node.all_input_nodes[:1] if node in seeds else node.all_input_nodes:
+        inputs = node.all_input_nodes[:1] if node in seeds else node.all_input_nodes
+        for x in inputs:
             if x not in body.nodes and len(shape(x)) > 1:
                 node.replace_input_with(x, as_rows(x, node))
     for y in body.outputs:

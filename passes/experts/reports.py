@@ -19,7 +19,9 @@ from dscc.runtime.rank.block import Block
 
 def add_reports(trace: Trace, layers: Sequence[Layer]) -> list[Node | None]:
     """Returns each layer's rows for each expert; None where the layer counts for itself, or cannot be counted."""
-    for term in list(_router_terms(trace, layers[-1])) if layers else ():
+    if not layers:
+        return []
+    for term in list(_router_terms(trace, layers[-1])):
         insert(term.next, Block.count_term, Ambient.MODULE, term, shape=(), dtype=None, scope=(), line=None)
     return [None if isinstance(layer, Sealed) else _count_load(layer) for layer in layers]
 

@@ -71,7 +71,8 @@ def _factors(node: Any, beside: Node) -> Iterator[tuple[Node, Node]]:
 def _normalised(node: Node) -> tuple[Node, float] | None:
     """The tensor that `node` is of unit mean square, and the epsilon."""
     quotient = _operands(node, aten.div.Tensor, node)
-    for x, scale in [quotient] if quotient else _factors(node, node):
+    candidates = [quotient] if quotient else _factors(node, node)
+    for x, scale in candidates:
         power, root = (0.5, aten.sqrt.default) if quotient else (-0.5, aten.rsqrt.default)
         match _operands(scale, root, node) or _powered(scale, power, node):
             case (shifted,) if isinstance(x, Node) and (terms := _operands(shifted, _ADD, node)):
@@ -94,7 +95,9 @@ def _powered(node: Any, power: float, beside: Node) -> tuple[Node] | tuple[()]:
 
 def _rotations(node: Node) -> Iterator[tuple[Node, Node, Node]]:
     terms, sizes = _operands(node, _ADD, node), shape(node)
-    for straight, crossed in (terms, terms[::-1]) if len(terms) == 2 else ():
+    if len(terms) != 2:
+        return
+    for straight, crossed in (terms, terms[::-1]):
         for x, cos in _factors(straight, node):
             for swapped, sin in _factors(crossed, node):
                 alike = all((shape(y)[-1:], info(y).dtype) == (sizes[-1:], info(node).dtype) for y in (x, cos, sin))

@@ -35,13 +35,15 @@ from dscc.runtime.spec.errors import DsccError
 
 def show_true_gradients(trace: Trace, model: nn.Module) -> None:
     """After the loss is weighed, and before the prelude takes the totals."""
-    if not (nodes := [node for node in trace.graph.nodes if _may_have_own_backward(node)]):
+    nodes = [node for node in trace.graph.nodes if _may_have_own_backward(node)]
+    if not nodes:
         return
     flow = analyse(trace)
     found = _behaviours(trace, model, flow, nodes)
     for node, behaviour in found.items():
-        for hooked in behaviour.hooked if behaviour else ():
-            _require_only_reader(node, hooked)
+        if behaviour:
+            for hooked in behaviour.hooked:
+                _require_only_reader(node, hooked)
     terms = {node: x.injected for node, x in found.items() if x and _injects_terms(trace, node, x)}
     values = list(dict.fromkeys(value for injected in terms.values() for value in injected))
     additive = dict(zip(values, additive_terms(trace, [*map(_in_any_layout, values)]), strict=True)) if values else {}
@@ -176,7 +178,8 @@ def _enclose(node: Node, learning: Sequence[Node], factor: Node, *, on_shards: b
     inverse = _scalar(node, aten.reciprocal.default, factor)
     for x in learning:
         node.replace_input_with(x, insert(node, door, x, factor, like=x, label="given"))
-    for result in [node] if info(node).dtype else list(node.users):
+    results = [node] if info(node).dtype else list(node.users)
+    for result in results:
         if (dtype := info(result).dtype) and dtype.is_floating_point:
             wrap(result, door, result, inverse, label=info(result).label or "result")
 

@@ -50,7 +50,9 @@ def within_micro_batch(value: Node) -> Node:
     """`value` with the micro-batch's own counts in place of the totals, for what is taken over that alone."""
     copies: dict[Node, Node] = {}
     totals = value.graph.find_nodes(op="call_function", target=total)
-    for node in sorted(ancestors([value])) if totals and min(totals) <= value else ():
+    follows_a_total = bool(totals) and min(totals) <= value
+    sources = sorted(ancestors([value])) if follows_a_total else []
+    for node in sources:
         if node.target is total and isinstance(count := argument(node, "count"), Node):
             copies[node] = cast(node, count, torch.float32)
         elif node.target is total:

@@ -46,7 +46,9 @@ def _enclose(trace: Trace, groups: list[Sequence[Node]], mode: Mode, outer: tupl
 
 
 def _require_repeatable(nodes: Sequence[Node], mode: Mode) -> None:
-    for node in nodes if mode is Mode.RECOMPUTED else ():
+    if mode is not Mode.RECOMPUTED:
+        return
+    for node in nodes:
         if written(node):
             raise DsccError(
                 f"cannot checkpoint {info(node).path}: it updates a buffer, and would do so twice ({info(node).line})",

@@ -51,7 +51,9 @@ def _agree(node: Node, inputs: list[Node]) -> None:
     """A lone result is shared. Where several must fit each other, or their size is the decision, the inputs are."""
     new_sizes = symbols([*map(shape, _results(node))]) - symbols([*map(shape, inputs)])
     on_inputs = info(node).dtype is None or any(map(is_data_dependent, new_sizes))
-    for x in inputs if on_inputs else ():
-        node.replace_input_with(x, insert(node, TensorGroup.agree, Ambient.GROUP, x, like=x))
-    for result in _results(node) if is_opaque(node) or not on_inputs else ():  # Its own code may round anew.
-        wrap(result, TensorGroup.agree, Ambient.GROUP, result)
+    if on_inputs:
+        for x in inputs:
+            node.replace_input_with(x, insert(node, TensorGroup.agree, Ambient.GROUP, x, like=x))
+    if is_opaque(node) or not on_inputs:  # Its own code may round anew.
+        for result in _results(node):
+            wrap(result, TensorGroup.agree, Ambient.GROUP, result)

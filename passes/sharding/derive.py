@@ -98,7 +98,8 @@ class _Search:
         projections = [node for node in reversed(self._weighted) if self._model.is_projection(node)]
         self._split_pairs(projections)
         largest = max((_size(node) for node in projections), default=0)
-        for node in sorted(projections, key=self._precedence) if self._by_cost else projections:
+        in_order = sorted(projections, key=self._precedence) if self._by_cost else projections
+        for node in in_order:
             if node not in self._model.claimed:
                 self._split_alone(node, worthwhile=self._derive and _size(node) * MINOR >= largest)
         return self._regions

@@ -106,7 +106,9 @@ def _bindings(wanted: Node, node: Node, bound: Binding, *, exact: bool) -> Itera
     theirs, ours = operands(wanted), operands(node)
     if len(ours) != len(theirs):
         return
-    for order in (ours, ours[::-1]) if node.target in _COMMUTE and not node.kwargs else (ours,):
+    commutes = node.target in _COMMUTE and not node.kwargs
+    orders = [ours, ours[::-1]] if commutes else [ours]
+    for order in orders:
         options = [bound | {wanted: node}]
         for left, right in zip(theirs, order, strict=True):
             options = [more for option in options for more in _bindings(left, right, option, exact=exact)]

@@ -23,14 +23,19 @@ def with_dtype(entries: Mapping[str, Any], program: str) -> tuple[dict[str, Any]
     if len(enabled) > 1:
         raise DsccError("the DeepSpeed config enables both fp16 and bf16", "set fp16.enabled to false")
     turned_off = program in _FLAGS and entries.get(_FLAGS[program]) is False
-    dtype = enabled[0] if enabled else "float32" if turned_off else program
+    if enabled:
+        dtype = enabled[0]
+    elif turned_off:
+        dtype = "float32"
+    else:
+        dtype = program
     if dtype not in _SPELLINGS:
         raise DsccError(
             f"the model is in {dtype}, and DeepSpeed does not train in it",
             f"{OTHER_DTYPE}; or train program.module() in a plain PyTorch loop",
         )
     if dtype == "float16" and not has_fp16():
-        overriding = " in place of the model's bf16" * (program == "bfloat16")
+        overriding = " in place of the model's bf16" if program == "bfloat16" else ""
         source = f"the DeepSpeed config enables fp16{overriding}" if enabled else "the model is in fp16"
         raise DsccError(
             f"{source}, which needs a GPU or a CPU with fp16 arithmetic, and this machine has neither",

@@ -118,7 +118,9 @@ def _fill(entries: Mapping[str, Any], auto: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _meaning(filled: Any) -> str:
-    return "the default" if filled is None else "the optimizer's rate" if filled == AUTO else show(filled)
+    if filled is None:
+        return "the default"
+    return "the optimizer's rate" if filled == AUTO else show(filled)
 
 
 def _is_torchs_adamw(entries: Mapping[str, Any]) -> bool:

@@ -71,9 +71,9 @@ def _with_offload(given: Mapping[str, Any], section: str, flag: str, least: int,
             'set it to "cpu" or "none"',
         )
     if entries[STAGE] < least:
+        or_above = " or above" if least < 3 else ""
         raise DsccError(
-            f"{section} in the DeepSpeed config needs ZeRO stage {least}{' or above' * (least < 3)}, "
-            f"and the stage is {entries[STAGE]}",
+            f"{section} in the DeepSpeed config needs ZeRO stage {least}{or_above}, and the stage is {entries[STAGE]}",
             "raise the stage, or remove the section",
         )
     return entries

@@ -57,7 +57,8 @@ class Synthetic:
     def row(self, index: int, visit: int) -> dict[str, Tensor]:
         tokens = np.random.default_rng(index).integers(self.format.vocab, size=self.width)
         if self.identity != "random":
-            tokens = (tokens[0] + np.arange(self.width) * (self.identity == "arange")) % self.format.vocab
+            stride = 1 if self.identity == "arange" else 0
+            tokens = (tokens[0] + np.arange(self.width) * stride) % self.format.vocab
         return _whole(torch.from_numpy(tokens), self.format)
 
 

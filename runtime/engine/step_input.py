@@ -58,7 +58,8 @@ def draw(
     failure = None
     try:
         module.require_current()
-        for entry in batches if count is None else _exactly(count, batches):
+        entries = batches if count is None else _exactly(count, batches)
+        for entry in entries:
             batch = on_device(tensors_of(entry), mesh.device)
             variant = module.variant(batch, training=training)
             _add_counts(counts, variant, batch)

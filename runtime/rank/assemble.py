@@ -26,10 +26,11 @@ def assemble(layouts: Iterable[Layout], part_for: Callable[[Layout], Tensor], me
     for batch in _batches(layouts):
         received = [(layout, _parts_on_rank_0(layout, part_for, mesh)) for layout in batch]
         with mesh.hosts.patiently():
-            for layout, parts in received if mesh.rank == 0 else ():
-                unsharded[layout.name] = torch.empty(layout.shape, dtype=dtype_of(layout.dtype))
-                for owned, part in parts:
-                    put(unsharded[layout.name], owned, part)
+            if mesh.rank == 0:
+                for layout, parts in received:
+                    unsharded[layout.name] = torch.empty(layout.shape, dtype=dtype_of(layout.dtype))
+                    for owned, part in parts:
+                        put(unsharded[layout.name], owned, part)
     return unsharded
 
 

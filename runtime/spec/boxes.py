@@ -63,8 +63,10 @@ def tile(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
     """Whether each element of a tensor lies in exactly one of `boxes`."""
     if not all(is_within(box, shape) for box in boxes) or sum(map(volume, boxes)) != math.prod(shape):
         return False
+    if not shape:
+        return True
     near: list[Box] = []
-    for box in sorted(boxes) if shape else ():
+    for box in sorted(boxes):
         near = [other for other in near if other[0][-1][1] > box[0][0][0]]
         if any(positions(box, other) is not None for other in near):
             return False

@@ -22,7 +22,8 @@ def say(*lines: object, file: TextIO | None = None) -> None:
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.EIO):
             raise
+        streams = [sys.__stdout__, sys.__stderr__] if error.errno == errno.EIO else [file or sys.__stdout__]
         with open(os.devnull, "wb") as nowhere:
-            for stream in (sys.__stdout__, sys.__stderr__) if error.errno == errno.EIO else (file or sys.__stdout__,):
+            for stream in streams:
                 if stream:
                     os.dup2(nowhere.fileno(), stream.fileno())

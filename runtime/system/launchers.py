@@ -257,9 +257,11 @@ def _master(task: Task) -> str:
         return first_host(os.environ[hosts])
     if task.launcher in _MPI and (host := _master_by_mpi(task)):
         return host
+    advice = f"name the host of rank 0, as in `{task.launcher.passing}`"
+    if task.launcher in _MPI:
+        advice += ", or install mpi4py"
     raise DsccError(
-        f"this process is rank {task.rank} of {task.world}, but MASTER_ADDR does not tell it where rank 0 is",
-        f"name the host of rank 0, as in `{task.launcher.passing}`" + ", or install mpi4py" * (task.launcher in _MPI),
+        f"this process is rank {task.rank} of {task.world}, but MASTER_ADDR does not tell it where rank 0 is", advice
     )
 
 
@@ -283,6 +285,8 @@ def _number(names: tuple[str, ...], least: int, most: int = 2**32) -> int | None
         return None
     text = os.environ[name].strip()
     if not (re.fullmatch(r"-?[0-9]{1,10}", text) and least <= int(text) <= most):
-        limits = f"from {max(least, 0)}" + f" to {most}" * (most < 2**32)
+        limits = f"from {max(least, 0)}"
+        if most < 2**32:
+            limits += f" to {most}"
         raise DsccError(f"{name} must be a whole number {limits}, not {text[:40]!r}")
     return int(text)

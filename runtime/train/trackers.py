@@ -85,14 +85,17 @@ def tracker_names(given: Iterable[str]) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(name.strip().lower() for text in given for name in text.split(",")))
     if names == ("none",):
         return ()
-    for name in (name for name in names if name not in TRACKERS):
-        raise DsccError(f"--report-to does not know {name!r}", f"it takes any of {', '.join(TRACKERS)}; or none alone")
+    for name in names:
+        if name not in TRACKERS:
+            known = ", ".join(TRACKERS)
+            raise DsccError(f"--report-to does not know {name!r}", f"it takes any of {known}; or none alone")
     return names
 
 
 def require_trackers(names: Iterable[str]) -> None:
-    for name in (name for name in names if find_spec(name) is None):
-        raise DsccError(f"--report-to {name} needs that package", f"pip install {name}, or give --report-to none")
+    for name in names:
+        if find_spec(name) is None:
+            raise DsccError(f"--report-to {name} needs that package", f"pip install {name}, or give --report-to none")
 
 
 @dataclass(frozen=True)

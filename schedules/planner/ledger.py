@@ -126,7 +126,10 @@ class Ledger:
                 self._memories.append(homes[node])
             for x in inputs:
                 homes[x].readers.append(index)
-            for x in (*(inputs[position] for position in found.saves), *[node] * found.saves_result):
+            saved = [inputs[position] for position in found.saves]
+            if found.saves_result:
+                saved.append(node)
+            for x in saved:
                 homes[x].savers.append(index)
             if np.any(found.hidden):
                 self._memories.append(_Memory(index, found.hidden, False, savers=[index]))

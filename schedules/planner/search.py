@@ -107,7 +107,8 @@ class Planner:
             )
         free = [x for x in Recompute if self._repeatable or x is not Recompute.FULL]
         options = []
-        for recompute in free if self._fixed.recompute is None else (self._fixed.recompute,):
+        recomputes = free if self._fixed.recompute is None else [self._fixed.recompute]
+        for recompute in recomputes:
             workloads = self.workloads(plan, recompute)
             for column, size in sizes:
                 options.append(predict(self.job, Choice(plan, size, recompute), workloads, column))
@@ -148,8 +149,9 @@ class Planner:
                     reject(f"dp{dp}", f"it does not divide the batch of {self.job.batch} rows")
                 else:
                     for ep in map(int, divisors(math.gcd(dp, self._experts))):
-                        for sp in (False, True) if tp > 1 else (False,):
-                            yield from self._stages(Plan(tp=tp, pp=pp, dp=dp, ep=ep, sp=sp), reject)
+                        yield from self._stages(Plan(tp=tp, pp=pp, dp=dp, ep=ep, sp=False), reject)
+                        if tp > 1:
+                            yield from self._stages(Plan(tp=tp, pp=pp, dp=dp, ep=ep, sp=True), reject)
 
     def _stages(self, plan: Plan, reject: Callable[[str, str], None]) -> Iterator[Plan]:
         """The plan with each ZeRO stage that makes a difference."""
@@ -157,7 +159,8 @@ class Planner:
         useful = range(1 if narrow else 0, 4) if plan.dp != 1 else (0,)
         if narrow and self._fixed.zero is None:
             reject("zero0", f"in {self.job.dtype} it runs as zero1")
-        for zero in useful if self._fixed.zero is None else (self._fixed.zero,):
+        stages = useful if self._fixed.zero is None else (self._fixed.zero,)
+        for zero in stages:
             has_shards = plan.tp > 1 or plan.ep > 1 or zero > 0 or narrow
             if zero > 1 and plan.pp > 1:
                 reject(f"zero{zero} with pp", "DeepSpeed cannot run that")

@@ -84,8 +84,9 @@ def _standing_in(real: Callable[..., Any], recorded: Callable[..., Any]) -> Call
         known = inspect.signature(recorded)
         unknown = {key: value for key, value in kwargs.items() if key not in known.parameters}
         defaults = inspect.signature(real).parameters
-        for key in (key for key, value in unknown.items() if key not in defaults or value is not defaults[key].default):
-            raise Untraceable(f"forward calls {recorded.__name__} with {key}")
+        for key, value in unknown.items():
+            if key not in defaults or value is not defaults[key].default:
+                raise Untraceable(f"forward calls {recorded.__name__} with {key}")
         try:
             call = known.bind(*args, **{key: value for key, value in kwargs.items() if key not in unknown})
         except TypeError as error:

@@ -65,7 +65,9 @@ def in_range(x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step:
 
     def clamp(end: Any, low: Any) -> Any:
         end = end + size if end < 0 else end
-        return low if end < low else size if end > size else end
+        if end < low:
+            return low
+        return size if end > size else end
 
     start = clamp(start or 0, 0)
     unbounded = stop is None or (isinstance(stop, int) and stop >= 2**62)
@@ -74,6 +76,8 @@ def in_range(x: Tensor, dim: int = 0, start: Any = None, stop: Any = None, step:
 
 def squeezed(x: Tensor, dims: Any = None) -> list[Any]:
     """The sizes that `squeeze` leaves. It branches on whether a size is 1; asking here makes that a guard."""
-    asked = range(x.ndim) if dims is None or not x.ndim else [dims] if isinstance(dims, int) else dims
+    asked = [dims] if isinstance(dims, int) else dims
+    if dims is None or not x.ndim:
+        asked = range(x.ndim)
     dropped = {dim % x.ndim for dim in asked if x.size(dim) == 1}
     return [size for dim, size in enumerate(x.shape) if dim not in dropped]

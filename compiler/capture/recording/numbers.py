@@ -144,7 +144,11 @@ def _truth(node: Node) -> Bounds | None:
     if not left or not right:
         return None
     answers = {compare(left[0] - right[1], 0), compare(left[1] - right[0], 0)}
-    return (_ONE, _ONE) if answers == {sympy.true} else (_ZERO, _ZERO) if answers == {sympy.false} else None
+    if answers == {sympy.true}:
+        return _ONE, _ONE
+    if answers == {sympy.false}:
+        return _ZERO, _ZERO
+    return None
 
 
 def _summed(node: Node, each: Bounds) -> Bounds:

@@ -180,7 +180,9 @@ class Recorder(fake.DispatchMode):
         self.line = Line(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else None
         self.asked_before.setdefault(self.line, self.questions.last)
         for frame in reversed(frames):
-            for name, value in frame.f_locals.items() if frame.f_code.co_flags & inspect.CO_OPTIMIZED else ():
+            if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # It is no function's.
+                continue
+            for name, value in frame.f_locals.items():
                 cell = self.cells.get(value) if fake.is_fake(value) else None
                 if cell and not info(cell.node).label:
                     annotate(cell.node, label=name)

@@ -75,7 +75,8 @@ class Outside:
             for kind in filter(_is_hand_written, item.__mro__):
                 self._search_class(kind)
         elif isinstance(item, dict | list | tuple):
-            for part in item.values() if isinstance(item, dict) else item:
+            parts = item.values() if isinstance(item, dict) else item
+            for part in parts:
                 self._search(part)
         elif isinstance(item, nn.Module) or _is_hand_written(type(item)):
             self._search(type(item))
@@ -84,7 +85,9 @@ class Outside:
                     self._search(value)
 
     def _search_class(self, kind: type) -> None:
-        for name, value in vars(kind).items() if self._is_new((id(kind), "class")) else ():
+        if not self._is_new((id(kind), "class")):
+            return
+        for name, value in vars(kind).items():
             if name in _CONSTRUCTORS or name == "_abc_impl" or (name.startswith("__") and not callable(value)):
                 continue
             self.bindings.append(attribute_binding(kind, name))

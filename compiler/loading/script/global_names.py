@@ -117,7 +117,9 @@ def _place(node: ast.AST) -> Place | None:
             | ast.Attribute(whole, key)
         ):
             start = _place(whole)
-            return None if start is None else start if _has_unknown_key(whole) else (*start, key)
+            if start is None or _has_unknown_key(whole):
+                return start
+            return (*start, key)
         case ast.Subscript(whole):
             return _place(whole)
     return None

@@ -203,11 +203,14 @@ class ScriptMain:
         return self._placed(call) if is_placed and isinstance(call, ast.Call) else value
 
     def _refusal(self, what: str, node: ast.stmt | ast.expr, way: str | None = None) -> DsccError:
-        file, has_builder = self._path.name, self._model == BUILDER
+        file = self._path.name
+        advice = f"define {BUILDER}(), which returns the model to train"
+        if self._model == BUILDER:
+            advice += " when it is given nothing"
         return DsccError(
             f"{file} {what}, in code that dscc does not run",
             cite_line(str(self._path), node.lineno),
-            f"define {BUILDER}(), which returns the model to train" + " when it is given nothing" * has_builder,
+            advice,
             way,
             f"{file}:{self._model} is the model without that code",
         )

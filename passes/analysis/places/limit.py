@@ -106,7 +106,9 @@ class _Graph:
         seen = set()
         for node in self._trace.graph.nodes:
             lookups = op_info(node).lookups
-            for dim, index in lookups(node) if lookups else ():
+            if not lookups:
+                continue
+            for dim, index in lookups(node):
                 size = shape(first_operand(node))[dim]
                 follows = self._flow.is_fixed(index) if index else self._size in symbols(shape(node)[dim])
                 kind = size, index or arguments_named(node, "dim", "start", "end", "step")

@@ -76,7 +76,8 @@ class Trials:
             return sizes, info(node).dtype
         settings: list[Any] = []
         is_module = node.target is Block.call_original
-        for module in self._model.get_submodule(info(node).path).modules() if is_module else ():
+        modules = self._model.get_submodule(info(node).path).modules() if is_module else ()
+        for module in modules:
             # A layer's number differs in each, so integers count only as zero or not.
             plain = (x for x in vars(module).values() if isinstance(x, int | float | str | None))
             settings += [type(module), *(bool(x) if isinstance(x, int) else x for x in plain)]

@@ -39,9 +39,13 @@ class Chat:
 
     @cached_property
     def sources(self) -> list[str]:
-        """Of each template that a conversation may get."""
-        own = None if self.tokenizer is None else self.templating.template or self.tokenizer.chat_template
-        return list(own.values()) if isinstance(own, dict) else [own] if own else []
+        """The source of each template that a conversation may get."""
+        if self.tokenizer is None:
+            return []
+        own = self.templating.template or self.tokenizer.chat_template
+        if isinstance(own, dict):
+            return list(own.values())
+        return [own] if own else []
 
     def stamp(self) -> object:
         return [[source, printed_date(source, self.templating.date)] for source in self.sources]
@@ -57,7 +61,7 @@ class Chat:
             raise DsccError(
                 f"{where} is a conversation, and the model has no chat template",
                 "add --chat-template FILE, or train a model whose tokenizer has one, such as an Instruct version",
-                *["a template needs a tokenizer other than bytes"] * (self.tokenizer is None),
+                "a template needs a tokenizer other than bytes" if self.tokenizer is None else None,
             )
         try:
             return self._encoded(conversation)
@@ -157,7 +161,10 @@ def _spans(transcript: Transcript, trained: list[bool], marks: list[Span] | None
         }
     spans = [span for spans in wanted.values() for span in spans] + others
     stop = transcript.missing_stop() if len(trained) - 1 in wanted else ""
-    return spans + [(len(transcript.text), len(transcript.text) + len(stop))] * bool(stop), stop
+    if stop:
+        end = len(transcript.text)
+        spans.append((end, end + len(stop)))
+    return spans, stop
 
 
 def _closing(transcript: Transcript, index: int, spans: list[Span], marked: list[Span]) -> Span:

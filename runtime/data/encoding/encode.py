@@ -65,7 +65,7 @@ class Tally:
                 "--chat-template makes turns of them"
             )
         if names := list(self.unused):
-            more = ", ..." * (len(names) > _NAMES_SHOWN)
+            more = ", ..." if len(names) > _NAMES_SHOWN else ""
             notes.append(f"these columns of {{}} are not used: {', '.join(names[:_NAMES_SHOWN])}{more}")
         return notes
 
@@ -163,7 +163,8 @@ class Encoder:
         if key := ids_column(columns):
             tally.plain &= not columns.first(*PACKING)
             sequences = given_tokens(columns, key, causal=self.causal)
-            tally.fates.update(["pack several sequences, which get a row each"] * (len(sequences) > 1))
+            if len(sequences) > 1:
+                tally.fates.update(["pack several sequences, which get a row each"])
             return sequences
         shape = shape_of(columns, has_template=lambda: bool(self._chat.sources))
         if shape is None or isinstance(shape, LeftOut):
@@ -260,7 +261,9 @@ class Encoder:
                     f"give it a vocabulary of {BYTE_VALUES} or more, or give another --tokenizer, or rows of input_ids",
                 )
             for passage in waiting:
-                text = passage.text + "\n" * (passage.last and not passage.text.endswith("\n"))
+                text = passage.text
+                if passage.last and not text.endswith("\n"):
+                    text += "\n"
                 yield Tokens(
                     passage.where, np.frombuffer(text.encode(), np.uint8).astype(np.int64), goes_on=not passage.last
                 )
@@ -272,8 +275,9 @@ class Encoder:
             has_start = passage.first and passage.text.lstrip().startswith(opening)
             has_end = passage.last and passage.text.rstrip().endswith(closing)
             tally.plain &= not (has_start or has_end)
-            ids = start * (passage.first and not has_start) + ids + end * (passage.last and not has_end)
-            yield Tokens(passage.where, np.array(ids, np.int64), goes_on=not passage.last)
+            before = start if passage.first and not has_start else []
+            after = end if passage.last and not has_end else []
+            yield Tokens(passage.where, np.array(before + ids + after, np.int64), goes_on=not passage.last)
 
     def _checked(self, tokens: Tokens) -> Tokens:
         labels = None if self.classes else tokens.labels

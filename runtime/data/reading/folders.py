@@ -98,8 +98,9 @@ class _Choice:
 def _choose_by_card(choice: _Choice, splits: Mapping[str, list[Path]], wanted: str | None) -> None:
     names = list(splits) if wanted == ALL else [chosen_split(splits, wanted, choice.folder)]
     files = dict.fromkeys(file for name in names for file in splits[name])
-    for file in (file for file in files if not (choice.folder / file).is_file()):
-        raise DsccError(f"{choice.folder} lists {file} as its data, and there is no such file")
+    for file in files:
+        if not (choice.folder / file).is_file():
+            raise DsccError(f"{choice.folder} lists {file} as its data, and there is no such file")
     choice.skip(f"not listed for the split {', '.join(names)}", lambda file: file not in files)
     choice.files = list(files)
     _keep_data(choice)
@@ -197,7 +198,7 @@ def _walk(folder: Path, inner: Path, around: set[Path]) -> Iterator[Path]:
     if here.resolve() in around:
         return
     try:
-        names = sorted(os.listdir(here), key=lambda name: name + "/" * (here / name).is_dir())
+        names = sorted(os.listdir(here), key=lambda name: f"{name}/" if (here / name).is_dir() else name)
     except OSError as error:
         raise DsccError(f"cannot read the folder {here}: {error.strerror}") from None
     for name in names:

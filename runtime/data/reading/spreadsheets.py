@@ -114,16 +114,18 @@ def title_lines(start: str, header: Header) -> list[str]:
 def spreadsheet_rows(path: Path, header: Header, limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
     """Where each row is, and the row. An empty cell is None."""
     names, last = header.names, None
-    for name in (name for index, name in enumerate(names) if name in names[:index]):
-        raise DsccError(f"{path} has two columns named {name}", "rename one")
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            raise DsccError(f"{path} has two columns named {name}", "rename one")
     for where, cells in _cells(path, header, limit):
         is_header_again = len(names) > 1 and tuple(cells) == header.cells
         is_row_of_units = last is None and "" in cells[: len(names)] and set(_filled(cells)) == {"-"}
         if not _filled(cells) or is_header_again or is_row_of_units:
             continue
         if len(cells) < len(names) or _filled(cells[len(names) :]):
+            noun = "cells" if len(cells) > 1 else "cell"
             raise DsccError(
-                f"{where} has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header names {len(names)} columns",
+                f"{where} has {len(cells)} {noun}, and the header names {len(names)} columns",
                 f"the row starts with {cells[0][:40]!r}",
                 f"put quotes around a text that holds {header.delimiter!r} or a line break, and remove what is no row",
             )

@@ -46,7 +46,9 @@ def attend(
     that the mask stands in place of the scores at `replaced`, while it is added to the others. Another `kernel` runs
     whenever it can take the mask.
     """
-    used = None if causal or mask is None else mask if mask.dtype is torch.bool else mask.to(query.dtype)
+    used = None
+    if not causal and mask is not None:
+        used = mask if mask.dtype is torch.bool else mask.to(query.dtype)
     if kernel and not by_hand and (used is None or not is_flash_style(kernel)):
         return call_kernel(kernel, query, key, value, used, dropout, causal, scale)
     repeats = query.size(-3) // key.size(-3)

@@ -80,7 +80,9 @@ def renamed(source: str, old: str, new: str) -> str:
     line: Any = next((line for line in tree.body if matchers.matches(line, imports)), None)
     if line is None:
         return source
-    statement = f"from {module} import {function}" + f" as {name}" * (name != function)
+    statement = f"from {module} import {function}"
+    if name != function:
+        statement += f" as {name}"
     added = cst.ensure_type(cst.parse_statement(statement), cst.SimpleStatementLine)
     return tree.with_deep_changes(line, body=[*line.body, *added.body]).code
 
