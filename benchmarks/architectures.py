@@ -141,7 +141,10 @@ def round_trip(kind: Any, model: str | Path) -> list[tuple[float, float]]:
 
 
 def judge_round_trip(name: str) -> tuple[dict[str, str], list[str]]:
-    """In this process. A name that is no architecture's is that of a real model, whose losses are the remark."""
+    """Judges a model's round trip in this process.
+
+    A name that is no architecture's is that of a real model, whose losses are the remark.
+    """
     with tempfile.TemporaryDirectory() as folder:
         try:
             if name in ARCHITECTURES:

@@ -131,7 +131,7 @@ def autoep_mixtral(folder: Path, *, grouped: bool) -> Step:
 
 
 def transformers_mixtral(folder: Path) -> Step:
-    """Its way to give each rank its own batch is FSDP for the dense parameters."""
+    """A step of transformers' Mixtral, which needs FSDP for the dense parameters to give each rank its own batch."""
     from transformers.distributed.configuration_utils import DistributedConfig
 
     (rank, ranks), options = world(), MODEL_OPTIONS | {"experts_implementation": "grouped_mm"}

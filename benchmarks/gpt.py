@@ -38,7 +38,7 @@ def build() -> Any:
 
 
 def batch_of(ids: Tensor) -> dict[str, Tensor]:
-    """This model does not shift its labels."""
+    """The batch for these tokens. Its labels are shifted here, as this model does not do that."""
     return {"input_ids": ids, "labels": ids.roll(-1, 1)}
 
 
@@ -58,7 +58,10 @@ def dscc_side(**options: Any) -> Trainer:
 
 
 def deepspeed_zero3(*, leaves: bool = False) -> Trainer:
-    """With `leaves` it gathers a layer at a time, as dscc does, where the default is a module at a time."""
+    """A trainer on DeepSpeed's own ZeRO-3.
+
+    With `leaves` it gathers a layer at a time, as dscc does, where the default is a module at a time.
+    """
     deepspeed, model = without_shared_memory_op(), build()
     if leaves:
         deepspeed.utils.set_z3_leaf_modules(model, [type(model.layers[0])])

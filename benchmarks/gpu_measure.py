@@ -30,7 +30,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Profile:
-    """Of one step."""
+    """The kernels of one step."""
 
     busy_milliseconds: float
     """The time in which any kernel ran."""
@@ -79,7 +79,7 @@ def matmul_peak(size: int) -> float:
 
 
 def profile_of(step: Callable[[], object]) -> Profile:
-    """Of the GPU's kernels or, without a GPU, of the CPU's ops."""
+    """The profile of the GPU's kernels in `step` or, without a GPU, of the CPU's ops."""
     on_gpu = device().type == "cuda" and ProfilerActivity.CUDA in supported_activities()
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
         timed(step)

@@ -46,12 +46,12 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """In a step."""
+        """The number of tokens in a step."""
         return self.micro_batches * self.rows * self.length
 
     @property
     def flops(self) -> float:
-        """Of the matmuls that a step needs. Recomputation does not count, nor do the scores that causality masks."""
+        """The FLOPs of a step's matmuls. Recomputation does not count, nor do the scores that causality masks."""
         config = self.config
         width, hidden, layers = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
         kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]

@@ -73,7 +73,7 @@ def saved_step(run: Path) -> int:
 
 
 def ranks_of(launcher: psutil.Process) -> list[psutil.Process]:
-    """On the CPU, they are the children of a fork server."""
+    """The processes of the launcher's ranks. On the CPU, they are the children of a fork server."""
     with suppress(psutil.NoSuchProcess):  # The server's imports start programs too.
         return [rank for server in launcher.children() for rank in server.children() if rank.name() == server.name()]
     return []

@@ -38,7 +38,7 @@ class Loaded(BaseException):
 
 
 def save_llama(folder: Path, *, weights: bool) -> None:
-    """In bf16, a shard at a time."""
+    """Writes the model's config and, with `weights`, its weights in bf16, a shard at a time."""
     config = transformers.LlamaConfig(**CONFIG)
     config.save_pretrained(folder)
     if not weights:

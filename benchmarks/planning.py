@@ -102,7 +102,7 @@ def memory() -> None:
 
 
 def step_milliseconds(job: Job, micro_batch: int, program: Program) -> float:
-    """On a rank. Steps are few, since more rounds do more against drift."""
+    """The median time of a step, measured on a rank. Steps are few, since more rounds do more against drift."""
     silence()
     step = trial.stepper(job, micro_batch, program)
     step()

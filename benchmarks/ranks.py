@@ -110,7 +110,7 @@ def slowest(action: Callable[[], object]) -> float:
 
 
 def greatest(value: float) -> float:
-    """Of all ranks."""
+    """The greatest `value` of all ranks."""
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return max(values)

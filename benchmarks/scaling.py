@@ -34,7 +34,7 @@ class Size:
 
 
 def measure(turns: int) -> list[Size]:
-    """On a rank."""
+    """Measures the model at each of `SIZES`, on a rank."""
     compiled = partial(dscc.compile, plan=f"tp{world()[1]}")
     compiled(BASE.build)  # A process's first trace also fills torch's caches.
     sizes, steps = [], []

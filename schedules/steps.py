@@ -211,7 +211,7 @@ class Fuse(Mark):
 
 @dataclass(frozen=True, eq=False)
 class Replace(GraphEdit):
-    """Of subgraphs, it edits the graphs. Of modules, it changes the model, which is traced again."""
+    """The `replace` step. For subgraphs it edits the graphs. For modules it changes the model, and retraces."""
 
     method = "replace"
     takes_subgraphs = True

@@ -95,7 +95,7 @@ class Tracer:
         return recorder
 
     def require_repeatable(self, answers: Sequence[bool]) -> None:
-        """After the runs that are recorded: refuses a model for which later ones might be other graphs."""
+        """Refuses a model whose later runs might be other graphs than the recorded ones. Call it after those."""
         if self._written or self._may_vary:
             with self._running(self._terms.device, answers) as (recorder, run):
                 rehearse(recorder, self._model, self._outside, self._read, run)

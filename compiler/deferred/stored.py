@@ -35,7 +35,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def stored_tensors(files: Iterable[str | os.PathLike[str]]) -> dict[str, Tensor]:
-    """Only the files' headers and their small tensors are read now."""
+    """The tensors of safetensors files, by name. Only the headers and the small tensors are read now."""
     tensors: dict[str, Tensor] = {}
     for file in (Path(file).absolute() for file in files):
         if not file.is_file():
@@ -71,7 +71,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def require_no_other_weights(folder: Path) -> None:
-    """For a folder without safetensors files, whose model is to start fresh only if none were meant to be there."""
+    """Refuses a folder without safetensors files if weights were meant to be there, as its model would start fresh."""
     below = (file for file in folder.glob("*/*") if not is_program(file.parent))
     downloads = folder.glob(".cache/huggingface/download/**/*.incomplete")
     for file in (*sorted(folder.iterdir()), *sorted(below), *downloads):

@@ -36,7 +36,10 @@ _FACTORIES = {
 
 
 class SerialStream(Deferring):
-    """It calls `when_long` once, as soon as `LONG_STREAM` numbers have been drawn."""
+    """Defers initialisers that draw from one RNG stream, as in a plain build.
+
+    It calls `when_long` once, as soon as `LONG_STREAM` numbers have been drawn.
+    """
 
     def __init__(self, when_long: Callable[[], None]) -> None:
         super().__init__()

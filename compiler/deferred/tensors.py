@@ -57,7 +57,10 @@ def count_deferred() -> int:
 
 
 class Deferred(Lazy):
-    """It passes for a CPU tensor. Outside `Deferring`, an op that makes a new tensor from it makes a real one."""
+    """A tensor that records how its values are made, in place of holding them. It passes for a CPU tensor.
+
+    Outside `Deferring`, an op that makes a new tensor from it makes a real one.
+    """
 
     _shared: _Storage
     _like: Tensor
@@ -82,7 +85,7 @@ class Deferred(Lazy):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Those that others have set on it."""
+        """The Python attributes that others have set on this tensor."""
         return {name: value for name, value in vars(self).items() if name not in ("_shared", "_like", "_is_param")}
 
     @property
@@ -147,7 +150,7 @@ class Deferred(Lazy):
 
 
 class Deferring(TorchDispatchMode):
-    """Within it, new CPU tensors that are not small are deferred, and so is what is computed from them."""
+    """The mode that defers new CPU tensors that are not small, and what is computed from them."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

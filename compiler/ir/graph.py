@@ -370,7 +370,7 @@ def is_data_dependent(size: Any) -> bool:
 
 
 def nameless(value: Any) -> Any:
-    """None for an argument with a size that depends on values, as each run has its own symbols for those."""
+    """`value`, or None if it has a size that depends on values, as each run has its own symbols for those."""
     return None if any(map(is_data_dependent, symbols(value))) else value
 
 

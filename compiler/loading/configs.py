@@ -88,7 +88,7 @@ def _public(config: Any) -> dict[str, Any]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For trials, whose warnings would be about configs and models that the user never asked for."""
+    """Silences warnings and logs during a trial, as they would be about models that the user never asked for."""
     is_enabled = logging.Logger.isEnabledFor
 
     def only_if_critical(logger: logging.Logger, level: int) -> bool:

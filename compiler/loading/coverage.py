@@ -85,7 +85,10 @@ def model_class(name: str) -> Any:
 
 
 def on_meta(cls: Any, config: Any) -> Any:
-    """None if the class does not suit the config. It draws nothing from the stream of the model being built."""
+    """The model of `config` on the meta device, or None if the class does not suit the config.
+
+    It draws nothing from the RNG stream of the model being built.
+    """
     with suppress(Exception), _disable_current_modes(), seeded(0), torch.device("meta"):
         return cls._from_config(copy.deepcopy(config))
     return None

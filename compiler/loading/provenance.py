@@ -13,7 +13,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "*.model", "vocab
 
 
 def tokenizer_of(module: nn.Module, commits: Commits) -> str | None:
-    """That of the one model in `module` that takes tokens. None if there is none, or if several differ in theirs."""
+    """The tokenizer of the one model in `module` that takes tokens. None if there is none, or several that differ."""
     found = {commits.of_model(name) for name in _token_models(module) if _may_have_tokenizer(name)}
     return str(found.pop()) if len(found) == 1 else None
 

@@ -22,7 +22,10 @@ _TRACEBACK = Parameter(
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
-    """For typer. A parameter whose type is a dataclass becomes an option for each field, and errors are reported."""
+    """`function` as a typer command that reports its errors.
+
+    A parameter whose type is a dataclass becomes an option for each field.
+    """
     parameters = inspect.signature(function).parameters
 
     @wraps(function)

@@ -22,7 +22,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\
 
 
 def read_run_file(path: Path) -> dict[str, Any]:
-    """Its entries, without those that have no value."""
+    """The entries of a TOML or YAML file, without those that have no value."""
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".yaml", ".yml"):
         raise DsccError(

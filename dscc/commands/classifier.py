@@ -20,7 +20,7 @@ class Classifier:
 
 
 def classifier_of(program: Program) -> Classifier | None:
-    """None unless its batch is tokens, and one tensor more with a class or scores for each row."""
+    """The program as a classifier, if its batch is tokens and one tensor more with a class or scores for each row."""
     if program.manifest.recipe.tokens or program.manifest.recipe.origin is None:
         return None
     example = example_like(program.manifest.training[0])

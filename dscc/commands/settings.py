@@ -26,7 +26,7 @@ _RECIPE = ("optimizer", "scheduler", "gradient_clipping", "tensorboard", "wandb"
 
 @dataclass(frozen=True)
 class Settings:
-    """None stands for an option that was left out."""
+    """The options of a training run. None stands for one that was left out."""
 
     data: str | tuple[str, ...] | None = None
     tokenizer: str | None = None
@@ -103,7 +103,7 @@ class Settings:
         return config | sizes | {"optimizer": optimizer}
 
     def rate_factor(self) -> Callable[[int], float]:
-        """From the number of steps taken to the next step's share of the learning rate."""
+        """The function from the number of steps taken to the next step's share of the learning rate."""
         warmup, end = self.warmup or 0, self.decay_steps or self.last_step
 
         def factor(taken: int) -> float:
@@ -150,7 +150,7 @@ class Saved:
         return saved
 
     def to_state(self) -> dict[str, Any]:
-        """Without credentials. A resume takes those from its own options, or from the environment."""
+        """The settings to store, without credentials. A resume takes those from its options or the environment."""
         state: dict[str, Any] = without_credentials(asdict(replace(self, model=self.model and _public(self.model))))
         return state
 

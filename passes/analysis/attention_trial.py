@@ -54,7 +54,7 @@ class Nature:
 
 
 def known_nature(kernel: Kernel) -> Nature | None:
-    """That of flash-attn's own functions, at every length, if they are given no option that changes the result."""
+    """The nature of flash-attn's own functions at every length, if they are given no option that changes the result."""
     options = _flash_options(kernel)
     return Nature(True, True) if options is not None and options.keys() <= {"deterministic"} else None
 

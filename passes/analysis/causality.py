@@ -54,7 +54,7 @@ class Causality:
         self._known: dict[Node, Abstract] = {}
 
     def is_causal(self, mask: Node) -> bool:
-        """For a boolean mask, whether it is true on and below the diagonal alone; likewise for an additive one."""
+        """Whether a boolean mask is true on and below the diagonal alone; likewise for an additive one."""
         value = self._value(mask)
         if not isinstance(value, Triangle):
             return False

@@ -79,7 +79,7 @@ def backward_matmuls(node: Node, learning: Collection[Node]) -> int:
 
 
 def training_flops(trace: Trace) -> Size:
-    """Of the matmuls, forwards and backwards, for the batch's sizes. Recomputation is not counted."""
+    """The FLOPs of the matmuls, forwards and backwards, in the batch's sizes. Recomputation is not counted."""
     cost, learning = Cost(trace, symbolic=True), analyse(trace).differentiable
     total = 0
     for node in trace.graph.nodes:

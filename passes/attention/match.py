@@ -14,7 +14,7 @@ _FILL = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
 
 class Inexpressible(Exception):
-    """It is attention, but `scaled_dot_product_attention` cannot compute it. The message says why."""
+    """Raised for attention that `scaled_dot_product_attention` cannot compute. The message says why."""
 
 
 @dataclass(frozen=True)

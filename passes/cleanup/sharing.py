@@ -21,7 +21,10 @@ def share_fixed_values(trace: Trace) -> None:
 
 
 def share_repeated_values(trace: Trace) -> None:
-    """Within one call of a module. Further apart, the value would live longer, and might have to cross a cut."""
+    """Common subexpression elimination, within one call of a module.
+
+    Further apart, the value would live longer, and might have to cross a cut.
+    """
     changing, seen = {buffer for node in trace.graph.nodes for buffer in written(node)}, dict[Hashable, Node]()
     for node in trace.graph.nodes:
         if changing.intersection(node.all_input_nodes) and is_view(node):

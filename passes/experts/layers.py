@@ -107,7 +107,7 @@ def named_counts(layers: Sequence[Layer]) -> dict[str, int]:
 
 
 def find_layers(trace: Trace, sealed: Mapping[str, OwnDispatch]) -> list[Layer]:
-    """In the order in which they run. This also tells `trace` how many rows to expect for each expert."""
+    """The routed layers, in the order in which they run. This also tells `trace` how many rows each expert expects."""
     flow = analyse(trace)
     found: list[Layer] = [*_stacked(trace, flow), *_looped(trace, flow)]
     for node in trace.graph.find_nodes(op="call_function", target=Block.call_original):

@@ -25,12 +25,15 @@ class Gating:
     """For a parameter or a gate, the nearest gates on its ways to the results."""
 
     def named(self) -> dict[str, tuple[str, ...]]:
-        """Once all passes have run."""
+        """`behind` by names, which are final only once all passes have run."""
         return {_name(key): tuple(sorted(map(_name, gates))) for key, gates in self.behind.items()}
 
 
 def add_gates(trace: Trace, sealed: Collection[str]) -> Gating:
-    """Before experts are spread. The modules at `sealed` use all of their tensors on every batch."""
+    """Adds the gates that tell which parameters backward has reached. It must run before experts are spread.
+
+    The modules at `sealed` use all of their tensors on every batch.
+    """
     differentiable = analyse(trace).differentiable
     handed_out = trace.graph.find_nodes(op="call_function", target=hand_out)
     results = [(trace.loss, LOSS), *map(arguments, handed_out)]

@@ -34,7 +34,10 @@ from dscc.runtime.spec.errors import DsccError
 
 
 def show_true_gradients(trace: Trace, model: nn.Module) -> None:
-    """After the loss is weighed, and before the prelude takes the totals."""
+    """Rescales the gradients that the model's own backward code sees to those that it would see in the original.
+
+    It must run after the loss is weighed, and before the prelude takes the totals.
+    """
     nodes = [node for node in trace.graph.nodes if _may_have_own_backward(node)]
     if not nodes:
         return
@@ -64,7 +67,10 @@ def show_true_gradients(trace: Trace, model: nn.Module) -> None:
 
 
 def require_complete_gradients(trace: Trace) -> None:
-    """After sharding. A value that several ranks hold inside a region has a part of its gradient on each."""
+    """Refuses a sharded graph in which the model's own backward code would see only a part of a gradient.
+
+    A value that several ranks hold inside a region has a part of its gradient on each.
+    """
     for node in trace.graph.nodes:
         if isinstance(node.target, Opaque) and node.target.function is ScaledShardGradient:
             held = info(node).held

@@ -38,7 +38,7 @@ def _is_attention(node: Node) -> bool:
 
 
 def why_replicated(trace: Trace, split: Collection[str], ranks: int, *, derive: bool) -> dict[str, str]:
-    """For each parameter that is not `split`. `trace` is the graph before sharding."""
+    """The reason for each parameter that is not `split`. `trace` is the graph before sharding."""
     matrices = {name: node for node in trace.graph.nodes for name in weight_names(node)}
     nodes = {str(node.target): node for node in trace.graph.find_nodes(op="get_attr")}
 

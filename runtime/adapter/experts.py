@@ -40,7 +40,7 @@ class Experts:
         return set_apart(self._parameters, optimizer, scheduler, module, moe=True, name=self._name)
 
     def skip_lone_allreduce(self, engine: Any) -> None:
-        """For an engine without ZeRO. The gradients of experts that have no replica need only be scaled."""
+        """Has an engine without ZeRO scale the gradients of experts that have no replica, with no all-reduce."""
 
         def average(gradients: dict[str, list[torch.Tensor]], _: int) -> None:
             for gradient in gradients[self._name]:

@@ -18,7 +18,7 @@ _UNSCALING = (torch.optim.Adam, torch.optim.AdamW)
 
 
 def measure_unpartitioned(engine: Any, gradients: Gradients) -> None:
-    """For an engine without ZeRO."""
+    """Has an engine without ZeRO report and clip by dscc's gradient norm, and skip idle parameters."""
     limit = engine.gradient_clipping()
 
     def before_step(optimizer: Any, *_: Any) -> None:
@@ -46,7 +46,10 @@ def _clip_divisor(norm: float, limit: float) -> float:
 
 
 def measure_partitions(engine: Any, gradients: Gradients) -> None:
-    """For ZeRO, which skips the step and lowers the loss scale when it is given a norm that is not finite."""
+    """Gives ZeRO dscc's gradient norm in place of its own.
+
+    ZeRO skips the step and lowers the loss scale when it is given a norm that is not finite.
+    """
     zero = engine.optimizer
     is_stage_3 = engine.zero_optimization_partition_weights()
     pieces = _of_stage_3 if is_stage_3 else _of_stages_1_and_2

@@ -135,7 +135,10 @@ class Override(Enum):
         self.owner, self.member, self.parameters = owner, member, parameters
 
     def replace(self, target: object, replacement: object) -> None:
-        """On `target` alone: the owner, or an instance of it. A function put on an instance is not given `self`."""
+        """Replaces the member on `target` alone: the owner, or an instance of it.
+
+        A function put on an instance is not given `self`.
+        """
         self.current(target)
         setattr(target, self.member, replacement)
 

@@ -76,7 +76,10 @@ def _unsuited(name: str, reason: str, *way_out: str | None) -> DsccError:
 
 
 def require_working_scheduler(values: Mapping[str, Any], *, own_optimizer: bool) -> None:
-    """With `own_optimizer`, the user's will take the place of the config's, and may have any number of groups."""
+    """Refuses a config whose scheduler does not work with its optimizer.
+
+    With `own_optimizer`, the user's will take the place of the config's, and may have any number of groups.
+    """
     params = {key: 1.0 if x == AUTO else x for key, x in values["scheduler"].get("params", {}).items()}
     optimizer: torch.optim.Optimizer
     if own_optimizer:

@@ -50,7 +50,10 @@ class State:
         return stepped + [self._frozen(parameter) for parameter, name in self._names.items() if name not in trained]
 
     def set_apart(self) -> None:
-        """Before the `banks` that a checkpoint is read into, whose parameters may have taken unequally many steps."""
+        """Gives each parameter an optimizer state of its own. Call it before reading a checkpoint into `banks`.
+
+        The checkpoint's parameters may have taken unequally many steps.
+        """
         self._stepped.set_apart()
 
     def progress(self) -> dict[str, Any]:
@@ -74,7 +77,7 @@ class State:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """After the banks were written inside, the parameters that the model computes with follow them."""
+        """A context in which to write the banks. Afterwards the model's own parameters follow them."""
         zero = self._zero
         if self._stage == 3:
             zero.checkpoint_event_prologue()  # It drops the gathered copies.

@@ -16,7 +16,10 @@ Pending = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class Group:
-    """Its collectives take contiguous tensors. With `overlap`, one runs beside what follows until it is waited for."""
+    """A group of ranks, and its collectives.
+
+    They take contiguous tensors. With `overlap`, one runs beside what follows until it is waited for.
+    """
 
     rank: int = 0
     size: int = 1

@@ -41,7 +41,7 @@ class Hosts:
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
-        """For work that may take one rank much longer than the others. All leave it together, unless it raises.
+        """A context for work that may take one rank much longer than others. All leave together, unless it raises.
 
         The time-out does not run for a rank that is inside. It does for one that has not entered or is frozen, and a
         rank that has died is noticed at once. The body must not communicate.
@@ -125,7 +125,7 @@ class _Connected(Hosts):
 
 
 def rank_and_world() -> tuple[int, int]:
-    """Those of the script's own process group if it has one, else the launcher's."""
+    """The rank and the world's size in the script's own process group if it has one, else the launcher's."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     task = current_task()
@@ -133,13 +133,13 @@ def rank_and_world() -> tuple[int, int]:
 
 
 def hosts() -> Hosts:
-    """Those of all ranks. The first call starts to connect them."""
+    """The hosts of all ranks. The first call starts to connect them."""
     rank, world = rank_and_world()
     return _connected(rank, world) if world > 1 else Hosts()
 
 
 def meeting() -> Meeting:
-    """That of a process with other ranks."""
+    """The meeting of this process with the other ranks."""
     return _connected(*rank_and_world()).meeting
 
 

@@ -100,7 +100,7 @@ class Meeting:
 
 
 def keep_to_loopback(world: int) -> None:
-    """On one machine, gloo and NCCL then accept no connection from another. A choice of the user's stands."""
+    """Has gloo and NCCL accept no connection from another machine if all ranks are here. The user's choice stands."""
     task = current_task()
     if world == 1 or (task and task.world == world and is_on_one_host()):
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

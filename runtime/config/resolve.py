@@ -81,7 +81,7 @@ def resolve_config(
 
 
 def with_optimizer(config: Resolved, section: dict[str, Any], rates: list[float]) -> Resolved:
-    """For an optimizer of the user's, which has taken the place of the config's. `rates` are those of its groups."""
+    """`config` with an optimizer of the user's in place of its own. `rates` are those of that optimizer's groups."""
     values = config.values | {"optimizer": section}
     scheduler = values.get("scheduler", {})
     if scheduler.get("params", {}).get("warmup_max_lr") == AUTO:

@@ -105,7 +105,7 @@ class Padded:
         return replace(self, examples=replace(self.examples, width=length + self.format.overlap), shorter=())
 
     def holding(self, indices: Iterable[int]) -> "Padded":
-        """With rows of the first length that holds each of these examples."""
+        """These rows, at the first length that holds each of these examples."""
         if not self.shorter:
             return self
         needed = max(map(self.examples.size, indices), default=0) - self.format.overlap

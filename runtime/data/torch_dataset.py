@@ -45,7 +45,7 @@ class Items:
 
     @cached_property
     def identity(self) -> str:
-        """From its size and a few of its items, as reading them all might take hours."""
+        """A digest of the data set's size and a few of its items, as reading them all might take hours."""
         digest = hashlib.sha256(str(self.count).encode())
         for row in self.sample():
             for value in row.values():

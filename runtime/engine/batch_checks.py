@@ -22,7 +22,7 @@ _PRIME = 2**31 - 1
 
 @dataclass(frozen=True)
 class Check:
-    """That some ranks have equal values."""
+    """A check that some ranks have equal values."""
 
     term: Tensor | int
     """This rank's. The terms add up to zero if the check holds."""
@@ -34,7 +34,7 @@ class Check:
             raise self.refusal()
 
     def run(self, group: Group, device: torch.device) -> None:
-        """In an all-reduce of its own, among the ranks that it compares."""
+        """Runs the check in an all-reduce of its own, among the ranks that it compares."""
         if group.size > 1:
             term = torch.zeros((), dtype=torch.int64, device=device)
             term += self.term
@@ -42,7 +42,7 @@ class Check:
 
 
 def equal_batches(batches: Iterable[Mapping[str, Tensor]], mesh: Mesh) -> Check:
-    """That the ranks of one data shard have the same batches."""
+    """The check that the ranks of one data shard have the same batches."""
     ranks = mesh.size(~DATA)
     if ranks == 1:
         return Check(0, _unequal_batches)
@@ -51,7 +51,7 @@ def equal_batches(batches: Iterable[Mapping[str, Tensor]], mesh: Mesh) -> Check:
 
 
 def equal_orders(codes: Sequence[Code], usual: Code, peers: Group) -> Check:
-    """That the micro-batches of `peers` use the parameters in the same order. Format 1 recorded none."""
+    """The check that the micro-batches of `peers` use the parameters in the same order. Format 1 recorded none."""
     orders = [code.order or usual.order for code in codes or [usual]]
     text = repr(orders if len(set(orders)) > 1 else orders[0])
     digest = zlib.crc32(text.encode(), peers.number)

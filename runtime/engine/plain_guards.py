@@ -27,7 +27,7 @@ def refusal_of_ddp(plan: Plan) -> DsccError:
 
 
 def require_no_ddp(plan: Plan) -> None:
-    """For a module inside another that DDP has wrapped."""
+    """Refuses to run inside a module that DDP has wrapped."""
     if DistributedDataParallel._get_active_ddp_module() is not None:
         raise refusal_of_ddp(plan)
 
@@ -52,7 +52,7 @@ def require_untouched(root: nn.Module, held: Mapping[str, nn.Parameter], layouts
 
 
 def watch_optimizers(owner: object, shards: Iterable[nn.Parameter]) -> None:
-    """While `owner` lives, an optimizer that would update `shards` otherwise than the full parameters cannot step."""
+    """While `owner` lives, refuses an optimizer that would update `shards` otherwise than the full parameters."""
     split, passed = {id(shard) for shard in shards}, weakref.WeakSet[Optimizer]()
 
     def before_step(optimizer: Optimizer, *_: Any) -> None:

@@ -27,7 +27,10 @@ from dscc.runtime.spec.topology import EXPERT_REPLICAS
 
 
 class PlainModule(nn.Module):
-    """Its parameters are this rank's parts, under their original names. Every rank calls each method."""
+    """A rank's module for a plain PyTorch loop.
+
+    Its parameters are this rank's parts, under their original names. Every rank calls each method.
+    """
 
     def __init__(self, program: CompiledProgram, weights: Weights | None, seed: int, init: Init) -> None:
         super().__init__()
@@ -74,7 +77,10 @@ class PlainModule(nn.Module):
 
     @property
     def balancing_loss(self) -> Tensor | None:
-        """Of new experts in the last call, for the caller to add. None if the model's own loss has carried it."""
+        """The last call's balancing loss of new experts, for the caller to add.
+
+        None if the model's own loss has carried it.
+        """
         return self._driver.balancing_loss
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -36,7 +36,7 @@ from dscc.runtime.tensors.rng import seeded
 
 
 class Stream(NamedTuple):
-    """With a rank's key, it names the random stream that dropout draws from."""
+    """What names the RNG stream that dropout draws from, together with a rank's key."""
 
     seed: int
     step: int
@@ -107,7 +107,7 @@ class Step:
         return Call(outputs.rebuild(results), variant.code, outputs.tensors.get(BALANCING))
 
     def admit_backward(self, codes: Sequence[Code]) -> None:
-        """Before one backward pass through calls of these `codes`."""
+        """Checks that the peers use the parameters in one order, before a backward pass through calls of `codes`."""
         if self._backward_peers is not self._forward_peers:
             equal_orders(codes, codes[0], self._backward_peers).run(self._backward_peers, self._mesh.device)
 
@@ -128,7 +128,7 @@ class Step:
             yield
 
     def finish(self) -> None:
-        """After the gradients are complete."""
+        """Ends the step by averaging the replicas' buffers. Call it once the gradients are complete."""
         with torch.no_grad():
             self._module.average_buffers()
 

@@ -9,7 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 
 class TensorMeter(TorchDispatchMode):
-    """It sees each op's results. torch's profiler would miss the tensors that gloo's own threads free."""
+    """Measures the peak bytes of live tensors, from each op's results.
+
+    torch's profiler would miss the tensors that gloo's own threads free.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -25,7 +25,10 @@ with torch.inference_mode(False), torch.enable_grad():
 
 @contextmanager
 def accumulating(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """Only for backward passes that dscc starts itself. A user's `autograd.grad` must leave `grad` alone."""
+    """A context in which matmuls add their weights' gradients straight into `grad`.
+
+    It is only for backward passes that dscc starts itself. A user's `autograd.grad` must leave `grad` alone.
+    """
     for parameter in parameters:
         setattr(parameter, _SINK, Sink(parameter, transposed=False))
     try:
@@ -36,7 +39,7 @@ def accumulating(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
 
 
 def share_sink(parameter: nn.Parameter, alias: Tensor) -> None:
-    """For a tensor that stands for `parameter`, and passes its gradient on unchanged."""
+    """Gives the sink of `parameter` to `alias`, which stands for it and passes its gradient on unchanged."""
     if alias.grad_fn is not None:
         setattr(alias.grad_fn, _SINK, getattr(parameter, _SINK, None))
 
@@ -51,7 +54,7 @@ class Sink:
 
     @classmethod
     def of(cls, weight: Tensor) -> "Sink":
-        """That of the matrix or of its transpose. Another view of it may stand for a sum over ranks."""
+        """The sink of a matrix or of its transpose. Another view of it may stand for a sum over ranks."""
         if weight.requires_grad:
             # By the autograd graph, since recomputation gets new tensors for the same values.
             source: Any = weight.grad_fn

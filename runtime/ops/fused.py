@@ -11,7 +11,7 @@ from dscc.runtime.ops.derivatives import first_order
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """Over the last dim, and computed in fp32 at least. Backward needs `x`, and one number for each token."""
+    """RMS norm over the last dim, in fp32 at least. Backward needs `x`, and one number for each token."""
     if x.is_cuda and (weight is None or weight.dtype is x.dtype):  # There torch has a kernel for it.
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     return _RmsNorm.apply(x, weight, eps)  # type: ignore[no-any-return]

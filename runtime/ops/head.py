@@ -54,7 +54,10 @@ def linear_cross_entropy(
 
 
 def chunk_rows(classes: int, width: int, *, accelerator: bool) -> int:
-    """Each chunk reads the whole weight, so where that is the larger of the two, a chunk has more rows."""
+    """The rows in a chunk of logits.
+
+    Each chunk reads the full weight, so where that is the larger of the two, a chunk has more rows.
+    """
     fitting = (ACCELERATOR_CHUNK if accelerator else CPU_CHUNK) // classes // MIN_ROWS * MIN_ROWS
     if accelerator:
         return max(fitting, ACCELERATOR_ROWS)

@@ -68,5 +68,5 @@ def _matmuls(x: Tensor, matrices: Tensor, groups: list[slice]) -> Tensor:
 
 
 def largest(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """Unlike `amax`, this gives the whole gradient to one of several equal elements."""
+    """The maximum along `dim`. Unlike `amax`, this gives all of the gradient to one of several equal elements."""
     return x.max(dim, keepdim).values

@@ -89,7 +89,7 @@ class CompiledProgram:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What the compiler left whole or could not make exact."""
+        """What the compiler left unsharded or could not make exact."""
         return self.manifest.notes
 
     def find(self, batch: Mapping[str, Tensor], *, training: bool) -> Code | None:
@@ -103,7 +103,7 @@ class CompiledProgram:
         return self.manifest.training if training else self.manifest.evaluation
 
     def flops(self, batch: Mapping[str, Tensor]) -> float:
-        """Of the matrix products in training on `batch`, forwards and backwards, over all ranks."""
+        """The FLOPs of the matmuls in training on `batch`, forwards and backwards, over all ranks."""
         code = self.find(batch, training=True) or self.manifest.training[0]
         return float(self.names(code)["flops"](batch))
 

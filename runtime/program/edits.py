@@ -49,7 +49,7 @@ def source_to_run(program: Written, code: Code) -> str:
 
 
 def sources_with_edits(old: Written, new: Written) -> dict[str, str]:
-    """Those of `new`, which is `old` compiled again, with the edits of `old`."""
+    """The sources of `new`, which is `old` compiled again, with the edits of `old`."""
     before, after, sources = old.manifest, new.manifest, dict(new.sources)
     targets = {before.evaluation[0].file: after.evaluation[0], before.training[0].file: after.training[0]}
     for code in {code.file: code for code in (*before.training, *before.evaluation)}.values():

@@ -39,7 +39,7 @@ def fitted(program: P, device: torch.device) -> P:
 
 
 def require_fit(program: CompiledProgram, device: torch.device) -> None:
-    """For a device that the model will not be traced for."""
+    """Refuses a program that does not suit `device`, which the model will not be traced for."""
     if reasons := misfit(program.manifest.device or DeviceUse(), device):
         raise _refusal(
             program, device, *reasons, "dscc traces for cpu and cuda only; set DS_ACCELERATOR to one of them"

@@ -47,7 +47,7 @@ class Gradients:
         self._when, self._loss = f"step {step}: ", loss
 
     def unpartitioned(self) -> list[Piece]:
-        """Without ZeRO each replica has full gradients, and the first one's count."""
+        """The gradients that count without ZeRO: the first replica's, as each replica has full ones."""
         first = (p for p, layout in self._layouts.items() if self._mesh.replicas_of(layout).rank == 0)
         return [Piece(p, 0, p.grad.flatten()) for p in first if p.grad is not None]
 
@@ -78,7 +78,7 @@ class Gradients:
         return norm
 
     def settle_idle(self, without_grad: Container[str]) -> None:
-        """For a loop that may never `measure`. The ranks vote on their hosts, which spares a wait for the device.
+        """Finds idle parameters for a loop that may never `measure`. Voting on the hosts spares a device wait.
 
         As in PyTorch, a parameter has no gradient until backward reaches it on some rank. Then it has one on all.
         Those `without_grad` had none before this backward pass.
@@ -95,7 +95,7 @@ class Gradients:
                 parameter.grad = torch.zeros_like(parameter)
 
     def idle(self) -> list[nn.Parameter]:
-        """Those of this rank that no rank has reached in the step just measured."""
+        """This rank's parameters that no rank has reached in the step just measured."""
         return [self._held[name] for name in self._usage.idle if name in self._held]
 
     def full(self, layouts: Iterable[Layout]) -> dict[str, Tensor]:

@@ -42,7 +42,7 @@ class Variant:
 
 
 class RankModule(nn.Module):
-    """Each call runs the next queued micro-batch through this rank's stage."""
+    """One rank's part of a program. Each call runs the next queued micro-batch through this rank's stage."""
 
     def __init__(
         self,

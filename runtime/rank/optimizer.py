@@ -65,7 +65,7 @@ def from_config(section: Mapping[str, Any] | None) -> OptimizerFactory:
 
 
 def section_of(optimizer: optim.Optimizer) -> dict[str, Any]:
-    """It as a config's section, with the first group's settings, and what differs in each other group."""
+    """The optimizer as a config's section, with the first group's settings, and what differs in each other group."""
     first, *others = (
         {key: x for key, x in group.items() if key in optimizer.defaults and _is_plain(x)}
         for group in optimizer.param_groups

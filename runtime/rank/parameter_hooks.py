@@ -56,7 +56,7 @@ class RuntimeHook:
 
 @dataclass(frozen=True)
 class Averaging(RuntimeHook):
-    """For a gradient that is a sum over the rows of several ranks."""
+    """A hook that averages a gradient which is a sum over the rows of several ranks."""
 
     ranks: int
 
@@ -70,7 +70,7 @@ def has_users_hook(parameter: nn.Parameter) -> bool:
 
 
 def adopt_hooks(held: Mapping[str, nn.Parameter], factor: float, sees_parts: Callable[[str], bool]) -> None:
-    """Before a forward pass whose gradients will be `factor` times the true ones."""
+    """Adapts the user's hooks on parameters, before a forward pass with gradients `factor` times the true ones."""
     for name, parameter in held.items():
         hooks = parameter._backward_hooks or {}
         ranks = 1
@@ -83,7 +83,7 @@ def adopt_hooks(held: Mapping[str, nn.Parameter], factor: float, sees_parts: Cal
 
 
 def require_no_late_hooks(held: Mapping[str, nn.Parameter], own: Collection[object] = ()) -> None:
-    """For ranks whose gradients are finished only after backward. `own` are dscc's hooks."""
+    """Refuses post-accumulate-grad hooks, on ranks that finish their gradients after backward. `own` are dscc's."""
     for name, parameter in held.items():
         if any(hook not in own for hook in (parameter._post_accumulate_grad_hooks or {}).values()):
             raise DsccError(

@@ -29,7 +29,7 @@ def copy_from_first(tensors: Iterable[Tensor], processes: dist.ProcessGroup | No
 
 @torch.no_grad()
 def equalize(held: Iterable[tuple[Layout, Tensor]], mesh: Mesh) -> None:
-    """Over the tensor-parallel ranks, in place. Each tensor has the shape of the rank's part of its layout."""
+    """Makes the tp ranks' copies equal, in place. Each tensor has the shape of the rank's part of its layout."""
     if mesh.tp.size == 1:
         return
     replicated = []

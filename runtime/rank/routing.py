@@ -13,7 +13,7 @@ from dscc.runtime.rank.usage import Passage, input_gate, rows_gate
 
 @dataclass(frozen=True)
 class Routing:
-    """Over the whole global batch. Layers are named by the paths of their modules."""
+    """What the routers did over the global batch. Layers are named by the paths of their modules."""
 
     balancing_loss: float
     """The routers' own terms of the loss, with their weights."""

@@ -14,7 +14,7 @@ from dscc.runtime.spec.manifest.manifest import Manifest
 
 @dataclass(frozen=True)
 class Span:
-    """Of what the rank holds of a parameter, flattened, `count` elements from `start`. They lie at `offset`."""
+    """`count` elements from `start` of the rank's flattened part of a parameter. They lie at `offset`."""
 
     name: str
     start: int

@@ -9,20 +9,20 @@ from dscc.runtime.spec.layout import Layout
 
 
 class Store:
-    """This one keeps them unpartitioned, so it has nothing to do. The adapter has another for ZeRO-3."""
+    """Keeps a rank's parameters. This one leaves them unpartitioned; the adapter has another for ZeRO-3."""
 
     partitions = False
 
     def keep(self, layout: Layout, parameter: nn.Parameter) -> nn.Parameter:
-        """If it partitions: take in a CPU parameter of which this rank's slice has just been read."""
+        """Takes in a parameter. If the store partitions, it is on the CPU, and this rank's slice has just been read."""
         return parameter
 
     def lend(self, parameter: nn.Parameter) -> Tensor:
-        """Its values, for emitted code to compute with."""
+        """The parameter's values, for emitted code to compute with."""
         return parameter
 
     def gathered(self, parameter: nn.Parameter) -> Tensor:
-        """Its values, outside autograd. All data-parallel ranks ask together."""
+        """The parameter's values, outside autograd. All data-parallel ranks ask together."""
         return parameter.detach()
 
     def running(self) -> AbstractContextManager[None]:

@@ -57,7 +57,7 @@ class Passage:
 
 
 class Usage:
-    """Of one rank, since the last update."""
+    """Which parameters backward has reached on one rank, since the last update."""
 
     def __init__(self) -> None:
         self._passages: set[Passage] = set()

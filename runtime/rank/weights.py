@@ -69,7 +69,7 @@ def is_quantised(dtype: torch.dtype) -> bool:
 
 
 def strays(unused: Iterable[str], parameters: Collection[str]) -> set[str]:
-    """Those of the `unused` stored names that are no other task's head: a layer too many, or a bias or a scale."""
+    """The `unused` stored names that are no other task's head: a layer too many, or a bias or a scale."""
 
     def any_layer(name: str) -> str:
         return re.sub(r"(?<![^.])[0-9]+\.", "*.", name)

@@ -24,7 +24,7 @@ _VALUE = re.compile(
 
 
 def is_credential(name: str, value: object) -> bool:
-    """Under a credential's name, a dict or a list is one as a whole."""
+    """Whether `value` is a credential. Under a credential's name, a dict or a list is one as a whole."""
     if not value or isinstance(value, bool | float):
         return False
     if not isinstance(value, str):

@@ -27,7 +27,7 @@ class Assignment:
 
     @classmethod
     def of(cls, masks: Iterable[Mask]) -> "Assignment":
-        """From one boolean row for each rank."""
+        """The assignment that one boolean row for each rank describes."""
         rows = list(masks)
         edges = (np.flatnonzero(np.diff(row, prepend=False, append=False)).tolist() for row in rows)
         return cls(len(rows[0]), tuple(tuple(zip(edge[::2], edge[1::2], strict=True)) for edge in edges))

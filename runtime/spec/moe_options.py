@@ -38,7 +38,7 @@ class MoeOptions:
             raise DsccError("use_tutel is an option of DeepSpeed's layer", 'add impl="deepspeed", or leave it out')
 
     def given(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """The options that differ from their defaults."""
         return {item.name: value for item in fields(self) if (value := getattr(self, item.name)) != item.default}
 
     def _require(self, name: str, holds: bool, wanted: str) -> None:

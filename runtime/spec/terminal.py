@@ -11,7 +11,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 
 
 def printable(text: object) -> str:
-    """With each control character spelled as Python would. Names come from users' files, and must stay text."""
+    """`text` with each control character escaped. Names come from users' files, and must stay text."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 

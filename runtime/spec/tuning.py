@@ -49,7 +49,10 @@ class Tuning:
 
     @classmethod
     def of(cls, recompute: str = "none", torch_compile: bool = False, disabled: str | Iterable[str] = ()) -> "Tuning":
-        """From a user's words. An item of `disabled` may be several names with commas between them, or "all"."""
+        """The tuning that a user's options name.
+
+        An item of `disabled` may be several names with commas between them, or "all".
+        """
         if not isinstance(torch_compile, bool):
             raise DsccError(f"torch_compile is True or False, not {torch_compile!r:.80}")
         items = [disabled] if isinstance(disabled, str) or not isinstance(disabled, Iterable) else disabled

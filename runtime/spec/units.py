@@ -4,5 +4,5 @@ from rich import filesize
 
 
 def show_bytes(count: float) -> str:
-    """In decimal units, such as `65.8 GB`."""
+    """A number of bytes in decimal units, such as `65.8 GB`."""
     return filesize.decimal(round(count))

@@ -7,7 +7,7 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Repo:
-    """As text it is `NAME`, `NAME@REVISION` or a folder's path."""
+    """A repository on the hub, or a local folder. As text it is `NAME`, `NAME@REVISION` or the folder's path."""
 
     name: str
     revision: str | None = None

@@ -93,7 +93,10 @@ class Task:
 
 
 def current_task() -> Task | None:
-    """None unless this process is a rank. The only task of srun or mpirun is none, so it may start ranks itself."""
+    """This process's task if it is a rank, else None.
+
+    The only task of srun or mpirun is no rank, so it may start ranks itself.
+    """
     outer = _scheduled()
     if not (_first_set(TORCH.rank) and _first_set(TORCH.world)):
         if outer is None or outer.world == 1:
@@ -130,7 +133,7 @@ def local_rank() -> int | None:
 
 
 def require_no_peers() -> None:
-    """For a process that is no rank, and is about to train alone."""
+    """Refuses a world of several in a process that is no rank, and is about to train alone."""
     if (world := _number(TORCH.world, 1) or 1) > 1:
         raise DsccError(
             f"WORLD_SIZE is {world}, but nothing tells this process its rank",
@@ -175,7 +178,7 @@ def job_name(task: Task) -> str:
 
 
 def first_host(hosts: str) -> str:
-    """Of a Slurm host list, such as `gpu[08-11,14],fat1`."""
+    """The first host of a Slurm host list, such as `gpu[08-11,14],fat1`."""
     if not re.fullmatch(f"{_HOST.pattern}(,{_HOST.pattern})*", hosts):
         raise DsccError(f"cannot read Slurm's list of hosts {hosts[:80]!r}", "set MASTER_ADDR to the host of task 0")
     return re.sub(r"\[([0-9]+)[^]]*\]", r"\1", _HOST.findall(hosts)[0])

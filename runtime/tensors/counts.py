@@ -11,7 +11,7 @@ _ON_HOST = "dscc_on_host"
 
 @_disable_dynamo
 def on_host(counts: Tensor) -> list[int]:
-    """Its values. Nothing may write to `counts` afterwards."""
+    """The values of `counts`, read from the device once. Nothing may write to `counts` afterwards."""
     if not hasattr(counts, _ON_HOST):
         remember(counts, counts.tolist())
     return list(getattr(counts, _ON_HOST))
@@ -29,7 +29,7 @@ def on_device(values: Sequence[int], device: torch.device, dtype: torch.dtype = 
 
 @_disable_dynamo
 def remember(counts: Tensor, values: Sequence[int]) -> None:
-    """For values that the host has come by in another way."""
+    """Keeps for `on_host` the values of `counts`, which the host has come by in another way."""
     setattr(counts, _ON_HOST, tuple(values))
 
 

@@ -35,7 +35,7 @@ class FileTensor:
     dtype: torch.dtype
 
     def read(self, selection: Selection) -> Tensor:
-        """In memory of its own."""
+        """The selected elements, in memory of their own."""
         by_seeking = self._worth_seeking(selection)
         result = torch.empty(selected_shape(self.shape, by_seeking), dtype=self.dtype, device="cpu")
         if result.numel():
@@ -44,7 +44,7 @@ class FileTensor:
         return select(result, rest).clone(memory_format=torch.contiguous_format) if rest else result
 
     def head(self, count: int) -> bytes:
-        """Its first `count` elements."""
+        """The bytes of the tensor's first `count` elements."""
         data = bytearray(min(count, math.prod(self.shape)) * self.dtype.itemsize)
         self._fill(memoryview(data), [(self.offset, len(data))])
         return bytes(data)
@@ -105,7 +105,7 @@ def noting_files() -> Iterator[set[Path]]:
 
 
 def tensors_in(file: Path) -> dict[str, FileTensor]:
-    """Only the header is read. Raises `OSError` or `SafetensorError`."""
+    """The tensors of a safetensors file, of which only the header is read. Raises `OSError` or `SafetensorError`."""
     _OPENED.get(set()).add(file.absolute())
     # safetensors checks the header, and knows the dtypes. It does not tell the offsets.
     with file.open("rb") as stream, safe_open(file, framework="pt") as opened:

@@ -133,7 +133,7 @@ class Loop:
 
 
 def epoch_rows(data: Batches) -> int | None:
-    """None for synthetic tokens, which never end."""
+    """The rows in an epoch, or None for synthetic tokens, which never end."""
     return None if isinstance(data.rows, Synthetic) else data.rows.count - data.held_out
 
 

@@ -70,7 +70,7 @@ class Meter:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Of the tensors on an accelerator, or of the whole process on a CPU."""
+    """The peak bytes of the tensors on an accelerator, or of the whole process on a CPU."""
     if device.type != "cpu":
         return int(torch.get_device_module(device).max_memory_allocated(device))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -97,7 +97,7 @@ class RunFolder:
         self._publish_json(_IDS, self.tracker_ids() | {tracker: run})
 
     def settle(self) -> None:
-        """Before a checkpoint: a resumed run never writes the lines up to it again."""
+        """Syncs the metrics to disk before a checkpoint, as a resumed run never writes the lines up to it again."""
         with self._writing(METRICS):
             drafts.sync(self.path / METRICS)
 

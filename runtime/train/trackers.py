@@ -81,7 +81,7 @@ TRACKERS: dict[str, Callable[["RunFolder", int, dict[str, Any]], AbstractContext
 
 
 def tracker_names(given: Iterable[str]) -> tuple[str, ...]:
-    """From the values of `--report-to`, each of which may have several with commas between them."""
+    """The trackers that `--report-to` names. Each of its values may have several, with commas between them."""
     names = tuple(dict.fromkeys(name.strip().lower() for text in given for name in text.split(",")))
     if names == ("none",):
         return ()
@@ -106,7 +106,7 @@ class Tracking:
 
     @contextmanager
     def started(self, folder: "RunFolder", step: int) -> Iterator[Track]:
-        """For a run that goes on after `step`. A tracker that fails later is left behind, and the run goes on."""
+        """Starts the trackers for the steps after `step`. One that fails later is left behind, and the run goes on."""
         options, tracks = without_credentials(dict(self.options)), dict[str, Track]()
 
         def track(scalars: dict[str, float], step: int) -> None:

@@ -29,7 +29,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Device:
-    """In bytes and seconds."""
+    """What the planner knows of a device and its links, in bytes and seconds."""
 
     title: str
     accelerator: bool
@@ -37,7 +37,7 @@ class Device:
     """What tensors may take."""
     bandwidth: float
     flops: Mapping[str, float]
-    """Of a large matrix product, by dtype."""
+    """The FLOPs a second of a large matmul, by dtype."""
     op_seconds: float
     per_node: int
     within_node: Link

@@ -53,7 +53,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Workload:
-    """Of one stage, for one micro-batch."""
+    """What one stage computes, sends and keeps for one micro-batch."""
 
     parameters: tuple[Parameter, ...]
     tied: int
@@ -89,7 +89,7 @@ class _Memory:
 
 
 class Ledger:
-    """It holds no node, so the graph can be dropped."""
+    """The costs and the memory of a graph's ops. It holds no node, so the graph can be dropped."""
 
     def __init__(
         self,

@@ -60,7 +60,7 @@ class Variants:
         return self._once(("cuts", plan.tp > 1, plan.ep > 1, plan.pp, recompute is Recompute.FULL), choose)
 
     def ledger(self, plan: Plan) -> Ledger:
-        """Where sp changes nothing, the plans with and without it have the very same ledger."""
+        """The plan's ledger. Where sp changes nothing, the plans with and without it have the very same one."""
         plain, sliced = self._once(("ledgers", plan.tp, plan.ep), lambda: self._ledgers(Plan(tp=plan.tp, ep=plan.ep)))
         return sliced if plan.sp else plain
 

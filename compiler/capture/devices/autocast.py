@@ -34,7 +34,10 @@ def any_autocast() -> bool:
 
 @contextmanager
 def only_autocast(state: Autocast | None) -> Iterator[None]:
-    """Unlike `torch.autocast`, this does not ask whether the device is there."""
+    """Sets autocast to `state`, and turns it off for other devices.
+
+    Unlike `torch.autocast`, this does not ask whether the device is there.
+    """
     before = [(device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in TRACED_TYPES]
     for device in TRACED_TYPES:
         torch.set_autocast_enabled(device, state is not None and state[0] == device)

@@ -32,7 +32,10 @@ _MOVES = {Tensor.cuda: "cuda", Tensor.cpu: "cpu"}
 
 
 class Disguise(TorchFunctionMode):
-    """It must be the innermost mode, so that it sees who calls. torch's own code is told the truth."""
+    """Tells the model's code that its tensors are on the device being traced for. torch's own code is told the truth.
+
+    It must be the innermost mode, so that it sees who calls.
+    """
 
     def __init__(self, questions: Questions) -> None:
         super().__init__()
@@ -45,7 +48,10 @@ class Disguise(TorchFunctionMode):
         return tensor in self._on_host
 
     def device_of(self, tensor: Tensor, caller: FrameType) -> torch.device | None:
-        """None for a caller that gets the truth. `custom_fwd` casts only what is on its device."""
+        """The device that `caller` is told, or None if it gets the truth.
+
+        `custom_fwd` is told too, as it casts only what is on its device.
+        """
         file = caller.f_code.co_filename
         if self._inside_call or (is_library_file(file) and file != autocast_mode.__file__):
             return None

@@ -43,7 +43,7 @@ _NO_LIMITS = (0.0, math.inf)
 
 
 def named_packages(references: References) -> set[str]:
-    """Those that the model's functions would turn to. transformers keeps the name beside its slow form."""
+    """The kernel packages that the model's functions would use. transformers keeps the name beside its slow form."""
     return references.enclosed_names & _PACKAGES
 
 

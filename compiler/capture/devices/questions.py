@@ -64,7 +64,7 @@ class Questions:
         self.last = Line(frame.f_code.co_filename, frame.f_lineno) if frame else self.last
 
     def truthfully(self) -> AbstractContextManager[None]:
-        """For code that really runs on the GPU."""
+        """A context in which questions get true answers, for code that really runs on the GPU."""
         return self._being_truthful(True)
 
     @contextmanager

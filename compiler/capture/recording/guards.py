@@ -43,7 +43,7 @@ def without_causal_hints() -> AbstractContextManager[Any]:
 
 
 def refusal_of_value(value: Node) -> Untraceable:
-    """For `bool(value)` or `value.item()`. What no input of the batch leads to is a counter or a flag."""
+    """The refusal of `bool(value)` or `value.item()`. What no input of the batch leads to is a counter or a flag."""
     if info(value).dtype is not torch.bool:
         return Untraceable("forward branches on a tensor's value, or turns one into a Python number", KEEP_A_TENSOR)
     from_batch = any(node.op == "placeholder" for node in ancestors([value]))

@@ -24,7 +24,10 @@ from dscc.runtime.ops.autocast import Autocast
 def recording(
     recorder: Recorder, references: References, *, kernels: bool, autocast: Autocast | None = None
 ) -> Iterator[None]:
-    """With `kernels`, a GPU's code calls those of other packages. `autocast` is on around the model."""
+    """Enters the modes and the patches under which `recorder` sees the model's ops.
+
+    With `kernels`, a GPU's code calls those of other packages. `autocast` is on around the model.
+    """
     with_kernels = kernels and recorder.questions.device == "cuda"
     autograd = _Autograd(recorder)
     with (

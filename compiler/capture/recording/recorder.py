@@ -200,7 +200,7 @@ class Recorder(fake.DispatchMode):
         return cell
 
     def forget_writes(self) -> None:
-        """Before another run: each buffer stands for its stored value again."""
+        """Makes each buffer stand for its stored value again, before another run."""
         for cell in self.cells.values():
             if cell.owner is Owner.BUFFER and cell.node is not cell.first:
                 cell.node, cell.version = cell.first, cell.version + 1

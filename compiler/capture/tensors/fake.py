@@ -195,7 +195,7 @@ class FakeWorld:
         return number
 
     def retire_numbers(self) -> set[sympy.Symbol]:
-        """After a run, as their bounds were of its batch. Returns those that have decided a comparison."""
+        """Drops the numbers' bounds, which were of the last batch. Returns those that have decided a comparison."""
         self._sizes.numbers = dict.fromkeys(self._sizes.numbers)
         return self._sizes.compared
 
@@ -275,7 +275,7 @@ class FakeWorld:
 
     @property
     def fixed_sizes(self) -> list[Fixed]:
-        """In order."""
+        """The free sizes that the model has turned into a plain `int`, in order."""
         return self._sizes.fixed
 
     @property

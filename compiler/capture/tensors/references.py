@@ -34,7 +34,7 @@ class References:
             self._search(function, with_globals=True)
 
     def add_namespace(self, names: dict[str, Any]) -> None:
-        """Only its own entries, without what they lead to."""
+        """Adds the entries of `names`, without what they lead to."""
         for name, value in list(names.items()):
             self._add_place(value, names, name)
 

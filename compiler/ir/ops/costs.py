@@ -47,7 +47,7 @@ class Setting:
     accelerator: bool
 
     def shape(self, node: Node) -> tuple[int, ...]:
-        """For the first batch."""
+        """The node's shape for the first batch."""
         return tuple(int(for_first_batch(self.sizes.size(size))) for size in shape(node))
 
     def all_operands(self, node: Node) -> tuple[int, ...]:

@@ -55,7 +55,7 @@ def collective(node: Node) -> Collective | None:
 
 
 def labels(node: Node) -> Labels | None:
-    """None if the node has several results, or no dim of it is known to be shardable."""
+    """The node's sharding labels. None if it has several results, or no dim of it is known to be shardable."""
     if info(node).dtype is None:
         return None
     if isinstance(node.target, Opaque) and (body := node.target.body):

@@ -90,7 +90,7 @@ def _is_nonlocal(node: ast.AST) -> bool:
 
 
 def flattened(body: Body) -> Body:
-    """With the statements of each `with` and `try` block, and of the main guard, in its place."""
+    """`body` with the statements of each `with` and `try` block, and of the main guard, in its place."""
     flat = []
     for x in body:
         is_block = isinstance(x, ast.With | ast.Try) or is_main_guard(x)

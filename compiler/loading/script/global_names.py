@@ -19,7 +19,7 @@ class Globals:
         self._modules = {alias.asname or alias.name.partition(".")[0] for alias in imports}
 
     def read_by(self, nodes: Iterable[ast.AST]) -> set[Place]:
-        """Also through the file's functions and classes that `nodes` mention."""
+        """The globals that `nodes` read, also through the file's functions and classes that they mention."""
         found, places = list(nodes), set[Place]()
         for node in found:
             places.update(self._reads(node, ()))

@@ -26,7 +26,7 @@ USUAL = "h100"
 
 @dataclass(frozen=True)
 class Target:
-    """None stands for an option that was left out."""
+    """The machines and the workload to plan for. None stands for an option that was left out."""
 
     devices: int | None = None
     device: str | None = None

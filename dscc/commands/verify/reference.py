@@ -69,7 +69,7 @@ class Division:
 
 
 class Original:
-    """With parameters in fp32, and each whole batch at once unless there is a `division`."""
+    """The original model in one process, in fp32. It takes each global batch at once unless there is a `division`."""
 
     def __init__(
         self, program: Program, device: torch.device, division: Division | None, seed: int, training: bool
@@ -111,7 +111,10 @@ class Original:
         return Step(loss, math.hypot(*map(norm_of, gradients.values())), gradients)
 
     def update(self, step: Step) -> None:
-        """By the program's gradients, where the original has any. Adam would turn their rounding into whole steps."""
+        """Steps by the program's gradients, where the original has any.
+
+        With each side's own, Adam would turn their rounding into full steps.
+        """
         for name, parameter in self._model.named_parameters():
             if parameter.grad is not None:
                 given = step.gradients.get(name)

@@ -18,7 +18,7 @@ class Unsharded:
         self._manifest, self._device = program.manifest, device
 
     def loss(self, batch: Mapping[str, Tensor], *, training: bool) -> Tensor:
-        """Of `batch` as a whole step."""
+        """The loss of a step that has only `batch`."""
         variant = self._module.variant(batch, training=training)
         totals = torch.tensor([*map(float, variant.prelude(batch))], device=self._device)
         self._module.load([(variant, batch)], totals, 1)
@@ -35,6 +35,9 @@ class Unsharded:
                     setattr(model.get_submodule(path), name, value)
 
     def drop_idle_gradients(self) -> None:
-        """After a step's backward passes. The code gives zeros where PyTorch gives no gradient."""
+        """Drops the gradients of idle parameters, after a step's backward passes.
+
+        The code gives zeros where PyTorch gives no gradient.
+        """
         for name in self._module.usage.take_missed() & self._module.held.keys():
             self._module.held[name].grad = None

@@ -30,7 +30,7 @@ _REORDERINGS = (aten.sort, aten.fliplr, aten.flipud, aten.rot90, aten.take)
 
 
 def carried(sample: Sample, node: Node, grids: Grids) -> Grids:
-    """Of the operands whose places reach the result: their grids, laid out as the result is."""
+    """The grids of the operands whose places reach the result, laid out as the result is."""
     packet = getattr(node.target, "overloadpacket", None)
     rule = _RULES.get(node.target) or _RULES.get(packet) or _default_rule(node)
     return {x: compressed(grid) for x, grid in rule(sample, node, grids).items() if grid.numel() and grid.any()}

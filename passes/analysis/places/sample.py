@@ -19,7 +19,7 @@ _SELECTIONS = (aten.index.Tensor, aten.masked_select.default)
 
 
 class Unknown(Exception):
-    """It depends on the weights or on the RNG, or only a device can compute it."""
+    """Raised for a value that depends on the weights or on the RNG, or that only a device can compute."""
 
 
 def made_up_tensor(stored: Stored, device: torch.device = CPU) -> Tensor:

@@ -45,7 +45,7 @@ class Owned:
     pointer: Pointer | None = None
 
     def under(self, axis: Axis | None) -> "Owned":
-        """With `axis` wherever any would fit."""
+        """This fact with `axis` wherever any would fit."""
         pointer = self.pointer and replace(self.pointer, axis=self.pointer.axis or axis)
         return Owned(self.dim, self.axis or axis, pointer)
 

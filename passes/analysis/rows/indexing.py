@@ -56,7 +56,10 @@ def arange(op: Op) -> Owned:
 
 
 def divided(op: Op, x: Node, divisor: Size) -> Owned:
-    """With `k` entries a token, entry `i` is that of token `i // k`, and its `i % k` tells nothing of the row."""
+    """The rule for a pointer's quotient or remainder.
+
+    With `k` entries a token, entry `i` is that of token `i // k`, and its `i % k` tells nothing of the row.
+    """
     fact = op.owned[x].under(op.rows)
     pointer = _pointer(fact)
     size, axis = quotient(pointer.size, divisor), pointer.axis or op.rows
@@ -86,7 +89,7 @@ def gather(op: Op) -> Owned | Failure:
 
 
 def scatter(op: Op) -> Owned | Failure:
-    """Also `index_add` and `index_copy`, which take their arguments in the same order."""
+    """The rule for `scatter`, and for `index_add` and `index_copy`, which take their arguments in the same order."""
     base, dim, index, values, *_ = arguments(op.node)
     return _written(op, base, [None] * (dim % len(shape(base))) + [index], values)
 

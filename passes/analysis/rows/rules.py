@@ -30,7 +30,7 @@ def followed(op: Op) -> Owned | Failure:
 
 
 def read_operands(node: Node) -> list[Node]:
-    """Those that the result depends on. What `attend` is told of its mask only picks a kernel."""
+    """The operands that the result depends on. What `attend` is told of its mask only picks a kernel."""
     if node.target is not attend:
         return node.all_input_nodes
     return [x for x in arguments_named(node, "query", "key", "value", "mask") if x is not None]

@@ -45,12 +45,15 @@ class Stretches:
     """The sums of which each rank needs a slice only."""
 
     def along(self, node: Node) -> Along | None:
-        """None for a value that stays replicated."""
+        """Where the sequence lies in the node's value, or None if that stays replicated."""
         return self.ops[node].gives if node in self.ops else self.exits.get(node)
 
 
 def find_stretches(trace: Trace) -> Stretches:
-    """Only what leads from an exit to an entry is sliced. Anywhere else, slicing would add collectives."""
+    """The ops that sp runs on slices: those that lead from an exit to an entry.
+
+    Anywhere else, slicing would add collectives.
+    """
     search, found = _Search(trace), Stretches()
     for node in trace.graph.find_nodes(op="call_function", target=TensorGroup.sum):
         if node not in search.seen and (along := search.sequence_of(node)):
@@ -71,7 +74,7 @@ def is_entry(node: Node) -> bool:
 
 @cache
 def quotient(size: Size, divisor: Size) -> Size | None:
-    """None unless it is an integer for every batch."""
+    """`size / divisor`, or None unless that is an integer for every batch."""
     ratio = sympy.cancel(sympy.sympify(size) / divisor)
     return settle(ratio) if ratio.is_integer else None
 

@@ -93,7 +93,7 @@ class _ShowShape(RuntimeHook):
 
 
 class Partitioned(Store):
-    """Each data-parallel rank keeps a slice of every parameter."""
+    """ZeRO-3's store, in which each data-parallel rank keeps a slice of every parameter."""
 
     partitions = True
 
@@ -120,7 +120,7 @@ class Partitioned(Store):
         return parameter
 
     def expose(self, module: RankModule) -> None:
-        """Before DeepSpeed starts: have it see the blocks in place of the emitted modules."""
+        """Has DeepSpeed see the blocks in place of the emitted modules. Call it before DeepSpeed starts."""
         self._shapes.hide()
         module.model = nn.ModuleList(self._blocks.values())
 

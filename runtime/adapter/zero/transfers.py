@@ -25,7 +25,10 @@ _PIECE = 2**20
 
 
 def leave_in_place(zero: Any) -> None:
-    """For ZeRO-1 and 2 on a lone replica, which would reduce with itself, and at ZeRO-1 fill a bucket only for that."""
+    """Turns off the gradient reduction of ZeRO-1 and 2 on a lone replica.
+
+    It would reduce with itself, and at ZeRO-1 fill a bucket only for that.
+    """
     Override.ZERO_ALLREDUCE.replace(zero, lambda bucket, *_, **__: zero.flatten(bucket))
     if not zero.cpu_offload and not zero.partition_gradients:  # For those, the bucket is the way to their memory.
         Override.ZERO_ALLOCATE_BUCKET.replace(zero, False)

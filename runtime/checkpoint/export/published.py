@@ -44,7 +44,7 @@ def configs_in(config: Any) -> Iterator[Any]:
 
 
 def as_transformers_stores(model: Any, names: Mapping[str, str], read: Callable[[str], Tensor]) -> Tensors:
-    """In the form of the published files: Mixtral's experts, say, are apart there."""
+    """The tensors in the form of the published files. Mixtral's experts, say, are apart there."""
     from transformers.core_model_loading import revert_weight_conversion
 
     wanted = (key for key in names if key not in (model._keys_to_ignore_on_save or ()))

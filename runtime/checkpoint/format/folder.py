@@ -30,7 +30,7 @@ def newest(folder: Folder) -> Path | None:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """By its files' names alone."""
+    """Whether `folder` is a checkpoint, by its files' names alone."""
     return os.path.isfile(folder / INDEX) and any(folder.glob("weights-*.safetensors"))
 
 
@@ -102,7 +102,7 @@ def publish(folder: Path, step: int) -> None:
 
 
 def prune(folder: Path, step: int, keep: int) -> None:
-    """Of the checkpoints up to `step`, leave the last `keep`. Later ones are another run's, and stay."""
+    """Removes all but the last `keep` checkpoints up to `step`. Later ones are another run's, and stay."""
     earlier = [path for number, path in sorted(_published(folder).items()) if number <= step]
     for path in earlier[:-keep]:
         if _was_saved(path):

@@ -158,7 +158,7 @@ class Index:
 
 
 def checksum_of(entries: dict[str, Any]) -> str:
-    """Of what the index says, however its text is laid out."""
+    """The checksum of what the index says, however its text is laid out."""
     covered = {key: value for key, value in entries.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 

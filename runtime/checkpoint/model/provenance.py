@@ -94,7 +94,7 @@ class Provenance:
 
     @property
     def rewrites_graph(self) -> bool:
-        """Where nothing tells, any step that was a Python object may have."""
+        """Whether the schedule rewrote the graph. Where nothing tells, a step that was a Python object may have."""
         recipe = self._again.manifest.recipe if self._again else self._recipe
         return recipe.steps is None if recipe.rewrites_graph is None else recipe.rewrites_graph
 

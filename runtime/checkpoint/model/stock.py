@@ -49,7 +49,7 @@ def without_quantization(fields: Any) -> Any:
 
 
 def differences(model: nn.Module, stock: Any) -> Iterator[str]:
-    """In words, what `stock` would compute otherwise with the weights of `model`. `patches_in` finds changed code."""
+    """Says what `stock` would compute otherwise with the weights of `model`. `patches_in` finds changed code."""
     ours, theirs = _outline(model), _outline(stock)
     if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         yield f"{differing[0]} is not what the config builds"

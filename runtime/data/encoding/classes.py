@@ -23,7 +23,7 @@ class Classes:
     """The token that fills a row. A causal model finds the row's end by it."""
 
     def stored(self, label: Any, where: str) -> Ids:
-        """As whole numbers of 32 bits, which real numbers lend their bits to."""
+        """The label as integers of 32 bits, which real numbers lend their bits to."""
         if self.scores is None:
             return np.array([self._index(label, where)], np.int64)
         size = math.prod(self.scores)

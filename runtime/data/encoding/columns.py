@@ -109,7 +109,10 @@ def _ends_with(value: Any, end: Any) -> bool:
 
 
 def shape_of(columns: Columns, *, has_template: Callable[[], bool]) -> Shape | None:
-    """Of a row that is not tokens. None for a blank text. A row of no known shape is refused without a tokenizer."""
+    """The shape of a row that is not tokens, or None for a blank text.
+
+    A row of no known shape is refused without a tokenizer.
+    """
     where = columns.where
     if columns.first(*_TURNS):
         return _conversation(columns, [], listed_turns(columns.take(*_TURNS), where))

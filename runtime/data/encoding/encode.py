@@ -57,7 +57,7 @@ class Tally:
     """Whether each row was a text or ids as they stand, which every release has read alike."""
 
     def notes(self) -> list[str]:
-        """With {} in the place of the data's name."""
+        """The notes for the user, with {} in the place of the data's name."""
         notes = [f"{count:,} of {self.rows:,} rows of {{}} {fate}" for fate, count in self.fates.items()]
         if self.joins:
             notes.append(
@@ -87,7 +87,7 @@ class Encoder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None for UTF-8 bytes."""
+        """The loaded tokenizer, or None for UTF-8 bytes."""
         name = self.tokenizer_name
         if name is None and not is_byte_vocabulary(self.vocab):
             raise DsccError(

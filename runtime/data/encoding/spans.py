@@ -86,7 +86,7 @@ class Transcript:
         return [field for field in self._anchoring[0].fields if field not in self._rendered.places]
 
     def spans(self, index: int) -> list[Span]:
-        """Of the assistant's turn `index`, up to and with its stop token."""
+        """The spans of the assistant's turn `index`, up to and with its stop token."""
         start = self._start(index)
         end = self._end(index, start)
         place = self._rendered.places.get((index, CONTENT), end)

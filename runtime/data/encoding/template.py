@@ -96,7 +96,7 @@ class Template:
         return Anchored([marked_turn(index, turn) for index, turn in enumerate(turns)], fields)
 
     def spelled(self, turns: list[Turn]) -> list[Turn]:
-        """With contents and arguments of the types that this template prints rightly."""
+        """`turns` with contents and arguments of the types that this template prints rightly."""
         return [self._spelled(turn) for turn in turns]
 
     def shared(self, first: str, second: str) -> int:

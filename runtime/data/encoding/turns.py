@@ -38,7 +38,7 @@ class Conversation:
 
 
 def conversation(context: Iterable[Any], messages: Iterable[Any], tools: Any, options: Any, where: str) -> Conversation:
-    """Of `messages`, the assistant's turns are trained. None of the `context` before them is."""
+    """A conversation that trains the assistant's turns of `messages`, and none of the `context` before them."""
     before, after = ([_turn(item, where) for item in items] for items in (context, messages))
     turns = [turn for turn, _ in before + after]
     if not turns:

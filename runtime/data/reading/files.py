@@ -42,7 +42,7 @@ class DataFile:
         return table_rows(self.path, self.limit)
 
     def notes(self) -> Iterator[str]:
-        """On what of it is not read."""
+        """Notes on what of the file is not read."""
         if self.format is not Format.SPREADSHEET or self._for_datasets:
             return
         if title := title_lines(start_of(self.path)[0], self._header):

@@ -46,7 +46,10 @@ class Selection:
 
 
 def select(folder: Path, config: str | None, split: str | None, *, settle: bool) -> Selection:
-    """With `settle`, what is ambiguous is taken in its likeliest meaning. Without it, that is refused."""
+    """The files of `folder` that hold this config and split.
+
+    With `settle`, what is ambiguous is taken in its likeliest meaning. Without it, that is refused.
+    """
     card = read_card(folder, config)
     choice = _Choice(folder, settle, list(_walk(folder, Path(), set())))
     if card.splits is None:
@@ -59,7 +62,7 @@ def select(folder: Path, config: str | None, split: str | None, *, settle: bool)
 
 
 def chosen_split(splits: Collection[str], wanted: str | None, name: object) -> str:
-    """By default `train`, or the only split."""
+    """The split to read: `wanted`, and by default `train` or the only split."""
     if wanted is None and len(splits) == 1:
         return next(iter(splits))
     wanted = wanted or TRAIN

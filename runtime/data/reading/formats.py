@@ -56,7 +56,7 @@ def is_named_as_readable(path: Path) -> bool:
 
 
 def stem_of(path: Path) -> str:
-    """Its name without the suffixes of formats and packers."""
+    """The file's name without the suffixes of formats and packers."""
     first, *rest = path.name.split(".")
     return ".".join([first, *(part for part in rest if f".{part.lower()}" not in {*_SUFFIXES, *UNPACKERS})])
 
@@ -72,7 +72,7 @@ def start_of(path: Path) -> tuple[str, bool]:
 
 
 def format_of(path: Path) -> Format | None:
-    """None for a file that is empty or blank."""
+    """The file's format, or None if it is empty or blank."""
     with open_bytes(path, "data file") as file:
         first_bytes = file.read(len(ARROW_MARK))
     if not first_bytes:

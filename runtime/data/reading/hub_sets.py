@@ -18,7 +18,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 @dataclass(frozen=True)
 class HubSet:
-    """As text it is `NAME@COMMIT`, with an optional `:CONFIG` and `@SPLIT`."""
+    """A data set on the hub. As text it is `NAME@COMMIT`, with an optional `:CONFIG` and `@SPLIT`."""
 
     name: str
     commit: str

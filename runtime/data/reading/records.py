@@ -126,7 +126,7 @@ def _rows(placed: Iterable[tuple[str, Any]]) -> Iterator[Row]:
 
 
 def require_prose(text: str, where: str) -> None:
-    """For a text that the data does not call one."""
+    """Refuses unparsed JSON in a text that the data does not call one."""
     if is_json(text):
         raise DsccError(
             f"{where} is JSON that has not been parsed",
@@ -135,7 +135,7 @@ def require_prose(text: str, where: str) -> None:
 
 
 def passages(where: str, pieces: Iterable[str]) -> Iterator[Passage]:
-    """Of one document. They end before a space, where tokenizers split anyway, so the tokens are those of the whole."""
+    """One document's passages. They end before a space, where tokenizers split anyway, so the tokens do not change."""
     held, first = "", True
     for piece in pieces:
         if held:

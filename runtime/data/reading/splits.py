@@ -44,7 +44,7 @@ def is_held_out(split: str) -> bool:
 
 
 def splits_of(files: Collection[Path], *, prose: bool) -> Splits:
-    """Of paths inside a folder.
+    """The splits that paths inside a folder are named for.
 
     A keyword counts if it is the whole name, as in `val-01`, or if the name has a twin, as `wiki.test` has in
     `wiki.train` or `wiki`. Else it is part of a title in prose, as in `the_turing_test`. Rows have no titles, so for

@@ -42,7 +42,7 @@ class Route:
 
     @classmethod
     def agreed(cls, counts: Tensor, group: Group) -> "Route":
-        """From this rank's number of rows for each expert. It is a layer's one wait for the device."""
+        """The route, from this rank's number of rows for each expert. It is a layer's one wait for the device."""
         tables = counts.long().view(1, group.size, -1).repeat(2, 1, 1)
         dist.all_to_all_single(tables[1], tables[0], group=group.processes)
         sent, received = tables.tolist()

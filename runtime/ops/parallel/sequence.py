@@ -78,7 +78,7 @@ class Slices:
 
 
 class ToSlice(Function):
-    """From a replicated value or, if `local`, from each rank's term of it."""
+    """Takes this rank's slice of a replicated value or, if `local`, of the sum of the ranks' terms."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, slices: Slices, local: bool) -> Tensor:
@@ -91,7 +91,7 @@ class ToSlice(Function):
 
 
 class FromSlices(Function):
-    """To a replicated value or, if `local`, to one of whose gradient each rank has a term."""
+    """Gathers slices into a replicated value or, if `local`, into one of whose gradient each rank has a term."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, slices: Slices, local: bool) -> Tensor:

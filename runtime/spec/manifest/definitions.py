@@ -21,7 +21,7 @@ def digest_of(source: str) -> dict[str, str]:
 
 
 def definitions_in(source: str) -> dict[str, Definition]:
-    """In order, by the name that each defines. Each imported name counts as one. Raises `SyntaxError`."""
+    """The top-level definitions in order, by name. Each imported name counts as one. Raises `SyntaxError`."""
     lines, found = source.split("\n"), dict[str, Definition]()
     for statement in ast.parse(source).body:
         first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ()))) - 1

@@ -28,7 +28,7 @@ class DeviceUse:
     """The packages whose kernels the model would take on a GPU that has them, where this code has the slow form."""
 
     def joined(self, other: "DeviceUse") -> "DeviceUse":
-        """Of code that has the parts of both."""
+        """The device use of code that has the parts of both."""
         return replace(
             self,
             difference=self.difference or other.difference,

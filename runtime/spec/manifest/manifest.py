@@ -50,7 +50,7 @@ class Code:
     buffers: tuple[tuple[str, ...], ...]
     """For each stage, the buffers that it or the prelude reads."""
     originals: tuple[tuple[str, ...], ...]
-    """For each stage, the modules that run the model's own code."""
+    """For each stage, its opaque modules: those that could not be traced, and run their own code."""
     updated: tuple[str, ...]
     """The buffers that it changes."""
     random: bool
@@ -109,7 +109,7 @@ class Manifest:
     assumed: tuple[str, ...]
     """The buffers whose contents the code relies on."""
     neighbours: tuple[tuple[str, ...], ...]
-    """The weights that a rank keeps back to back, so that they take one matrix product."""
+    """The weights that a rank keeps back to back, so that they take one matmul."""
     training: tuple[Code, ...]
     evaluation: tuple[Code, ...]
     """For each mode, the code for the example, then any for batches that it does not accept."""
@@ -126,7 +126,7 @@ class Manifest:
 
     @property
     def saved_buffers(self) -> list[Layout]:
-        """Those of the state dict, and any others that training changes."""
+        """The buffers of the state dict, and any others that training changes."""
         names = {*self.persistent, *(name for code in self.training for name in code.updated)}
         return [layout for layout in self.buffers if layout.name in names]
 

@@ -42,5 +42,5 @@ class Origin:
         return cls(model, json.loads(recorded), digest.hexdigest())
 
     def public(self) -> Self:
-        """As it may be written down."""
+        """This origin without credentials, as it may be written down."""
         return replace(self, args=without_credentials(self.args), lora=without_credentials(self.lora))
