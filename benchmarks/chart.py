@@ -1,4 +1,4 @@
-"""Draws the results of a comparison: a row of bars for each work, with time on the left and memory on the right."""
+"""Draws the results of a comparison: a row of bars for each workload, with time on the left, memory on the right."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -160,8 +160,8 @@ def tokens(ranks: int) -> int:
     return ranks * ROWS * LENGTH
 
 
-def layer_work(shared: float) -> runner.Work:
-    return runner.Work({"dscc": partial(dscc_layer, shared), "deepspeed": partial(deepspeed_layer, shared)}, tokens)
+def layer_workload(shared: float) -> runner.Workload:
+    return runner.Workload({"dscc": partial(dscc_layer, shared), "deepspeed": partial(deepspeed_layer, shared)}, tokens)
 
 
 MIXTRAL_SIDES: dict[str, Side] = {
@@ -170,11 +170,11 @@ MIXTRAL_SIDES: dict[str, Side] = {
     "autoep-loop": partial(autoep_mixtral, grouped=False),
     "transformers": transformers_mixtral,
 }
-WORKS = {
-    "layer": layer_work(0.0),
-    "uneven-layer": layer_work(0.5),
-    "mixtral": runner.Work(MIXTRAL_SIDES, tokens, save_mixtral),
+WORKLOADS = {
+    "layer": layer_workload(0.0),
+    "uneven-layer": layer_workload(0.5),
+    "mixtral": runner.Workload(MIXTRAL_SIDES, tokens, save_mixtral),
 }
 
 if __name__ == "__main__":
-    runner.main(__doc__, WORKS)
+    runner.main(__doc__, WORKLOADS)

@@ -70,7 +70,7 @@ def deepspeed_zero3(*, leaves: bool = False) -> Trainer:
 
 
 def fsdp2() -> Trainer:
-    """Parameters stay whole from forward to backward, as they do under DeepSpeed in a model of this size."""
+    """Parameters stay gathered from forward to backward, as they do under DeepSpeed in a model of this size."""
     mesh, model = mesh_of_all(), build().to(device())
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=False)

@@ -26,7 +26,7 @@ T = TypeVar("T")
 Step = Callable[[int], float]
 """Takes the optimizer step of that number on this rank, and returns its loss. The ranks' losses are averaged."""
 Side = Callable[[Path], Step]
-"""Sets a rank up, from the folder that its work has filled. It starts the process group."""
+"""Sets a rank up, from the folder that its workload has filled. It starts the process group."""
 
 IMPORTS = (
     *local.PRELOAD,

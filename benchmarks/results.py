@@ -25,7 +25,7 @@ class Run:
     megabytes: float
     """The peak, above the imports."""
     rate: float
-    """The FLOPs a second of large matrix products, just after the steps."""
+    """The FLOPs a second of large matmuls, just after the steps."""
     activations: float | None
     """In megabytes."""
 
@@ -44,6 +44,7 @@ class Run:
 @dataclass(frozen=True)
 class Result:
     work: str
+    """The workload's name."""
     runs: dict[str, list[Run]]
     failures: dict[str, str]
     """The first line of the error of each peer that cannot run."""
@@ -72,7 +73,7 @@ class Result:
 
     @property
     def limit(self) -> float | None:
-        """The milliseconds of a step that did nothing but its matrix products, at the rate of large ones."""
+        """The milliseconds of a step that did nothing but its matmuls, at the rate of large ones."""
         return 1000 * self.flops / median(self.rates) if self.flops else None
 
     @property

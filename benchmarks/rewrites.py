@@ -20,7 +20,7 @@ from results import LOSS_TOLERANCE
 import dscc
 from dscc.runtime.spec.tuning import Rewrite
 
-WORKS = {"deep": (DEEP, "tp"), "pipeline": (PIPELINED, "pp")}
+WORKLOADS = {"deep": (DEEP, "tp"), "pipeline": (PIPELINED, "pp")}
 VARIANTS: dict[str, dict[str, Any]] = {
     **{f"without {rewrite}": {"disable": [rewrite]} for rewrite in Rewrite},
     "without any": {"disable": list(Rewrite)},
@@ -68,20 +68,21 @@ def row(variant: Variant, megabytes: float) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--works", nargs="+", choices=list(WORKS), default=list(WORKS))
+    parser.add_argument("--works", dest="workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--only", nargs="+", choices=[name.split()[1] for name in VARIANTS], help="of the variants")
     parser.add_argument("--pairs", type=positive, default=4, help="of timed steps, for each variant")
     add_rank_options(parser)
     options = parser.parse_args()
     start(options)
     names = [name for name in VARIANTS if not options.only or name.split()[1] in options.only]
-    for work in options.works:
-        llama, plan = WORKS[work][0], f"{WORKS[work][1]}{options.ranks}"
+    for workload in options.workloads:
+        llama, plan = WORKLOADS[workload][0], f"{WORKLOADS[workload][1]}{options.ranks}"
         megabytes, variants = on_ranks(partial(measure, llama, plan, names, options.pairs), options)[0]
         times = [before for variant in variants for before, _ in variant.pairs]
         usual = ["usual", f"{median(times):.0f}" if times else "", "", f"{megabytes:.0f}", ""]
         header = ["program", "step, ms", "times the usual", "peak tensor memory, MB", "times the usual"]
-        print(f"### {work}, {plan}\n\n{table(header, [usual, *(row(variant, megabytes) for variant in variants)])}\n")
+        rows = [usual, *(row(variant, megabytes) for variant in variants)]
+        print(f"### {workload}, {plan}\n\n{table(header, rows)}\n")
         if same := [name for name in names if name not in {variant.name for variant in variants}]:
             print(f"The program is the same {', '.join(same)}.\n")
         sys.stdout.flush()

@@ -25,14 +25,14 @@ from dscc import RunError
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     sides: Mapping[str, Side]
     """Those whose names start with "dscc" are compared with the best of the others."""
     tokens: Callable[[int], int]
-    """In a step, from the number of ranks."""
+    """The tokens in a step, from the number of ranks."""
     prepare: Callable[[Path], None] = lambda folder: None
     flops: Callable[[int], float] | None = None
-    """Of a step's matrix products, from the number of ranks."""
+    """The FLOPs of a step's matmuls, from the number of ranks."""
     outrun: Collection[str] = ()
     """Peers that were measured to be slower than another on a CPU, where they run only if they are named."""
     activations: bool = False
@@ -40,15 +40,15 @@ class Work:
     peers_may_fail: bool = False
 
 
-def main(description: str | None, works: Mapping[str, Work], *, warm_up: int = 3, steps: int = 10) -> None:
-    options = parse_options(description, works, warm_up, steps)
+def main(description: str | None, workloads: Mapping[str, Workload], *, warm_up: int = 3, steps: int = 10) -> None:
+    options = parse_options(description, workloads, warm_up, steps)
     found = [result for file in options.load or () for result in results.read(file)]
     print(*map(results.markdown, found), sep="\n", end="")
     if not options.load:
         start(options)
-        for name in options.works:
-            if sides := chosen_sides(works[name], options.sides):
-                found.append(measure_interleaved(name, works[name], sides, options))
+        for name in options.workloads:
+            if sides := chosen_sides(workloads[name], options.sides):
+                found.append(measure_interleaved(name, workloads[name], sides, options))
                 print(results.markdown(found[-1]), flush=True)
                 if options.json:
                     results.write(options.json, found)
@@ -60,10 +60,12 @@ def main(description: str | None, works: Mapping[str, Work], *, warm_up: int = 3
         sys.exit(f"the sides of {', '.join(unlike)} do not train alike: the tolerance is {results.LOSS_TOLERANCE:.0e}")
 
 
-def parse_options(description: str | None, works: Mapping[str, Work], warm_up: int, steps: int) -> argparse.Namespace:
+def parse_options(
+    description: str | None, workloads: Mapping[str, Workload], warm_up: int, steps: int
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    sides = sorted({side for work in works.values() for side in work.sides})
-    parser.add_argument("--works", nargs="+", choices=list(works), default=list(works))
+    sides = sorted({side for workload in workloads.values() for side in workload.sides})
+    parser.add_argument("--works", dest="workloads", nargs="+", choices=list(workloads), default=list(workloads))
     parser.add_argument("--sides", nargs="+", choices=sides, metavar="SIDE", help=", ".join(sides))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--warm-up", type=int, default=warm_up, help="steps that are not timed")
@@ -75,8 +77,8 @@ def parse_options(description: str | None, works: Mapping[str, Work], warm_up: i
     options = parser.parse_args()
     if min(options.rounds, options.steps) < 1 or options.warm_up < 0:
         parser.error("counts must be 1 or more, and --warm-up 0 or more")
-    if not any(chosen_sides(works[name], options.sides) for name in options.works):
-        parser.error("none of these works has any of these sides")
+    if not any(chosen_sides(workloads[name], options.sides) for name in options.workloads):
+        parser.error("none of these workloads has any of these sides")
     for file in options.load or ():
         if not file.is_file():
             parser.error(f"{file} is no file")
@@ -86,32 +88,34 @@ def parse_options(description: str | None, works: Mapping[str, Work], warm_up: i
     return options
 
 
-def chosen_sides(work: Work, named: Sequence[str] | None) -> list[str]:
+def chosen_sides(workload: Workload, named: Sequence[str] | None) -> list[str]:
     if named:
-        return [side for side in work.sides if side in named]
-    return [side for side in work.sides if torch.cuda.device_count() or side not in work.outrun]
+        return [side for side in workload.sides if side in named]
+    return [side for side in workload.sides if torch.cuda.device_count() or side not in workload.outrun]
 
 
-def measure_interleaved(name: str, work: Work, sides: list[str], options: argparse.Namespace) -> Result:
+def measure_interleaved(name: str, workload: Workload, sides: list[str], options: argparse.Namespace) -> Result:
     runs: dict[str, list[Run]] = {side: [] for side in sides}
     failures: dict[str, str] = {}
     # DeepSpeed's greeting does not belong in the table.
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        work.prepare(Path(scratch))
-        flops = work.flops(options.ranks) if work.flops else None
+        workload.prepare(Path(scratch))
+        flops = workload.flops(options.ranks) if workload.flops else None
         for round_ in range(options.rounds):
             for side in turned(runs, round_, options.rounds):
-                activations = work.activations and not round_  # They are the same in every round.
-                job = partial(train, work.sides[side], Path(scratch), options.warm_up, options.steps, activations)
+                activations = workload.activations and not round_  # They are the same in every round.
+                job = partial(train, workload.sides[side], Path(scratch), options.warm_up, options.steps, activations)
                 try:
                     runs[side].append(run := Run.of_ranks(on_ranks(job, options)))
                     print(f"{name}, round {round_ + 1}, {side}: {spread(run.milliseconds)} ms")
                 except RunError as error:
-                    if results.is_dscc(side) or not work.peers_may_fail or round_:
+                    if results.is_dscc(side) or not workload.peers_may_fail or round_:
                         raise
                     traceback.print_exception(error, limit=0)
                     failures[side] = str(error).splitlines()[0]
                     del runs[side]
             if not runs:
                 sys.exit(f"no side of {name} runs: {failures}")
-    return Result(name, runs, failures, work.tokens(options.ranks), flops, torch.cuda.is_available(), setting(options))
+    return Result(
+        name, runs, failures, workload.tokens(options.ranks), flops, torch.cuda.is_available(), setting(options)
+    )

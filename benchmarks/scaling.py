@@ -1,7 +1,7 @@
 """Show how time and memory grow at ten times the layers and at ten times the tokens, beside the work.
 
 A small Llama trains under tensor parallelism. The sizes take steps in turn, and a ratio is that of one turn's steps.
-Memory is the peak of a rank's live tensors, and the work is the FLOPs of a step's matrix products.
+Memory is the peak of a rank's live tensors, and the work is the FLOPs of a step's matmuls.
 """
 
 import argparse

@@ -85,7 +85,7 @@ def updater(model: nn.Module, *, stage: bool = False) -> Callable[[], None]:
 
 
 def _local_gradient(parameter: Any) -> Any:
-    """This rank's share of a gradient. That of a split embedding arrives whole, and would count twice."""
+    """This rank's share of a gradient. That of a split embedding arrives unsharded, and would count twice."""
     if not isinstance(parameter, DTensor):
         return parameter.grad
     gradient: Any = parameter.grad
@@ -95,10 +95,10 @@ def _local_gradient(parameter: Any) -> Any:
 
 
 def _clip(gradients: list[Tensor], own: list[bool]) -> None:
-    """Clip by the global norm with one all-reduce; torch's own function refuses a mix of split and whole tensors."""
+    """Clip by the global norm with one all-reduce; torch's own function refuses a mix of shards and replicas."""
     split = [gradient for gradient, alone in zip(gradients, own, strict=True) if alone]
-    whole = [gradient for gradient, alone in zip(gradients, own, strict=True) if not alone]
+    replicated = [gradient for gradient, alone in zip(gradients, own, strict=True) if not alone]
     squares = torch.nn.utils.get_total_norm(split).square()
     dist.all_reduce(squares)
-    norm = (squares + torch.nn.utils.get_total_norm(whole).square()).sqrt()
+    norm = (squares + torch.nn.utils.get_total_norm(replicated).square()).sqrt()
     torch._foreach_mul_(gradients, (MAX_NORM / (norm + 1e-6)).clamp(max=1.0))

@@ -1,12 +1,12 @@
 """Train with dscc and with its peers, each at its best settings, and compare speed and memory.
 
-  llama     a Llama of 4 layers and 32000 words, under tensor parallelism
+  llama     a Llama of 4 layers and a vocabulary size of 32000, under tensor parallelism
   compiled  the same, with every side under torch.compile
-  deep      a Llama of 12 layers and 8000 words, under tensor parallelism
+  deep      a Llama of 12 layers and a vocabulary size of 8000, under tensor parallelism
   pipeline  the first Llama in stages, with 8 micro-batches
   zero3     a hand-written GPT at length 1024, under ZeRO-3
 
-The limit is the time of a step's matrix products at the rate that large ones reach with all ranks busy.
+The limit is the time of a step's matmuls at the rate that large ones reach with all ranks busy.
 Activations are the tensors that forward has made and still holds when backward begins, other than parameters.
 On a CPU, some slower settings of the peers run only if --sides names them.
 """
@@ -56,8 +56,8 @@ ZERO3_SIDES: dict[str, Callable[[], Trainer]] = {
 }
 
 
-def llama_work(llama: Llama, set_ups: SetUps, **options: Any) -> runner.Work:
-    return runner.Work(
+def llama_workload(llama: Llama, set_ups: SetUps, **options: Any) -> runner.Workload:
+    return runner.Workload(
         {name: partial(llama.side, set_up) for name, set_up in set_ups.items()},
         tokens=lambda ranks: llama.tokens,
         prepare=llama.save,
@@ -67,16 +67,16 @@ def llama_work(llama: Llama, set_ups: SetUps, **options: Any) -> runner.Work:
 
 
 # On two CPU cores, compiling the whole model was no quicker than compiling its layers, for AutoTP and for DTensor.
-# The other peers in `outrun` took at least 10% longer than the best of their work.
+# The other peers in `outrun` took at least 10% longer than the best of their workload.
 WHOLE = [name for name in COMPILED_SIDES if name.endswith("-whole")]
-WORKS = {
-    "llama": llama_work(WIDE, {**OURS, **PEERS}, outrun=["autotp", "dtensor-sp"]),
-    "compiled": llama_work(
+WORKLOADS = {
+    "llama": llama_workload(WIDE, {**OURS, **PEERS}, outrun=["autotp", "dtensor-sp"]),
+    "compiled": llama_workload(
         WIDE, COMPILED_SIDES, outrun=["autotp-fused-loss", "dtensor-sp", *WHOLE], peers_may_fail=True
     ),
-    "deep": llama_work(DEEP, {**OURS, **PEERS}),
-    "pipeline": llama_work(PIPELINED, PIPELINE_SIDES),
-    "zero3": runner.Work(
+    "deep": llama_workload(DEEP, {**OURS, **PEERS}),
+    "pipeline": llama_workload(PIPELINED, PIPELINE_SIDES),
+    "zero3": runner.Workload(
         {name: partial(gpt.side, set_up) for name, set_up in ZERO3_SIDES.items()},
         tokens=lambda ranks: ranks * gpt.ROWS * gpt.LENGTH,
         flops=gpt.flops,
@@ -86,4 +86,4 @@ WORKS = {
 }
 
 if __name__ == "__main__":
-    runner.main(__doc__, WORKS, warm_up=2, steps=4)
+    runner.main(__doc__, WORKLOADS, warm_up=2, steps=4)

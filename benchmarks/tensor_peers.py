@@ -58,7 +58,7 @@ def autotp(
 
 
 def transformers(llama: Llama, folder: Path, *, compiled: Compiled = None) -> Trainer:
-    """The default plan keeps the embedding whole and gathers the logits; this one splits both, and the loss."""
+    """The default plan replicates the embedding and gathers the logits; this one splits both, and the loss."""
     plan = {"model.embed_tokens": "embedding_rowwise", "lm_head": "colwise"}
     model = load(folder, distributed_config=DistributedConfig(tp_size=world()[1], tp_plan=plan))
     _compile(compiled, model, [*model.model.layers, model.model.norm])
@@ -76,16 +76,16 @@ def dtensor(llama: Llama, folder: Path, *, sequence: bool = False, compiled: Com
 
 
 def _plan(sequence: bool) -> dict[str, ParallelStyle]:
-    between, whole = Shard(1) if sequence else Replicate(), Replicate()
+    between, replicated = Shard(1) if sequence else Replicate(), Replicate()
     plan: dict[str, ParallelStyle] = {
-        "embed": RowwiseParallel(input_layouts=whole, output_layouts=between),
+        "embed": RowwiseParallel(input_layouts=replicated, output_layouts=between),
         # Made a DTensor once for all its projections, an input has its gradient summed once.
         "layers.*.self_attn": PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": between}, desired_input_kwarg_layouts={"hidden_states": whole}
+            input_kwarg_layouts={"hidden_states": between}, desired_input_kwarg_layouts={"hidden_states": replicated}
         ),
         "layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
         "layers.*.self_attn.o_proj": RowwiseParallel(output_layouts=between),
-        "layers.*.mlp": PrepareModuleInput(input_layouts=between, desired_input_layouts=whole),
+        "layers.*.mlp": PrepareModuleInput(input_layouts=between, desired_input_layouts=replicated),
         "layers.*.mlp.gate_proj": ColwiseParallel(),
         "layers.*.mlp.up_proj": ColwiseParallel(),
         "layers.*.mlp.down_proj": RowwiseParallel(output_layouts=between),

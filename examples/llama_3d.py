@@ -30,7 +30,7 @@ def example_batch() -> dict[str, torch.Tensor]:
 
 
 def loss(output, batch) -> torch.Tensor:
-    """Written for whole logits and one batch. dscc keeps the logits split, and divides by the whole step's count."""
+    """Written for unsharded logits and one batch. dscc keeps them sharded, and divides by the whole step's count."""
     logits, targets, mask = output.logits[:, :-1].float(), batch["input_ids"][:, 1:], batch["loss_mask"][:, 1:]
     losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
     return (losses * mask.flatten()).sum() / mask.sum()

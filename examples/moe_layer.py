@@ -59,7 +59,7 @@ def main(options: argparse.Namespace) -> None:
     module = dscc.compile(sch, plan=f"ep{ranks}").module()
     optimizer = torch.optim.SGD(module.parameters(), lr=1e-5)
     batch = {key: value.to(module.device) for key, value in batch.items()}
-    # Two products for each of a token's experts, once forwards and twice backwards, as MoE benchmarks count them.
+    # Two matmuls for each of a token's experts, once forwards and twice backwards, as MoE benchmarks count them.
     teraflops = 12e-12 * x.numel() * options.hidden_size * options.top
 
     seconds = []

@@ -122,14 +122,14 @@ class _Attempt(Terms):
     """What capture has given up so far."""
 
     any_error: bool = False
-    """Whether a module that raises may run its own code. A kernel may refuse fake tensors in its own way."""
+    """Whether a module that raises may become opaque. A kernel may refuse fake tensors in its own way."""
     selections: _Selections = _Selections.UNTESTED
     tried: set[CodeType] = field(default_factory=set)
     """The functions in which a loop over a size has been found."""
     cause: Failure = field(default_factory=lambda: Failure(Exception()))
     """The model's own failure, rather than that of a way round it."""
     leak: Leaks | None = None
-    """Why the module in which that arose cannot run its own code."""
+    """Why the module in which that arose cannot be opaque."""
     suspect: Failure | None = None
     """The failure because of which the sizes have been fixed."""
 

@@ -42,7 +42,7 @@ class Terms:
     fp32: frozenset[str]
     """The parameters that are not cast."""
     opaque: dict[str, str] = field(default_factory=dict)
-    """The modules that run their own code, each with the note that says why."""
+    """The opaque modules, which run their own code and are not traced, each with the note that says why."""
     looping: dict[CodeType, LoopingFunction] = field(default_factory=dict)
     """The functions that run their own code."""
     lend_numbers: bool = True

@@ -29,7 +29,7 @@ def describe(manifest: Manifest) -> Iterator[str]:
     yield f"{manifest.model} for {plan}: {total:,} parameters in {manifest.dtype}"
     if plan.tp > 1:
         yield from _section("split", ((x.name, _split(x)) for x in parameters if x.assignment))
-        yield from _section("left whole", ((x.name, str(list(x.shape))) for x in parameters if not x.assignment))
+        yield from _section("replicated", ((x.name, str(list(x.shape))) for x in parameters if not x.assignment))
     for_each = (f"{count} experts, {count // plan.ep} a rank" for count in manifest.training[0].experts.values())
     yield from _section("routed", zip(manifest.training[0].experts, for_each, strict=True))
     for stage in range(plan.pp):

@@ -89,7 +89,7 @@ def behaviour_of(trace: Trace, model: nn.Module, node: Node, learning: Sequence[
 
 
 def remembers(trace: Trace, model: nn.Module, node: Node) -> bool:
-    """Whether a module that runs its own code answers a second call otherwise than the first."""
+    """Whether an opaque module answers a second call otherwise than the first."""
     for sizes in _sizes_for(trace, node):
         trial = _Trial(trace, model, node, [], widened=False)
         with suppress(Exception), trial.leaving_no_trace():

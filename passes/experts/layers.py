@@ -78,7 +78,7 @@ class Looped:
 
 @dataclass(frozen=True)
 class Sealed:
-    """A layer that runs its own code, and sends its rows itself."""
+    """An opaque layer, which runs its own code and sends its rows itself."""
 
     scope: tuple[Call, ...]
     count: int

@@ -1,6 +1,6 @@
 """Has the model's own backward code see the gradient of the step's loss, and weighs the side losses that it adds.
 
-That code is in `autograd.Function`s, custom ops, and the hooks of modules that run their own code.
+That code is in `autograd.Function`s, custom ops, and the hooks of opaque modules.
 """
 
 import operator

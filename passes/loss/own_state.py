@@ -1,4 +1,4 @@
-"""A module that runs its own code is called once for each micro-batch, which its state may count."""
+"""An opaque module, which runs its own code, is called once for each micro-batch, which its state may count."""
 
 from torch import nn
 

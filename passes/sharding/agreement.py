@@ -37,7 +37,7 @@ def _is_discrete(node: Node) -> bool:
 
 
 def _decides(node: Node) -> bool:
-    # A module that runs its own code agrees on all of its results as it returns them.
+    # An opaque module agrees on all of its results as it returns them.
     if node.target in (operator.getitem, Block.call_original) or op_info(node).ignores_rounding:
         return False
     return any(map(_is_discrete, _results(node)))

@@ -57,5 +57,5 @@ class Share:
             yield box, flat[offset : (offset := offset + volume(box))].view(sizes(box))
 
     def buffer_box(self, layout: Layout) -> Box:
-        is_whole = self.buffers[layout.name].shape == layout.shape
-        return box_of(layout.shape, None if is_whole else layout.held(self.mesh.place))
+        is_unsharded = self.buffers[layout.name].shape == layout.shape
+        return box_of(layout.shape, None if is_unsharded else layout.held(self.mesh.place))

@@ -13,7 +13,7 @@ Runs = tuple[tuple[int, int], ...]
 """Indices as sorted, separate, half-open ranges."""
 
 Selection = Mapping[int, Runs]
-"""A part of a tensor: the indices of some dims, and all of the others. An empty one is the whole tensor."""
+"""A part of a tensor: the indices of some dims, and all of the others. An empty one is all of it."""
 
 Mask = NDArray[np.bool_]
 

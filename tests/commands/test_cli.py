@@ -60,7 +60,7 @@ def edit(file, old, new):
 def test_compile_says_what_was_split_cut_and_left_whole(dscc):
     out = dscc("compile", TINY, "--plan", "tp2pp2", "--arg", "tied=true").out
     lines = [" ".join(line.split()) for line in out.splitlines()]
-    split, whole = lines[: lines.index("left whole:")], lines[lines.index("left whole:") :]
+    split, whole = lines[: lines.index("replicated:")], lines[lines.index("replicated:") :]
     assert {"embed.weight [23, 16] dim 0: 12/11 a rank", "layers.*.mlp.down.weight [16, 24] dim 1: 12 a rank"} < {
         *split
     }

@@ -271,8 +271,8 @@ def test_explain_gives_layouts_and_collectives_with_their_reasons(dscc):
     out = " ".join(dscc("explain", GPT, "--plan", "tp2pp2", "--devices", 8).out.split())
     assert "FusedGPT at tp2pp2dp2 on 8 x" in out
     assert "inp.weight x 4 [192, 64] 0-1 dim 0 split, 96 a rank" in out
-    assert "out.bias x 4 [64] 0-1 whole: it is added once, after the ranks' terms are summed" in out
-    assert "places.weight [64, 64] 0 whole: of the tables, only the vocabulary's is split" in out
+    assert "out.bias x 4 [64] 0-1 replicated: it is added once, after the ranks' terms are summed" in out
+    assert "places.weight [64, 64] 0 replicated: of the tables, only the vocabulary's is split" in out
     assert re.search(r"layers\.\*\.mixer\.out fused_gpt.py:\d+ 4 all-reduce \S+ kB each rank has one term", out)
 
 

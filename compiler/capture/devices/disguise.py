@@ -1,6 +1,6 @@
 """Makes tensors on the CPU seem to be on the device that a model is traced for.
 
-Fake tensors cannot be put on a GPU in every build of torch, and a module that runs its own code needs real ones.
+Fake tensors cannot be put on a GPU in every build of torch, and an opaque module needs real ones.
 """
 
 import sys

@@ -75,7 +75,7 @@ def record_call(recorder: Recorder, target: Opaque, args: Any, results: list[Ten
 
 
 def record_original(recorder: Recorder, inputs: Any, results: list[Tensor], *, training: bool, random: bool) -> None:
-    """One node for a call of the present module's own code on `inputs`: its args, kwargs and tensors."""
+    """One node for a call of the present opaque module on `inputs`: its args, kwargs and tensors."""
     site = recorder.site(*results)
     inputs = recorder.as_fakes(inputs)
     operands, _ = recorder.node_arguments(site, inputs, {}, strided=True)

@@ -93,7 +93,7 @@ class Numbers:
             raise NumberEscapes
 
     def eliminate(self, graph: Graph) -> None:
-        """Each join becomes one grouped product. Then nothing in `graph` may depend on a symbol that was lent."""
+        """Each join becomes one grouped matmul. Then nothing in `graph` may depend on a symbol that was lent."""
         if not self._lent:
             return
         ends: dict[Node, Node] = {}

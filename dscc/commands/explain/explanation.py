@@ -76,7 +76,7 @@ def _parameters(trace: Trace, program: Program) -> Iterator[Entry]:
 
 
 def _layout(x: Layout) -> str:
-    parts = [f"dim {x.dim} split, {x.assignment.shares} a rank" if x.assignment else "whole"]
+    parts = [f"dim {x.dim} split, {x.assignment.shares} a rank" if x.assignment else "replicated"]
     if x.assignment and x.assignment.overlaps:
         parts.append("partly shared")
     if x.spread:

@@ -99,23 +99,23 @@ class _Comparison:
         """An op that the original lacks could not be compared itself, so it is the likelier cause."""
         return self._got.probes[next((n for n in numbers if n not in self._wanted), otherwise)].description
 
-    def _part(self, number: int, whole: Tensor) -> Tensor:
+    def _part(self, number: int, unsharded: Tensor) -> Tensor:
         for dim, assignment in enumerate(self._got.probes[number].held or ()):
             if assignment:
-                blocks = whole.unflatten(dim, (-1, assignment.size))
-                whole = select(blocks, {dim + 1: assignment.runs[self._rank]}).flatten(dim, dim + 1)
-        return whole
+                blocks = unsharded.unflatten(dim, (-1, assignment.size))
+                unsharded = select(blocks, {dim + 1: assignment.runs[self._rank]}).flatten(dim, dim + 1)
+        return unsharded
 
     def _gradient(self, number: int) -> Tensor:
-        """The whole gradient: of a local value, the sum of the ranks' terms."""
+        """The unsharded gradient: of a local value, the sum of the ranks' terms."""
         sighting, like = self._got.sightings[number], self._wanted[number].value
         gradient = torch.zeros_like(sighting.value) if sighting.gradient is None else sighting.gradient
         if self._got.probes[number].held is None:
             return gradient
         places = self._part(number, torch.arange(like.numel(), device=like.device).view(like.shape))
-        whole = like.new_zeros(like.numel()).index_add_(0, places.flatten(), gradient.flatten())
-        dist.all_reduce(whole)
-        return whole.view(like.shape)
+        unsharded = like.new_zeros(like.numel()).index_add_(0, places.flatten(), gradient.flatten())
+        dist.all_reduce(unsharded)
+        return unsharded.view(like.shape)
 
     def _differs(self, got: Tensor, want: Tensor) -> bool:
         same = got.shape == want.shape

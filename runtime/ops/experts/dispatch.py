@@ -106,7 +106,7 @@ def _fake_parts(rows: Tensor, counts: Tensor) -> list[Tensor]:
     return [rows.new_empty((size, *rows.shape[1:])) for size in sizes]
 
 
-def _fake_whole(parts: Sequence[Tensor], total: int) -> Tensor:
+def _fake_joined(parts: Sequence[Tensor], total: int) -> Tensor:
     return parts[0].new_empty((total, *parts[0].shape[1:]))
 
 
@@ -114,7 +114,7 @@ def _fake_whole(parts: Sequence[Tensor], total: int) -> Tensor:
 _library = torch.library.Library("dscc", "DEF")
 for _function, _fake, _schema in (
     (split_rows, _fake_parts, "(Tensor rows, Tensor counts) -> Tensor[]"),
-    (join_rows, _fake_whole, "(Tensor[] parts, SymInt total) -> Tensor"),
+    (join_rows, _fake_joined, "(Tensor[] parts, SymInt total) -> Tensor"),
 ):
     _library.define(_function.__name__ + _schema)
     _library.impl(_function.__name__, _function, "Autograd")
