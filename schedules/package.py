@@ -18,7 +18,7 @@ from dscc.passes.analysis.places.shift import with_shift
 from dscc.passes.fusion.siblings import neighbours
 from dscc.passes.loss.prelude import divisors, ignored_label
 from dscc.passes.user.probes import Probe
-from dscc.runtime.checkpoint.model.patches import patches_in
+from dscc.runtime.checkpoint.model.user_code import patches_in
 from dscc.runtime.ops.outputs import hand_out
 from dscc.runtime.program.folder import EVALUATION, TRAINING
 from dscc.runtime.rank.block import Block

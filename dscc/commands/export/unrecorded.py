@@ -9,9 +9,9 @@ from typing import Any
 
 from dscc.runtime.checkpoint.format.index import Index, read_index
 from dscc.runtime.checkpoint.model.description import Rebuild
-from dscc.runtime.checkpoint.model.patches import patches_in
 from dscc.runtime.checkpoint.model.provenance import is_python_file
 from dscc.runtime.checkpoint.model.stock import differences, skeleton
+from dscc.runtime.checkpoint.model.user_code import patches_in
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.origin import Origin
 from dscc.runtime.spec.terminal import say

@@ -11,10 +11,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from dscc.runtime.checkpoint.model.patches import patches_in
 from dscc.runtime.checkpoint.model.privacy import public
 from dscc.runtime.checkpoint.model.provenance import ADAPTER, CONFIG, GENERATION, PROGRAM, Provenance
 from dscc.runtime.checkpoint.model.stock import differences, skeleton, stock_class, without_quantization
+from dscc.runtime.checkpoint.model.user_code import patches_in
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.program.folder import BUFFERS, MANIFEST
 from dscc.runtime.spec.credentials import without_credentials

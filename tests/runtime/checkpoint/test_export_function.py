@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 
 import dscc
 from dscc.commands.export import run as export
-from dscc.runtime.checkpoint.model.patches import patches_in
+from dscc.runtime.checkpoint.model.user_code import patches_in
 from dscc.runtime.spec.errors import DsccError
 from tests.runtime.checkpoint.test_export import BATCHES, follow_instructions, from_pretrained, loss_of, tensors_in
 from tests.runtime.program.test_saved_programs import FIXTURES, moved

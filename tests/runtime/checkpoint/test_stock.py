@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
-from dscc.runtime.checkpoint.model.patches import patches_in
 from dscc.runtime.checkpoint.model.stock import differences, skeleton
+from dscc.runtime.checkpoint.model.user_code import patches_in
 from tests.runtime.checkpoint.test_export_function import llama
 
 
