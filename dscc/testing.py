@@ -11,7 +11,7 @@ from dscc.runtime.engine.program import Program
 from dscc.runtime.spec.errors import DsccError, nearest
 
 _SOURCE = "source.txt"
-_OWN_FILE = re.compile(rf"\d\d+-[a-z-]+\.txt|{re.escape(_SOURCE)}")
+_OWN_FILE = re.compile(rf"\d\d+-[a-z0-9-]+\.txt|{re.escape(_SOURCE)}")
 _LINE_NUMBER = re.compile(r"(?<=\.py):\d+")
 _MOST_LINES = 60
 """Of a difference, in a message."""

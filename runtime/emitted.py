@@ -1,6 +1,7 @@
 """All that emitted source may import. Saved programs rely on these names and their signatures.
 
-To change or remove one, raise the manifest's version and add a step to `spec/manifest/migration.py`.
+A test holds them against the format's `signatures.txt` in tests/fixtures, which `--refresh-goldens` rewrites until that
+format is released. After that, any change needs a new version and a step in `spec/manifest/migration.py`.
 """
 
 from dscc.runtime.ops.accumulation import embedding
@@ -19,9 +20,9 @@ from dscc.runtime.ops.experts.dispatch import (
     row_counts,
     split_rows,
 )
-from dscc.runtime.ops.fused import rms_norm, rotate
 from dscc.runtime.ops.head import linear_cross_entropy
 from dscc.runtime.ops.looping import Looping
+from dscc.runtime.ops.norms_rotary import rms_norm, rotate
 from dscc.runtime.ops.outputs import hand_out, hand_out_as
 from dscc.runtime.ops.parallel.linears import linear, linears
 from dscc.runtime.ops.portable import grouped_linear, largest

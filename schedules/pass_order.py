@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from dscc.compiler.capture.model import sealed_layers
 from dscc.compiler.ir.graph import Call, Mode, Size, Stored
 from dscc.passes.analysis.cost import training_flops
-from dscc.passes.analysis.properties import NO_DEAD_CODE, TOTALS_AS_INPUTS, UNSHARDED
+from dscc.passes.analysis.properties import NO_DEAD_CODE, NOTHING_SHARDED, TOTALS_AS_INPUTS
 from dscc.passes.attention.rewrite import replace_attention
 from dscc.passes.cleanup.sharing import share_fixed_values, share_repeated_values
 from dscc.passes.cleanup.simplify import merge_slices, simplify
@@ -20,7 +20,7 @@ from dscc.passes.experts.spread import Spreads, spread_experts
 from dscc.passes.experts.waits import count_rows_first
 from dscc.passes.fusion.accumulation import accumulate_in_place
 from dscc.passes.fusion.head import fuse_head
-from dscc.passes.fusion.kernels import fuse_norms, fuse_rotations
+from dscc.passes.fusion.norms_rotary import fuse_norms, fuse_rotations
 from dscc.passes.fusion.overlap import bucket_sums, fuse_entries
 from dscc.passes.fusion.siblings import fuse_siblings
 from dscc.passes.loss.additive import weigh_loss
@@ -144,32 +144,32 @@ PASSES: tuple[Pass[Any], ...] = (
     # The model as one rank would run it.
     Pass("constraints", _constraints, returns=CONSTRAINTS),
     Pass("simplify", lambda unit: simplify(unit.trace), leaves=(NO_DEAD_CODE,)),
-    Pass("attention", _attention, needs=(UNSHARDED, NO_DEAD_CODE)),
-    Pass(Rewrite.SHARING, _sharing, needs=(UNSHARDED,)),
-    Pass("loss", lambda unit: weigh_loss(unit.trace, unit.model), needs=(UNSHARDED,)),
+    Pass("attention", _attention, needs=(NOTHING_SHARDED, NO_DEAD_CODE)),
+    Pass(Rewrite.SHARING, _sharing, needs=(NOTHING_SHARDED,)),
+    Pass("loss", lambda unit: weigh_loss(unit.trace, unit.model), needs=(NOTHING_SHARDED,)),
     Pass("own-state", lambda unit: note_own_state(unit.trace, unit.model)),
-    Pass("own-backward", lambda unit: show_true_gradients(unit.trace, unit.model), needs=(UNSHARDED,)),
+    Pass("own-backward", lambda unit: show_true_gradients(unit.trace, unit.model), needs=(NOTHING_SHARDED,)),
     Pass(
         "prelude",
         lambda unit: extract_prelude(unit.trace),
-        needs=(UNSHARDED,),
+        needs=(NOTHING_SHARDED,),
         leaves=(TOTALS_AS_INPUTS, NO_DEAD_CODE),
         returns=PRELUDE,
     ),
     Pass("sealed-layers", lambda unit: sealed_layers(unit.model), returns=SEALED),
     # Before anything is sharded. These ask whether tp and ep are above 1, and not what they are.
-    Pass(Rewrite.HEAD, _head, needs=(CONSTRAINTS, UNSHARDED, TOTALS_AS_INPUTS)),
-    Pass(Rewrite.ROUTES, lambda unit: fuse_routes(unit.trace), needs=(UNSHARDED,), leaves=(NO_DEAD_CODE,)),
+    Pass(Rewrite.HEAD, _head, needs=(CONSTRAINTS, NOTHING_SHARDED, TOTALS_AS_INPUTS)),
+    Pass(Rewrite.ROUTES, lambda unit: fuse_routes(unit.trace), needs=(NOTHING_SHARDED,), leaves=(NO_DEAD_CODE,)),
     Pass("marks", _marks, when=lambda unit: bool(_layer_modes(unit.tuning))),
-    Pass("batched-experts", lambda unit: sort_batched_experts(unit.trace), when=_has_ep, needs=(UNSHARDED,)),
+    Pass("batched-experts", lambda unit: sort_batched_experts(unit.trace), when=_has_ep, needs=(NOTHING_SHARDED,)),
     Pass(
         "routed-layers",
         lambda unit: find_layers(unit.trace, unit[SEALED]),
-        needs=(SEALED, UNSHARDED),
+        needs=(SEALED, NOTHING_SHARDED),
         returns=ROUTED_LAYERS,
     ),
-    Pass("flops", lambda unit: training_flops(unit.trace), needs=(ROUTED_LAYERS, UNSHARDED), returns=FLOPS),
-    Pass("cuts", _cuts, when=lambda unit: unit.plan.pp > 1, needs=(ROUTED_LAYERS, UNSHARDED), returns=CUTS),
+    Pass("flops", lambda unit: training_flops(unit.trace), needs=(ROUTED_LAYERS, NOTHING_SHARDED), returns=FLOPS),
+    Pass("cuts", _cuts, when=lambda unit: unit.plan.pp > 1, needs=(ROUTED_LAYERS, NOTHING_SHARDED), returns=CUTS),
     # The model as one rank of its tp and ep groups runs it.
     Pass(
         "reports",
@@ -178,15 +178,17 @@ PASSES: tuple[Pass[Any], ...] = (
         needs=(ROUTED_LAYERS,),
         returns=LOADS,
     ),
-    Pass("gates", lambda unit: add_gates(unit.trace, unit[SEALED]), needs=(SEALED, UNSHARDED), returns=GATING),
+    Pass("gates", lambda unit: add_gates(unit.trace, unit[SEALED]), needs=(SEALED, NOTHING_SHARDED), returns=GATING),
     Pass(
         "experts",
         lambda unit: spread_experts(unit.trace, unit[ROUTED_LAYERS], unit[LOADS], unit.plan.ep),
         when=_has_ep,
-        needs=(ROUTED_LAYERS, LOADS, GATING, UNSHARDED),
+        needs=(ROUTED_LAYERS, LOADS, GATING, NOTHING_SHARDED),
         returns=SPREADS,
     ),
-    Pass("sharding", _sharding, when=_has_tp, needs=(CONSTRAINTS, UNSHARDED, TOTALS_AS_INPUTS), returns=ASSIGNMENTS),
+    Pass(
+        "sharding", _sharding, when=_has_tp, needs=(CONSTRAINTS, NOTHING_SHARDED, TOTALS_AS_INPUTS), returns=ASSIGNMENTS
+    ),
     Pass("agreement", lambda unit: agree_on_decisions(unit.trace), when=_has_tp, needs=(ASSIGNMENTS,)),
     # Sharding may split a norm's own dim, so kernels are fused after it.
     Pass(Rewrite.NORMS, lambda unit: fuse_norms(unit.trace), when=_may_fuse, needs=(ASSIGNMENTS,)),
@@ -215,11 +217,23 @@ PASSES: tuple[Pass[Any], ...] = (
 )
 
 
-def passes_between(first: str | None, stop: str) -> tuple[Pass[Any], ...]:
+def _passes_between(first: str | None, stop: str) -> tuple[Pass[Any], ...]:
     """The passes from `first`, by default from the start, up to but without `stop`."""
     names = [entry.name for entry in PASSES]
     start = names.index(first) if first else 0
     return PASSES[start : names.index(stop)]
+
+
+# The planner runs each of these stretches as seldom as it can, so where a pass stands says what it may depend on.
+FOR_ALL_PLANS = _passes_between(None, Rewrite.HEAD)
+"""Run once, for tp2."""
+UNTIL_CUTS = _passes_between(Rewrite.HEAD, "cuts")
+"""Run once with and once without tp, and likewise ep."""
+CUTTING = _passes_between("cuts", "reports")
+UNTIL_SEQUENCE = _passes_between(Rewrite.HEAD, "sequence")
+"""Run for each tp and ep, without pp."""
+UNTIL_PIPELINE = _passes_between("sequence", "pipeline")
+"""Run with and without sp. The passes that follow are not costed."""
 
 
 def graphs_of(unit: Unit) -> dict[str, Graph]:

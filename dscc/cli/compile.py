@@ -6,12 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dscc.cli.options import (
-    DeviceOptions,
-    ModelOptions,
-    PlanText,
-    planning_option,
-)
+from dscc.cli.options import DeviceOptions, ModelOptions, PlanText, planning_option
 from dscc.compiler.capture.collector import uncollected
 from dscc.runtime.spec import limits
 

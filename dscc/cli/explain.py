@@ -6,15 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dscc.cli.options import (
-    DeviceOptions,
-    Json,
-    Length,
-    MicroRows,
-    ModelOptions,
-    PlanText,
-    Rows,
-)
+from dscc.cli.options import DeviceOptions, Json, Length, MicroRows, ModelOptions, PlanText, Rows
 
 
 def explain(

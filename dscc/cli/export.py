@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dscc.cli.options import (
-    Dtype,
-)
+from dscc.cli.options import Dtype
 
 
 def export(

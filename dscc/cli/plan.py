@@ -5,14 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dscc.cli.options import (
-    DeviceOptions,
-    Json,
-    Length,
-    MicroRows,
-    ModelOptions,
-    Rows,
-)
+from dscc.cli.options import DeviceOptions, Json, Length, MicroRows, ModelOptions, Rows
 
 
 def plan(

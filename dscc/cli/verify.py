@@ -6,12 +6,7 @@ from typing import Annotated
 import typer
 
 from dscc.cli.errors import FAILED
-from dscc.cli.options import (
-    DeviceOptions,
-    Length,
-    ModelOptions,
-    PlanText,
-)
+from dscc.cli.options import DeviceOptions, Length, ModelOptions, PlanText
 
 
 def verify(

@@ -90,7 +90,7 @@ class Settings:
         for key, flag, value in ((TOTAL, "--batch", self.batch), (MICRO, "--micro-batch", self.micro_batch)):
             if value and sizes.setdefault(key, value) != value:
                 raise DsccError(f"{flag} is {value}, but the DeepSpeed config's {key} is {sizes[key]}", "drop one")
-        dp = plan.dp or 1
+        dp = plan.data_size
         if len(sizes) < 2 and all(type(size) is int and size > 0 for size in sizes.values()):
             total = sizes.setdefault(TOTAL, math.lcm(ROWS, dp * math.prod(sizes.values())))
             if len(sizes) < 2:

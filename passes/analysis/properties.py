@@ -28,5 +28,5 @@ def _is_sharded(node: Node) -> bool:
 
 
 NO_DEAD_CODE = Property("no dead code", _is_dead)
-UNSHARDED = Property("unsharded values", _is_sharded)
+NOTHING_SHARDED = Property("unsharded values", _is_sharded)
 TOTALS_AS_INPUTS = Property("the loss's totals as inputs", lambda node: node.target is total)

@@ -23,9 +23,9 @@ from dscc.passes.loss.additive import additive_terms
 from dscc.runtime.ops.device_kernels import Kernel
 from dscc.runtime.rank.block import Block
 from dscc.runtime.rank.own_code.true_gradients import (
-    LOSS_SCALE,
-    REPLICAS,
-    WEIGHT,
+    LOSS_SCALE_SLOT,
+    REPLICAS_SLOT,
+    WEIGHT_SLOT,
     ScaledGradient,
     ScaledShardGradient,
     SideLoss,
@@ -59,7 +59,7 @@ def show_true_gradients(trace: Trace, model: nn.Module) -> None:
         for value in terms.get(node, ()):
             if value in flow.from_batch and not behaviour.is_constant:
                 _note_pooled(trace, node, behaviour)
-            args = value, additive[value], _product(node, REPLICAS, LOSS_SCALE, WEIGHT)
+            args = value, additive[value], _product(node, REPLICAS_SLOT, LOSS_SCALE_SLOT, WEIGHT_SLOT)
             node.replace_input_with(value, insert(node, Opaque(SideLoss), *args, like=value, label="side_loss"))
             learning.remove(value)
         _treat(trace, flow, node, replace(behaviour, growth=None) if node in terms else behaviour, learning)
@@ -148,19 +148,19 @@ def _treat(trace: Trace, flow: Dataflow, node: Node, behaviour: Behaviour, learn
         # Linear code is shown the gradient over the micro-batch's share, so that only what it adds is weighed by that.
         rows = rows_of(trace)
         share = _scalar(node, aten.mul.Tensor, _scalar(node, aten.reciprocal.default, total_of(node, rows)), rows)
-        factor = _scalar(node, aten.mul.Tensor, _product(node, REPLICAS, LOSS_SCALE, WEIGHT), share)
+        factor = _scalar(node, aten.mul.Tensor, _product(node, REPLICAS_SLOT, LOSS_SCALE_SLOT, WEIGHT_SLOT), share)
         _enclose(node, learning, factor)
     elif growth or not behaviour.is_linear:
         on_shards = behaviour.is_separable and not behaviour.injected
-        _enclose(node, learning, _product(node, REPLICAS, LOSS_SCALE), on_shards=on_shards)
+        _enclose(node, learning, _product(node, REPLICAS_SLOT, LOSS_SCALE_SLOT), on_shards=on_shards)
     elif node.target is not Block.call_original and (behaviour.is_watching or (behaviour.injected and labels(node))):
-        _enclose(node, learning, _product(node, REPLICAS), on_shards=not behaviour.injected)
+        _enclose(node, learning, _product(node, REPLICAS_SLOT), on_shards=not behaviour.injected)
 
 
 def _treat_untried(trace: Trace, node: Node, learning: Sequence[Node]) -> None:
     """Such as a kernel for another device. In fp16 it keeps the loss scale, or its gradients would vanish."""
     if node.target is not Block.call_original:
-        _enclose(node, learning, _product(node, REPLICAS), on_shards=True)
+        _enclose(node, learning, _product(node, REPLICAS_SLOT), on_shards=True)
         if any(x.op != "get_attr" and all(size == 1 for size in shape(x)) for x in learning):
             _needs_whole_step(trace, node, "fails on made-up values, and may make a side loss of its single number")
 

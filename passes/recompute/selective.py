@@ -8,17 +8,7 @@ from torch.fx import Node
 
 from dscc.compiler.ir.arguments import first_operand
 from dscc.compiler.ir.dataflow import analyse
-from dscc.compiler.ir.graph import (
-    Call,
-    Mode,
-    Trace,
-    annotate,
-    aten,
-    common_scope,
-    info,
-    is_data_dependent,
-    shape,
-)
+from dscc.compiler.ir.graph import Call, Mode, Trace, annotate, aten, common_scope, info, is_data_dependent, shape
 from dscc.compiler.ir.ops.costs import Footprint, for_first_batch
 from dscc.compiler.ir.ops.queries import has_effect
 from dscc.compiler.ir.ops.table import op_info

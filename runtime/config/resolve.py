@@ -68,8 +68,8 @@ def resolve_config(
     entries, dtype = with_dtype(entries, dtype)
     entries = with_zero(entries, plan, notes)
     degrees = _agreeing_degrees(entries, plan)
-    entries |= _batch_sizes(entries, plan.dp or 1)
-    entries = with_sums(entries, dtype, micro_batches=entries[_STEPS], dp=plan.dp or 1)
+    entries |= _batch_sizes(entries, plan.data_size)
+    entries = with_sums(entries, dtype, micro_batches=entries[_STEPS], dp=plan.replicas)
     entries.setdefault(_CLIPPING, 1.0)
     if _is_torchs_adamw(entries):
         entries.setdefault("optimizer.params.weight_decay", 0.01)
@@ -138,7 +138,7 @@ def _refuse_untyped(entries: Mapping[str, Any]) -> None:
 
 def _agreeing_degrees(entries: Mapping[str, Any], plan: Plan) -> list[str]:
     """The keys that repeat a degree of the plan. DeepSpeed must not see them, or it would split the model again."""
-    planned = {"tensor_parallel.autotp_size": plan.tp, "pipeline.stages": plan.pp, "data_parallel_size": plan.dp or 1}
+    planned = {"tensor_parallel.autotp_size": plan.tp, "pipeline.stages": plan.pp, "data_parallel_size": plan.replicas}
     for key, degree in planned.items():
         if entries.get(key, 0) not in (0, degree):
             raise DsccError(

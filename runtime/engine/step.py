@@ -147,7 +147,7 @@ class Step:
         """Unlike `draw`, it involves only the ranks that the call itself does, as the others may make no call."""
         module, mesh = self._module, self._mesh
         batch = step_input.on_device(self.compiler.batch_of(args, kwargs), mesh.device)
-        equal_batches([batch], mesh).run(mesh.tp, mesh.device)
+        equal_batches([batch], mesh).run(mesh.batch_peers, mesh.device)
         module.require_current()
         variant = self.compiler.variant(batch, training=training)
         if torch.is_grad_enabled():

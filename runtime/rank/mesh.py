@@ -58,6 +58,11 @@ class Mesh:
         return self.size(DATA)
 
     @property
+    def batch_peers(self) -> Group:
+        """The ranks of this stage that are given the same rows."""
+        return self.tp
+
+    @property
     def loss_factor(self) -> int:
         """What a rank's term of the loss is multiplied by, so that the mean of the replicas' gradients is their sum."""
         return self.replicas.size

@@ -2,14 +2,17 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.spec.topology import DATA, Axes, Topology
+from dscc.runtime.spec.topology import DATA, REPLICAS, Axes, Topology
 
 MAX_DEGREE = 65_536
-_PART = re.compile(r"(tp|pp|dp|ep|zero)[-_\s]*([0-9]+)[-_,\s]*|(sp)[-_,\s]*")
-_FORM = "a plan joins tpN, ppN, dpN, epN, zeroN and sp, as in tp4pp2, tp8sp, dp8ep4 or tp2dp4zero2"
+_DEGREES = ("tp", "pp", "dp", "ep")
+"""The fields of a plan that count ranks, in the order in which they are printed."""
+_NUMBERED = (*_DEGREES, "zero")
+_PART = re.compile(rf"({'|'.join(_NUMBERED)})[-_\s]*([0-9]+)[-_,\s]*|(sp)[-_,\s]*")
+_FORM = f"a plan joins {'N, '.join(_NUMBERED)}N and sp, as in tp4pp2, tp8sp, dp8ep4 or tp2dp4zero2"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,8 @@ class Plan:
     sp: bool = False
 
     def __post_init__(self) -> None:
-        for axis, degree in (("tp", self.tp), ("pp", self.pp), ("dp", self.dp), ("ep", self.ep)):
+        for axis in _DEGREES:
+            degree = getattr(self, axis)
             if degree is not None and not 1 <= degree <= MAX_DEGREE:
                 raise DsccError(f"{axis} must be from 1 to {MAX_DEGREE}, not {degree}")
         if self.zero not in (None, 0, 1, 2, 3):
@@ -77,6 +81,16 @@ class Plan:
         """The number of ranks that dscc starts when it is the launcher."""
         return self.topology.world
 
+    @property
+    def data_size(self) -> int:
+        """Into how many shards the global batch is divided."""
+        return self.topology.size(DATA)
+
+    @property
+    def replicas(self) -> int:
+        """How many ranks hold each parameter, the experts' aside. ZeRO partitions over them."""
+        return self.topology.size(REPLICAS)
+
     def fit(self, world: int) -> "Plan":
         """This plan with `dp` filled in for `world` launched ranks."""
         dp, spare = divmod(world, self.topology.size(~DATA))
@@ -89,9 +103,8 @@ class Plan:
         return replace(self, dp=dp)
 
     def __str__(self) -> str:
-        parts = {"tp": self.tp if self.tp > 1 else None, "pp": self.pp if self.pp > 1 else None}
-        parts |= {"dp": self.dp, "ep": self.ep if self.ep > 1 else None, "zero": self.zero}
-        text = "".join(f"{axis}{degree}" for axis, degree in parts.items() if degree is not None) or "tp1"
+        given = {field.name for field in fields(self) if getattr(self, field.name) != field.default}
+        text = "".join(f"{axis}{getattr(self, axis)}" for axis in _NUMBERED if axis in given) or "tp1"
         return f"{text}sp" if self.sp else text
 
 

@@ -1,7 +1,7 @@
 """Who is where: the ranks of a run as a grid of named axes.
 
-To add an axis, give it its place in `Axes`, add it to the sets below that it belongs to, and size it in
-`Plan.topology`. The rest of dscc asks for those sets by name, and does no arithmetic on ranks.
+To add an axis, give it its place in `Axes` and in the sets below that it belongs to, and give `Plan` a field for its
+size. The rest of dscc asks for those sets by name. Ops that communicate along it also need a group in `Mesh`.
 """
 
 import math

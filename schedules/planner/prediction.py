@@ -94,7 +94,7 @@ def predict(job: Job, choice: Choice, workloads: Sequence[Workload], column: int
 
     `column` is the place of the choice's micro-batch in the arrays of `workloads`.
     """
-    count = job.batch // (choice.plan.dp or 1) // choice.micro_batch
+    count = job.batch // choice.plan.data_size // choice.micro_batch
     received = [0.0, *(float(workload.sent[column]) for workload in workloads)]
     stages = []
     for index, workload in enumerate(workloads):
@@ -117,7 +117,7 @@ class _Rank:
         self._job, self._plan, self._workload, self._column = job, plan, workload, column
         self._count, self._in_flight = count, in_flight
         self._received, self._sent = received, float(workload.sent[column])
-        self._dp = plan.dp or 1
+        self._dp = plan.replicas
         least_zero = 0 if job.dtype == "float32" else 1  # 16-bit training always runs under ZeRO.
         self._zero = max(plan.zero or 0, least_zero)
         self._in_place = job.accumulates and self._zero < 2

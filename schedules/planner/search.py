@@ -98,7 +98,7 @@ class Planner:
 
     def best_for(self, plan: Plan) -> Prediction:
         """The quickest way to run `plan` that fits, or else the smallest."""
-        rows, spare = divmod(self.job.batch, plan.dp or 1)
+        rows, spare = divmod(self.job.batch, plan.data_size)
         sizes = [(column, size) for column, size in enumerate(self._sizes, 1) if rows % size == 0]
         if spare or not sizes:
             each = f" in micro-batches of {self._sizes[0]}" if self._sizes[0] > 1 else ""
@@ -156,7 +156,7 @@ class Planner:
     def _stages(self, plan: Plan, reject: Callable[[str, str], None]) -> Iterator[Plan]:
         """The plan with each ZeRO stage that makes a difference."""
         narrow = self.job.dtype != "float32"
-        useful = range(1 if narrow else 0, 4) if plan.dp != 1 else (0,)
+        useful = range(1 if narrow else 0, 4) if plan.replicas > 1 else (0,)
         if narrow and self._fixed.zero is None:
             reject("zero0", f"in {self.job.dtype} it runs as zero1")
         stages = useful if self._fixed.zero is None else (self._fixed.zero,)

@@ -16,9 +16,18 @@ from dscc.compiler.ir.graph import ROWS, Call, info, shape
 from dscc.passes.pipeline.cuts import layers_of
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
-from dscc.runtime.spec.tuning import Recompute, Rewrite
+from dscc.runtime.spec.tuning import Recompute
 from dscc.schedules.pass_manager import Options, Unit, run_passes
-from dscc.schedules.pass_order import CUTS, ROUTED_LAYERS, SPREADS, passes_between
+from dscc.schedules.pass_order import (
+    CUTS,
+    CUTTING,
+    FOR_ALL_PLANS,
+    ROUTED_LAYERS,
+    SPREADS,
+    UNTIL_CUTS,
+    UNTIL_PIPELINE,
+    UNTIL_SEQUENCE,
+)
 from dscc.schedules.planner.ledger import Ledger
 from dscc.schedules.planner.prediction import Job
 from dscc.schedules.schedule import Schedule
@@ -39,7 +48,7 @@ class Variants:
         with uncollected():
             # Attention that is ready to be sharded costs the same where it is not, so tp2 stands for all plans.
             unit = Unit(schedule, Plan(tp=2), Options(derive), schedule.traced.training.copy())
-            self._prepared = run_passes(passes_between(None, Rewrite.HEAD), unit)
+            self._prepared = run_passes(FOR_ALL_PLANS, unit)
             self.trace = self._unsharded(Plan()).trace
             """The graph before anything is sharded."""
             self.layers = layers_of(self.trace)
@@ -53,7 +62,7 @@ class Variants:
         def choose() -> list[Call]:
             schedule = replace(self._schedule, tuning=replace(self._schedule.tuning, recompute=recompute))
             unit = replace(self._unsharded(plan), schedule=schedule, plan=plan)
-            return run_passes(passes_between("cuts", "reports"), unit)[CUTS]
+            return run_passes(CUTTING, unit)[CUTS]
 
         if plan.pp == 1:
             return []
@@ -69,17 +78,16 @@ class Variants:
 
         @uncollected()
         def run() -> Unit:
-            return run_passes(passes_between(Rewrite.HEAD, "cuts"), self._prepared.fork(plan))
+            return run_passes(UNTIL_CUTS, self._prepared.fork(plan))
 
         return self._once(("unsharded", plan.tp > 1, plan.ep > 1), run)
 
     @uncollected()
     def _ledgers(self, plan: Plan) -> tuple[Ledger, Ledger]:
         """Without sp, and with it."""
-        sharded = run_passes(passes_between(Rewrite.HEAD, "sequence"), self._prepared.fork(plan))
-        rest = passes_between("sequence", "pipeline")
-        sliced = run_passes(rest, sharded.fork(replace(plan, sp=True))) if plan.tp > 1 else None
-        plain = self._ledger_of(run_passes(rest, sharded))
+        sharded = run_passes(UNTIL_SEQUENCE, self._prepared.fork(plan))
+        sliced = run_passes(UNTIL_PIPELINE, sharded.fork(replace(plan, sp=True))) if plan.tp > 1 else None
+        plain = self._ledger_of(run_passes(UNTIL_PIPELINE, sharded))
         if sliced is None or not any(info(node).along for node in sliced.trace.graph.nodes):
             return plain, plain
         return plain, self._ledger_of(sliced)

@@ -12,6 +12,8 @@ import pytest
 
 import dscc
 from dscc.cli import app
+from dscc.runtime.spec.tuning import Rewrite
+from dscc.schedules.pass_order import PASSES
 from tests.support.harness import run_ranks
 from tests.support.paths import ROOT
 
@@ -67,6 +69,12 @@ def test_the_architecture_page_quotes_the_graphs_of_its_model():
     dumped = "\n".join([*program.graphs.values(), program.source])
     quoted = "".join(blocks(ROOT / "docs/architecture.md", "text")).splitlines()
     assert quoted and [line for line in quoted if line not in dumped] == []
+
+
+@pytest.mark.parametrize(("page", "names"), [("architecture.md", [x.name for x in PASSES]), ("tuning.md", [*Rewrite])])
+def test_a_table_has_every_pass_and_every_rewrite(page, names):
+    cells = re.findall(r"^\| (.*?) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    assert set(names) <= {name.strip("`") for cell in cells for name in cell.split(", ")}
 
 
 def prose(page):

@@ -10,7 +10,7 @@ import dscc
 from dscc.compiler.ir.arguments import first_operand, set_argument
 from dscc.compiler.ir.graph import annotate, aten, insert, rebuild
 from dscc.compiler.ir.verifier import InvalidGraphError
-from dscc.passes.analysis.properties import NO_DEAD_CODE, UNSHARDED
+from dscc.passes.analysis.properties import NO_DEAD_CODE, NOTHING_SHARDED
 from dscc.runtime.spec.tuning import Rewrite
 from dscc.schedules import pass_order
 from dscc.schedules.pass_manager import Pass, Result
@@ -136,7 +136,7 @@ def test_each_stage_is_verified(compile_with):
 
 def test_a_pass_in_the_wrong_place_is_caught(compile_with):
     with pytest.raises(InvalidGraphError, match="late needs unsharded values"):
-        compile_with(Pass("late", lambda unit: None, needs=(UNSHARDED,)), after="sharding", plan="tp2")
+        compile_with(Pass("late", lambda unit: None, needs=(NOTHING_SHARDED,)), after="sharding", plan="tp2")
 
 
 def test_a_pass_that_does_not_leave_what_it_says_is_caught(compile_with):

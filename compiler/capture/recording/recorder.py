@@ -36,17 +36,7 @@ from dscc.compiler.ir import canonical
 from dscc.compiler.ir.arguments import argument, first_operand
 from dscc.compiler.ir.canonical import Site
 from dscc.compiler.ir.frames import cite_line, is_user_file
-from dscc.compiler.ir.graph import (
-    Ambient,
-    Call,
-    Info,
-    Line,
-    Opaque,
-    Stored,
-    annotate,
-    aten,
-    info,
-)
+from dscc.compiler.ir.graph import Ambient, Call, Info, Line, Opaque, Stored, annotate, aten, info
 from dscc.compiler.ir.ops.queries import is_random
 from dscc.runtime.ops.autocast import Autocast
 from dscc.runtime.ops.experts.dispatch import traceable

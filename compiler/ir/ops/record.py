@@ -1,4 +1,8 @@
-"""The record of an op: all that passes, the planner and the emitter know of it."""
+"""The record of an op: the facts that passes, the planner and the emitter know of it.
+
+An op whose labels cannot say how it treats indices, such as a reshape, also has a rule in the analysis that follows
+them: `passes/sharding/rules.py`, `passes/analysis/rows/rules.py` or `passes/analysis/places/rules.py`.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -41,7 +45,7 @@ Lookup = tuple[int, Node | None]
 
 @dataclass(frozen=True)
 class OpInfo:
-    """Every default is safe: an op that declares nothing runs unsharded, and is written by its own name.
+    """Every default is safe: an op that declares nothing runs unsharded unless torch tags it pointwise.
 
     A field of type `str` names a parameter of the op, unless it says otherwise. `table.py` fills in what torch knows.
     """

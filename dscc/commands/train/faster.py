@@ -20,7 +20,7 @@ def faster_settings(program: Program, plan: Plan, config: Resolved) -> Iterator[
         yield "float32 leaves a GPU's tensor cores idle; --dtype bf16 uses them, with fp32 master weights"
     if not manifest.recipe.tuning.torch_compile:
         yield "--torch-compile fuses each layer's element-wise kernels, after a slower start"
-    if config.zero == 2 and (plan.dp or 1) > 1 and "overlap_comm" not in zero:
+    if config.zero == 2 and plan.replicas > 1 and "overlap_comm" not in zero:
         yield '"overlap_comm": true in the config reduces gradients beside backward, with a second bucket'
     spared = manifest.device.spared if manifest.device else ()
     for package in spared:

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dscc.runtime.spec.errors import DsccError
 
-REPLICAS, LOSS_SCALE, WEIGHT = -3, -2, -1
+REPLICAS_SLOT, LOSS_SCALE_SLOT, WEIGHT_SLOT = -3, -2, -1
 """Where emitted code finds the fields of a `Scaling`: at the end of its totals."""
 
 

@@ -14,7 +14,7 @@ from dscc.compiler.ir.ops.spelling import Function
 from dscc.runtime.ops.attention.masked import attend, hides_a_row, is_causal
 from dscc.runtime.ops.attention.sdpa import scaled_dot_product_attention, suits_flash
 from dscc.runtime.ops.device_kernels import CausalConvolution, ChunkScan, GatedDeltaRule, KimiDeltaRule, SelectiveScan
-from dscc.runtime.ops.fused import rotate
+from dscc.runtime.ops.norms_rotary import rotate
 
 
 def _flops(node: Node, sizes: Sizes) -> Any:

@@ -9,7 +9,7 @@ from dscc.compiler.ir.graph import aten, shape
 from dscc.compiler.ir.ops.labels import Labels, along_dim, along_last, einsum, last, mixes_dim, mixing, reduction
 from dscc.compiler.ir.ops.record import OpInfo
 from dscc.compiler.ir.ops.spelling import Function, Method, Rearranged
-from dscc.runtime.ops.fused import rms_norm
+from dscc.runtime.ops.norms_rotary import rms_norm
 from dscc.runtime.ops.portable import largest
 
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from dscc.compiler.ir.dataflow import analyse, remove_dead
 from dscc.compiler.ir.graph import Mode, Trace, arguments, aten, info, number, rebuild, shape
 from dscc.passes.cleanup.simplify import uncast
-from dscc.runtime.ops.fused import rms_norm, rotate
+from dscc.runtime.ops.norms_rotary import rms_norm, rotate
 
 _MUL, _ADD, _CAST = aten.mul.Tensor, aten.add.Tensor, aten.to.dtype
 
