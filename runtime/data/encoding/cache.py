@@ -14,7 +14,7 @@ from filelock import FileLock
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system import drafts
 
-_VERSION, _INDEX = 3, "index.json"
+_VERSION, _INDEX = 4, "index.json"
 _ENTRIES = "[0-9a-f]" * 32
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 

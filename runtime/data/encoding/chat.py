@@ -52,8 +52,12 @@ class Chat:
 
     def has_tags(self, text: str) -> bool:
         """Whether a text holds a special token of the template's, and so has been through it."""
-        tokens = (token for token in self.tokenizer.get_added_vocab() if token.strip() and token in text)
-        return any(token in source for token in tokens for source in self.sources)
+        return any(tag in text for tag in self._tags)
+
+    @cached_property
+    def _tags(self) -> list[str]:
+        tokens = (token for token in self.tokenizer.get_added_vocab() if token.strip())
+        return [token for token in tokens if any(token in source for source in self.sources)]
 
     def encode(self, conversation: Conversation) -> Encoded:
         where = conversation.where

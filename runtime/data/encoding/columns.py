@@ -1,19 +1,31 @@
 """Tells what a row is by its columns, in any letter case."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from dscc.runtime.data.encoding.turns import ASSISTANT, Conversation, Unobeyable, conversation, listed_turns
+from dscc.runtime.data.encoding.turns import (
+    ASSISTANT,
+    Conversation,
+    Unobeyable,
+    conversation,
+    listed_turns,
+    spelled_turns,
+)
 from dscc.runtime.data.reading.records import Passage, Record, Row, require_prose
 from dscc.runtime.spec.errors import DsccError
 
 TEXTS, IDS = ("text", "content"), ("input_ids", "tokens", "ids", "idx")
 _TURNS = ("messages", "conversations", "conversation")
 _QUESTIONS, _ANSWERS = ("prompt", "instruction"), ("completion", "output", "response")
-_VERDICTS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_VERDICTS = {
+    **dict.fromkeys(("true", "yes", "good", "correct", "chosen", "accepted", "desirable"), True),
+    **dict.fromkeys(("false", "no", "bad", "incorrect", "wrong", "rejected", "undesirable"), False),
+}
+_END_TAGS = re.compile(r"(\s*<[^<>\s]+>){0,3}\s*")
 
 
 class Columns:
@@ -61,6 +73,11 @@ class Completion:
     is_instruction: bool
     """Whether it is one of Alpaca's, whose text is never meant to be carried on."""
 
+    @property
+    def carries_on(self) -> bool:
+        """Whether the answer looks like the rest of the prompt's text: there is white space where they meet."""
+        return self.prompt[-1:].isspace() or self.answer[:1].isspace()
+
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -68,6 +85,7 @@ class LeftOut:
 
 
 Shape = Conversation | Completion | Passage | LeftOut
+NO_TEXT = LeftOut("have no text")
 
 
 def ids_column(columns: Columns) -> str | None:
@@ -76,22 +94,75 @@ def ids_column(columns: Columns) -> str | None:
 
 
 def is_rejected(columns: Columns) -> bool:
-    """Whether its `label` calls it a bad example. That of a plain text is a class, unless it is a truth value."""
-    label = columns.peek("label")
-    is_answer = columns.first(*_TURNS, *_QUESTIONS, *IDS[:1])
-    if not isinstance(label, bool) and not (is_answer and isinstance(label, int | float | str)):
+    """Whether its `label` calls it a bad example."""
+    rating = _rating(columns)
+    if rating is None or not (rating <= 0 or rating == 1):
         return False
-    verdict = _VERDICTS.get(str(label).strip().lower().removesuffix(".0"))
-    if verdict is not None:
-        columns.take("label")
-    return verdict is False
+    columns.take("label")
+    return rating <= 0
 
 
-def require_no_preferences(columns: Columns) -> None:
+def _rating(columns: Columns) -> float | None:
+    """Its `label` as a number, with 1 for a good example. None if it has none, or that names a class.
+
+    The label of a plain text is a class, unless it is a truth value. So is one that repeats the row's answer.
+    """
+    label = columns.peek("label")
+    label = label.item() if getattr(label, "ndim", None) == 0 else label
+    if isinstance(label, bool):
+        return label
+    if not columns.first(*_TURNS, *_QUESTIONS, *IDS[:1]):
+        return None
+    if not isinstance(label, str):
+        return label if isinstance(label, int | float) else None
+    if label == columns.peek(columns.first(*_ANSWERS) or ""):
+        return None
+    try:
+        return float(label)
+    except ValueError:
+        return _VERDICTS.get(label.strip().lower())
+
+
+def require_obeyable(columns: Columns) -> None:
+    """Refuses a row whose columns ask for another loss than that on examples."""
+    _require_no_preferences(columns)
+    rating = _rating(columns)
+    if rating is not None and 0 < rating < 1:
+        raise Unobeyable(
+            f"{columns.where} has a label of {rating:g}, and a row is either trained or left out",
+            "give 1 to train it, or 0 not to; to train on all rows, drop the column",
+        )
+
+
+def require_answer_trained(columns: Columns, shape: Shape) -> None:
+    """Refuses a text, or turns that end in a question, whose answer is in a column that is not read."""
+    name = columns.first(*_ANSWERS, "answer")
+    if name is None or name not in map(str.lower, columns.unused()):
+        return
+    answer = str(columns.peek(name)).strip()
+    if isinstance(shape, Passage):
+        question = columns.first(*TEXTS)
+        _, found, rest = shape.text.rpartition(answer) if answer else ("", "", "")
+        # Beside an instruction, a text that has the answer anywhere is the two in some model's format.
+        is_trained = bool(found and (columns.first(*_QUESTIONS) or _END_TAGS.fullmatch(rest)))
+    elif isinstance(shape, Conversation):
+        question = columns.first(*_TURNS)
+        is_trained = question is None or shape.turns[-1]["role"] == ASSISTANT
+    else:
+        return
+    if answer and not is_trained:
+        raise Unobeyable(
+            f"{columns.where} has an answer in {name}, and only its {question} would be trained",
+            f"to learn the answer, name the two prompt and completion; to train on the {question} alone, drop {name}",
+        )
+
+
+def _require_no_preferences(columns: Columns) -> None:
     """A pair is taken only where the row also says what to train on, and that is the chosen one."""
     if not columns.first("chosen", "rejected"):
         return
     wanted, chosen = columns.peek(columns.first(*_TURNS, *_ANSWERS, *TEXTS) or ""), columns.peek("chosen")
+    wanted, chosen = spelled_turns(wanted, columns.where), spelled_turns(chosen, columns.where)
     if wanted is None or not _ends_with(wanted, chosen):
         raise Unobeyable(
             f"{columns.where} is a pair of preferences, chosen and rejected, and dscc trains on examples",
@@ -108,8 +179,8 @@ def _ends_with(value: Any, end: Any) -> bool:
     return bool(value[len(value) - len(end) :] == end)
 
 
-def shape_of(columns: Columns, *, has_template: Callable[[], bool]) -> Shape | None:
-    """The shape of a row that is not tokens, or None for a blank text.
+def shape_of(columns: Columns, *, has_template: Callable[[], bool]) -> Shape:
+    """The shape of a row that is not tokens.
 
     A row of no known shape is refused without a tokenizer.
     """
@@ -123,7 +194,7 @@ def shape_of(columns: Columns, *, has_template: Callable[[], bool]) -> Shape | N
     if columns.first(*TEXTS) is None and columns.names_any(*_QUESTIONS) and columns.names_any(*_ANSWERS):
         return _completion(columns)
     text = text_of(columns)
-    return Passage(where, text, first=True, last=True) if text.strip() else None
+    return Passage(where, text, first=True, last=True) if text.strip() else NO_TEXT
 
 
 def text_of(columns: Columns, *other_names: str) -> str:
@@ -143,7 +214,8 @@ def _completion(columns: Columns) -> Shape:
     if columns.first("instruction") and columns.first("input") and not columns.first("completion"):
         is_instruction = True  # A `prompt` beside them is the two in some model's format.
     question = columns.take("instruction") if is_instruction else columns.take("prompt")
-    prompt, answer = _text_or_turns(question, where), _text_or_turns(columns.take(*_ANSWERS), where)
+    prompt = _text_or_turns(spelled_turns(question, where), where)
+    answer = _text_or_turns(spelled_turns(columns.take(*_ANSWERS), where), where)
     if is_instruction and isinstance(prompt, str):
         detail = _text_or_turns(columns.take("input", "context"), where)
         prompt = "\n\n".join(part for part in (prompt, str(detail)) if part.strip())

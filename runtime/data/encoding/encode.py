@@ -4,9 +4,10 @@ import hashlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ import numpy as np
 from dscc.runtime.data.encoding.chat import Chat
 from dscc.runtime.data.encoding.classes import Classes
 from dscc.runtime.data.encoding.columns import (
+    NO_TEXT,
     Columns,
     Completion,
     LeftOut,
     ids_column,
     is_rejected,
-    require_no_preferences,
+    require_answer_trained,
+    require_obeyable,
     shape_of,
     text_of,
     with_lone_column_as_text,
@@ -34,11 +37,12 @@ from dscc.runtime.data.encoding.tokenizer import (
 )
 from dscc.runtime.data.encoding.tokens import IGNORED, PACKING, Tokens, given_tokens, numbers
 from dscc.runtime.data.encoding.turns import Conversation, Unobeyable
-from dscc.runtime.data.reading.records import Passage, Record, Row, passages
+from dscc.runtime.data.reading.records import Passage, Record, Row, Source, passages
 from dscc.runtime.spec.errors import DsccError
 
 _CHARACTERS_AT_ONCE, _PIECE = 2**19, 2**16
 _NAMES_SHOWN = 12
+_JOINED = "are joined without the chat template, as {}; --chat-template makes turns of them"
 
 
 @dataclass
@@ -50,8 +54,6 @@ class Tally:
     """How many rows each phrase is true of."""
     unused: dict[str, None] = field(default_factory=dict)
     """The columns, in the order in which they came."""
-    joins: bool | None = None
-    """Whether prompts and completions are joined though there is a template. The first of them decides."""
     templated: bool = False
     plain: bool = True
     """Whether each row was a text or ids as they stand, which every release has read alike."""
@@ -59,11 +61,6 @@ class Tally:
     def notes(self) -> list[str]:
         """The notes for the user, with {} in the place of the data's name."""
         notes = [f"{count:,} of {self.rows:,} rows of {{}} {fate}" for fate, count in self.fates.items()]
-        if self.joins:
-            notes.append(
-                "the completions of {} carry on their prompts, so they are joined without the chat template; "
-                "--chat-template makes turns of them"
-            )
         if names := list(self.unused):
             more = ", ..." if len(names) > _NAMES_SHOWN else ""
             notes.append(f"these columns of {{}} are not used: {', '.join(names[:_NAMES_SHOWN])}{more}")
@@ -116,10 +113,16 @@ class Encoder:
         ]
         return [model, hashlib.sha256(rules.encode()).hexdigest(), specials, self._chat.stamp()]
 
-    def encode(self, records: Iterable[Record], tally: Tally) -> Iterator[Tokens]:
+    def encode(self, source: Source, tally: Tally) -> Iterator[Tokens]:
+        """Each `--data` gives the tokens that it would give alone."""
+        for part in source.parts or (source,):
+            yield from self._encoded(part, tally)
+
+    def _encoded(self, source: Source, tally: Tally) -> Iterator[Tokens]:
         waiting, size = list[Passage](), 0
-        for record in with_lone_column_as_text(records):
-            for item in self._read(record, tally):
+        most_carry_on = cache(partial(self._most_carry_on, source))  # It reads the source, so only where it matters.
+        for record in with_lone_column_as_text(source.records()):
+            for item in self._read(record, tally, most_carry_on):
                 if isinstance(item, Passage):
                     waiting.append(item)
                     size += len(item.text) + 16
@@ -134,14 +137,18 @@ class Encoder:
     def _chat(self) -> Chat:
         return Chat(self.tokenizer, self.templating)
 
-    def _read(self, record: Record, tally: Tally) -> Iterable[Tokens | Passage]:
+    def _read(self, record: Record, tally: Tally, most_carry_on: Callable[[], bool]) -> Iterable[Tokens | Passage]:
         if not isinstance(record, Row):
             if self.classes:
                 raise DsccError(f"{record.where} is a plain text, and a classifier needs rows with a text and a label")
             return [record]
         columns = Columns(record)
+        items: Iterable[Tokens | Passage] | LeftOut
         try:
-            items = self._classified(columns, self.classes, tally) if self.classes else self._row(columns, tally)
+            if self.classes:
+                items = self._classified(columns, self.classes, tally)
+            else:
+                items = self._row(columns, tally, most_carry_on)
         except Unobeyable:
             if not self.leaves_out:
                 raise
@@ -149,15 +156,17 @@ class Encoder:
         tally.rows += 1
         if isinstance(items, LeftOut):
             tally.fates[f"are left out, as they {items.reason}"] += 1
-            tally.plain = False
+            tally.plain &= items is NO_TEXT
             return []
         if len(tally.unused) <= _NAMES_SHOWN:
             tally.unused |= dict.fromkeys(columns.unused())
         return items
 
-    def _row(self, columns: Columns, tally: Tally) -> Iterable[Tokens | Passage] | LeftOut:
+    def _row(
+        self, columns: Columns, tally: Tally, most_carry_on: Callable[[], bool]
+    ) -> Iterable[Tokens | Passage] | LeftOut:
         if not self.leaves_out:  # Such a run has trained on the row's other columns.
-            require_no_preferences(columns)
+            require_obeyable(columns)
         if is_rejected(columns):
             return LeftOut("have a label of false")
         if key := ids_column(columns):
@@ -167,8 +176,10 @@ class Encoder:
                 tally.fates.update(["pack several sequences, which get a row each"])
             return sequences
         shape = shape_of(columns, has_template=lambda: bool(self._chat.sources))
-        if shape is None or isinstance(shape, LeftOut):
-            return shape or []
+        if isinstance(shape, LeftOut):
+            return shape
+        if not self.leaves_out:
+            require_answer_trained(columns, shape)
         if isinstance(shape, Passage):
             tally.plain &= not columns.names_any("text") or columns.peek("text") is shape.text
             pieces = (shape.text[start : start + _PIECE] for start in range(0, len(shape.text), _PIECE))
@@ -179,7 +190,7 @@ class Encoder:
                 f"{columns.where} is a conversation, and the model does not predict the next token",
                 "give rows with input_ids and labels",
             )
-        if isinstance(shape, Completion) and self._joins(shape, tally):
+        if isinstance(shape, Completion) and self._joins(shape, tally, most_carry_on):
             return [self._joined(shape)]
         return [self._conversation(shape.turns if isinstance(shape, Completion) else shape, tally)]
 
@@ -189,14 +200,32 @@ class Encoder:
         tally.fates.update(f"have {part} that the chat template leaves out" for part in sorted(encoded.omitted))
         return Tokens.masked(conversation.where, encoded.ids, encoded.trained)
 
-    def _joins(self, completion: Completion, tally: Tally) -> bool:
+    def _joins(self, completion: Completion, tally: Tally, most_carry_on: Callable[[], bool]) -> bool:
         """A template would break a sentence that the answer carries on, and a prompt may have been through it."""
         if completion.is_instruction or self.templating.template or not self._chat.sources:
             return not self._chat.sources
-        if tally.joins is None:
-            joint = completion.prompt[-1:] + completion.answer[:1]
-            tally.joins = any(map(str.isspace, joint)) or self._chat.has_tags(completion.prompt)
-        return tally.joins
+        if self._chat.has_tags(completion.prompt):
+            tally.fates[_JOINED.format("their prompts have its tags already")] += 1
+            return True
+        joins = most_carry_on()
+        if joins and completion.carries_on:
+            tally.fates[_JOINED.format("their completions carry on their prompts")] += 1
+        elif joins:
+            tally.fates[_JOINED.format("most others are, though no white space parts prompt and completion")] += 1
+        elif completion.carries_on:
+            tally.fates["get the chat template like the others, though white space parts prompt and completion"] += 1
+        return joins
+
+    def _most_carry_on(self, source: Source) -> bool:
+        """Whether over half of the completions carry on their prompts. One row's white space may be an accident."""
+        votes = Counter[bool]()
+        for columns in (Columns(record) for record in source.records() if isinstance(record, Row)):
+            with suppress(DsccError):  # The row is refused, or left out, when its turn comes.
+                is_other = is_rejected(columns) or ids_column(columns) or not columns.first("prompt")
+                shape = None if is_other else shape_of(columns, has_template=lambda: True)
+                if isinstance(shape, Completion) and not shape.is_instruction and not self._chat.has_tags(shape.prompt):
+                    votes[shape.carries_on] += 1
+        return votes[True] > votes[False]
 
     def _joined(self, completion: Completion) -> Tokens:
         """A token that spans the joint is the answer's."""
@@ -219,7 +248,7 @@ class Encoder:
         elif (text := text_of(columns, "sentence")).strip():
             ids, kept = self._classifier_ids(text, columns.where)
         else:
-            return LeftOut("have no text")
+            return NO_TEXT
         if len(ids) > self._longest:
             tally.fates[f"are cut to {self._longest} tokens"] += 1
             ids = np.concatenate([ids[: self._longest - kept], ids[len(ids) - kept :]])

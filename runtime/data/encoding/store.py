@@ -108,7 +108,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> dict[str, Any]:
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
         ends = stack.enter_context((folder / "ends").open("wb"))
-        for tokens in encoder.encode(source.records(), tally):
+        for tokens in encoder.encode(source, tally):
             first = first or tokens
             if (first.labels is None) != (tokens.labels is None):
                 raise DsccError(

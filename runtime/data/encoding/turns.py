@@ -1,7 +1,10 @@
 """A conversation in the one spelling that chat templates take, from the many that data sets have."""
 
+import ast
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +23,11 @@ _ROLES = {
     "human": "user",
 }
 _CALLING_ROLES = ("function_call", "tool_call")
+_OPENS_OBJECT = re.compile(r"\s*(\[\s*)?\{")
+_OPENS_TURNS = re.compile(
+    rf"""\s*\[\s*\{{\s*["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']\s*,\s*["'](content|value)["']""",
+    re.IGNORECASE,
+)
 
 
 class Unobeyable(DsccError):
@@ -56,6 +64,40 @@ def listed_turns(messages: Any, where: str) -> list[Any]:
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise _no_turns(where)
     return list(messages)
+
+
+def spelled_turns(value: Any, where: str) -> Any:
+    """The turns that a text spells in JSON or, as pandas writes lists, in Python. Any other value stays as it is.
+
+    An answer may itself be JSON, so each object must have a role and say something, and one role must be a known one.
+    """
+    if not isinstance(value, str) or not _OPENS_OBJECT.match(value):
+        return value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError) as error:
+        parsed = _python_literal(value)
+        reason = getattr(error, "msg", error)
+        is_quoted = reason == "Extra data"  # More text follows the turns.
+        if parsed is None and _OPENS_TURNS.match(value) and not is_quoted:
+            raise Unobeyable(f"cannot read the list of turns in {where} as JSON: {reason}") from None
+    items = parsed if isinstance(parsed, list) else [parsed]
+    roles = [_role_of(item) for item in items]
+    return items if all(roles) and any(role in _ROLES or role in _CALLING_ROLES for role in roles) else value
+
+
+def _python_literal(text: str) -> Any:
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(text.strip())
+    return None
+
+
+def _role_of(item: Any) -> str | None:
+    """In lower case. None for what is no turn."""
+    turn = {_key(key): value for key, value in item.items()} if isinstance(item, Mapping) else {}
+    says_something = not turn.keys().isdisjoint(("content", "tool_calls", "function_call"))
+    role = turn.get("role")
+    return role.lower() if isinstance(role, str) and says_something else None
 
 
 def _no_turns(where: str) -> DsccError:

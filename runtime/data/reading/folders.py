@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from dscc.runtime.data.reading.cards import Card, read_card
 from dscc.runtime.data.reading.formats import (
@@ -17,7 +17,7 @@ from dscc.runtime.data.reading.formats import (
     start_of,
     stem_of,
 )
-from dscc.runtime.data.reading.splits import TRAIN, is_held_out, splits_of
+from dscc.runtime.data.reading.splits import TRAIN, held_out_name, is_held_out, is_named_for_training, splits_of
 from dscc.runtime.spec.errors import DsccError
 
 ALL = "all"
@@ -29,6 +29,7 @@ _ABOUT = re.compile(
 _DESCRIPTIONS = re.compile(r"(config|info|meta|metadata|stats|state|manifest|index)\.json|metadata\.(csv|jsonl)")
 _MARKUP = (".md", ".markdown", ".rst")
 _NAMES_SHOWN = 40
+_HIDDEN, _OUTSIDE = "hidden", "outside the data card's data_dir"
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,17 @@ class _Choice:
             )
         self.skip("in doubt", set(files).__contains__)
 
+    def refuse_held_out(self, files: Iterable[Path], doubt: str, split: str) -> NoReturn:
+        raise DsccError(
+            f"cannot tell which files of {self.folder} to train on: {_listed(files)} may be held out, and {doubt}",
+            "put the training data there, unpacked and in a format that dscc reads, or give it with its own --data",
+            f"to read {_listed(self.files)} all the same, write {self.folder}@{split}",
+        )
+
+    def unread(self) -> list[Path]:
+        """The skipped files that a person would count among the folder's."""
+        return [file for file, reason in self.skipped.items() if reason not in (_HIDDEN, _OUTSIDE)]
+
     def is_prose(self, file: Path) -> bool:
         return self.formats[file] is Format.PROSE
 
@@ -107,16 +119,24 @@ def _choose_by_card(choice: _Choice, splits: Mapping[str, list[Path]], wanted: s
     choice.skip(f"not listed for the split {', '.join(names)}", lambda file: file not in files)
     choice.files = list(files)
     _keep_data(choice)
+    if wanted is None and is_held_out(names[0]) and choice.files and not choice.settle:
+        rivals = [file for file in choice.unread() if is_named_as_data(file) and is_named_for_training(file)]
+        if rivals:
+            choice.refuse_held_out(choice.files, f"the data card does not list {_listed(rivals)}", names[0])
 
 
 def _choose_by_names(choice: _Choice, card: Card, wanted: str | None) -> None:
-    choice.skip("hidden", lambda file: _is_hidden(choice.folder / file))
-    choice.skip("outside the data card's data_dir", lambda file: not file.is_relative_to(card.directory))
+    choice.skip(_HIDDEN, lambda file: _is_hidden(choice.folder / file))
+    choice.skip(_OUTSIDE, lambda file: not file.is_relative_to(card.directory))
     _keep_data(choice)
     if not all(map(choice.is_prose, choice.files)):
         choice.skip("about the data", lambda file: choice.is_prose(file) and _is_documentation(file))
     if choice.files and wanted != ALL:
-        _keep_split(choice, card.directory, wanted)
+        split = _keep_split(choice, card.directory, wanted)
+        if wanted is None:
+            _require_no_training_data_unread(choice, card.directory, split)
+        if wanted is None and is_held_out(split) and not choice.settle:
+            _require_only_split(choice, card.directory, split)
         _keep_one_copy(choice)
         _keep_one_kind(choice)
         if "field" not in card.options:
@@ -142,10 +162,14 @@ def _keep_data(choice: _Choice) -> None:
     choice.skip("empty", lambda file: file not in choice.formats)
 
 
-def _keep_split(choice: _Choice, directory: Path, wanted: str | None) -> None:
+def _keep_split(choice: _Choice, directory: Path, wanted: str | None) -> str:
+    """Skip the files of other splits, and return the name of the one that is left."""
     inner = [file.relative_to(directory) for file in choice.files]
-    found = splits_of(inner, prose=all(map(choice.is_prose, choice.files)))
-    splits = {directory / file: split or found.doubtful.get(file) for file, split in found.of.items()}
+    prose = all(map(choice.is_prose, choice.files))
+    # `wiki.train.zip` shows that `wiki.test.txt` is no title, although it is not read.
+    twins = [file.relative_to(directory) for file in choice.unread() if prose and is_named_as_data(file)]
+    found = splits_of([*inner, *twins], prose=prose)
+    splits = {directory / file: found.of[file] or found.doubtful.get(file) for file in inner}
     names = dict.fromkeys(split for split in splits.values() if split)
     unnamed = [file for file, split in splits.items() if split is None]
     if not (for_training := [name for name in names if not is_held_out(name)]):
@@ -154,7 +178,7 @@ def _keep_split(choice: _Choice, directory: Path, wanted: str | None) -> None:
     name = chosen_split(names, wanted, choice.folder)
     way_out = f"{choice.folder}@{name} leaves that out"
     if wanted is None:
-        doubtful = [directory / file for file in found.doubtful]
+        doubtful = [directory / file for file in inner if file in found.doubtful]
         choice.skip_or_refuse(doubtful, f"{_listed(doubtful)} may be meant for evaluation", way_out)
     if wanted is None and for_training:
         choice.skip_or_refuse(unnamed, f"some are named for the split {name}, and {_listed(unnamed)} for none", way_out)
@@ -162,6 +186,37 @@ def _keep_split(choice: _Choice, directory: Path, wanted: str | None) -> None:
         if other != name:
             reason = f"in the split {other}" if other else "in no split"
             choice.skip(reason, {file for file, split in splits.items() if split == other}.__contains__)
+    return name
+
+
+def _require_no_training_data_unread(choice: _Choice, directory: Path, split: str) -> None:
+    """Refuses to read a file with a held-out split's keyword while one that is named for training is not read."""
+    suspects = [file for file in choice.files if held_out_name(file.relative_to(directory))]
+    shared = {*directory.parts, *(name for file in suspects for name in file.parent.parts)}
+    rivals = [file for file in choice.unread() if is_named_for_training(_without_folders(file, shared))]
+    if not is_held_out(split):  # The keyword may be part of a title, and `train.py` does not speak against that.
+        rivals = [file for file in rivals if is_named_as_data(file) or is_named_as_readable(file)]
+    if choice.settle:  # An earlier release read archives, so its run has trained on that and not on these.
+        rivals = [file for file in rivals if file.suffix.lower() == ".zip"]
+    if suspects and rivals:
+        choice.refuse_held_out(suspects, f"what is named for training is not read: {_reasons(choice, rivals)}", split)
+
+
+def _require_only_split(choice: _Choice, directory: Path, split: str) -> None:
+    """A held-out split is the default only if its files are named alike, and nothing else there may be data."""
+    if len({held_out_name(file.relative_to(directory)) for file in choice.files}) > 1:
+        choice.refuse_held_out(choice.files, "they are not named as shards of one split are", split)
+    others = [file for file in choice.unread() if not _is_about(file)]
+    if rivals := [file for file in others if not held_out_name(file.relative_to(directory))]:
+        choice.refuse_held_out(choice.files, f"what may be for training is not read: {_reasons(choice, rivals)}", split)
+
+
+def _without_folders(file: Path, names: Collection[str]) -> Path:
+    return Path(*(name for name in file.parent.parts if name not in names), file.name)
+
+
+def _reasons(choice: _Choice, files: Sequence[Path]) -> str:
+    return f"{_listed(files)} ({', '.join(dict.fromkeys(choice.skipped[file] for file in files))})"
 
 
 def _keep_one_copy(choice: _Choice) -> None:
@@ -196,7 +251,7 @@ def _keep_lists(choice: _Choice) -> None:
 
 
 def _walk(folder: Path, inner: Path, around: set[Path]) -> Iterator[Path]:
-    """In the order of their paths as texts. A hidden folder stands for all that is in it."""
+    """In the order of their paths as texts. A hidden folder stands for all that is in it, and so does an empty one."""
     here = folder / inner
     if here.resolve() in around:
         return
@@ -204,6 +259,8 @@ def _walk(folder: Path, inner: Path, around: set[Path]) -> Iterator[Path]:
         names = sorted(os.listdir(here), key=lambda name: f"{name}/" if (here / name).is_dir() else name)
     except OSError as error:
         raise DsccError(f"cannot read the folder {here}: {error.strerror}") from None
+    if not names and inner.parts:
+        yield inner
     for name in names:
         if (here / name).is_dir() and not _is_hidden(here / name):
             yield from _walk(folder, inner / name, around | {here.resolve()})

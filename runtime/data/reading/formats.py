@@ -58,7 +58,8 @@ def is_named_as_readable(path: Path) -> bool:
 def stem_of(path: Path) -> str:
     """The file's name without the suffixes of formats and packers."""
     first, *rest = path.name.split(".")
-    return ".".join([first, *(part for part in rest if f".{part.lower()}" not in {*_SUFFIXES, *UNPACKERS})])
+    known = {*_SUFFIXES, *_NOT_READ, *UNPACKERS}
+    return ".".join([first, *(part for part in rest if f".{part.lower()}" not in known)])
 
 
 def start_of(path: Path) -> tuple[str, bool]:

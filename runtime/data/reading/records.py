@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,8 @@ class Source:
     records: Callable[[], Iterator[Record]]
     notes: tuple[str, ...] = ()
     """What of it is read, and what is not."""
+    parts: tuple["Source", ...] = ()
+    """The source of each `--data`, if it joins several."""
 
 
 Spelling = str | tuple[str, ...] | Source
@@ -153,16 +155,23 @@ def _stamp(files: Iterable[Path]) -> list[Any]:
 
 
 def _joined(sources: Sequence[Source]) -> Source:
-    def records() -> Iterator[Record]:
-        for source in sources:
-            rest = source.records()
-            if (first := next(rest, None)) is None:
-                raise DsccError(f"{source.name} is empty")
-            yield first
-            yield from rest
+    parts = tuple(replace(source, records=partial(_some_records, source)) for source in sources)
 
-    notes = tuple(note for source in sources for note in source.notes)
-    return Source(" and ".join(source.name for source in sources), [source.stamp for source in sources], records, notes)
+    def records() -> Iterator[Record]:
+        for part in parts:
+            yield from part.records()
+
+    name = " and ".join(part.name for part in parts)
+    notes = tuple(note for part in parts for note in part.notes)
+    return Source(name, [part.stamp for part in parts], records, notes, parts)
+
+
+def _some_records(source: Source) -> Iterator[Record]:
+    rest = source.records()
+    if (first := next(rest, None)) is None:
+        raise DsccError(f"{source.name} is empty")
+    yield first
+    yield from rest
 
 
 def _of_files(name: str, files: Sequence[DataFile], notes: Iterable[str] = ()) -> Source:

@@ -26,7 +26,7 @@ class Splits:
     of: Mapping[Path, str | None]
     """None for a file whose name tells none."""
     doubtful: Mapping[Path, str]
-    """Files among those whose name may mean a split, or something else."""
+    """Files among those whose name may mean a held-out split, or something else."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,24 @@ def is_held_out(split: str) -> bool:
     return _KEYWORDS.get(split.lower(), TRAIN) != TRAIN
 
 
+def is_named_for_training(file: Path) -> bool:
+    return any(_KEYWORDS.get(word) == TRAIN for name in _names(file) for word in _words(name))
+
+
+def held_out_name(file: Path) -> tuple[str, ...] | None:
+    """The words of the outermost name in a path that has a held-out split's keyword. Shards have the same words."""
+    pushed = _PUSHED.fullmatch(file.as_posix())
+    names = [pushed["split"]] if pushed else _names(file)
+    return next((words for words in map(_words, names) if any(map(is_held_out, words))), None)
+
+
 def splits_of(files: Collection[Path], *, prose: bool) -> Splits:
     """The splits that paths inside a folder are named for.
 
     A keyword counts if it is the whole name, as in `val-01`, or if the name has a twin, as `wiki.test` has in
     `wiki.train` or `wiki`. Else it is part of a title in prose, as in `the_turing_test`. Rows have no titles, so for
-    them it counts if some file is named for training, and is doubtful otherwise.
+    them it counts if some file is named for training, and is doubtful otherwise. So is `train/val` beside
+    `train/train`, and for rows beside any other file for training.
     """
     marks = {file: _mark(file) for file in files}
     named = defaultdict[tuple[str, ...], set[str]](set)
@@ -62,13 +74,25 @@ def splits_of(files: Collection[Path], *, prose: bool) -> Splits:
         if pushed := _PUSHED.fullmatch(file.as_posix()):
             splits[file] = pushed["split"] if _words(pushed["split"]) else None
         elif mark:
-            has_twin = TRAIN in named[mark.others] and len(named[mark.others]) > 1
+            has_twin = len(named[mark.others]) > 1 and (TRAIN in named[mark.others] or mark.is_last)
             is_certain = not mark.others or has_twin or (mark.is_last and mark.others in plain)
             if is_certain or (not prose and (has_training or not plain)):
                 splits[file] = mark.split
             elif not prose:
                 doubtful[file] = mark.split
+    inner = {file: _inner_split(file) for file, split in splits.items() if split == TRAIN}
+    if TRAIN in inner.values() or (None in inner.values() and not prose):
+        contradicted = {file: split for file, split in inner.items() if split and split != TRAIN}
+        splits |= dict.fromkeys(contradicted)
+        doubtful |= contradicted
     return Splits(splits, doubtful)
+
+
+def _inner_split(file: Path) -> str | None:
+    """The split that a path names below its outermost keyword, by a name that is only a keyword."""
+    names = map(_words, _names(file))
+    splits = [_KEYWORDS[words[0]] for words in names if len(words) == 1 and words[0] in _KEYWORDS]
+    return splits[-1] if len(splits) > 1 else None
 
 
 def _mark(file: Path) -> _Mark | None:

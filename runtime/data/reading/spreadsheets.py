@@ -17,8 +17,10 @@ from typing import Any
 from dscc.runtime.data.reading.row_limit import lines_within, too_large
 from dscc.runtime.spec.errors import DsccError
 
-_TEXTS = {"text", "content", "instruction", "input", "output", "response", "system", "context", "system_prompt"}
-_TEXTS_OR_TURNS = {"prompt", "completion", "chosen", "rejected"}
+_TEXTS = {
+    *"text content instruction input output response system context system_prompt".split(),
+    *"prompt completion chosen rejected".split(),
+}
 _VALUES = {
     *"messages conversations tools label labels targets weight input_ids tokens ids idx position_ids".split(),
     *"conversation functions history chat_template_kwargs".split(),
@@ -49,7 +51,7 @@ class Header:
 
     @property
     def known(self) -> int:
-        return len({name.lower() for name in self.names} & (_TEXTS | _TEXTS_OR_TURNS | _VALUES))
+        return len({name.lower() for name in self.names} & (_TEXTS | _VALUES))
 
     @property
     def is_spaced(self) -> bool:
@@ -187,13 +189,7 @@ def _is_total(filled: list[str]) -> bool:
 def _value(column: str, cell: str) -> Any:
     if not cell.strip():
         return None
-    if column in _VALUES:
-        return _literal(cell.strip())
-    if column in _TEXTS_OR_TURNS and cell.startswith("[{"):
-        turns = _literal(cell)
-        if isinstance(turns, list) and all(isinstance(turn, dict) and "role" in turn for turn in turns):
-            return turns
-    return cell
+    return _literal(cell.strip()) if column in _VALUES else cell
 
 
 def _literal(cell: str) -> Any:

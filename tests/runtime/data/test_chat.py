@@ -46,7 +46,7 @@ def opened(file, length=None, format=FORMAT, resumed=False, **templating):
     recipe = SimpleNamespace(tokens=format, tokenizer="tokenizer", origin=None)
     program = SimpleNamespace(manifest=SimpleNamespace(recipe=recipe, model="LM"))
     options = {"usual_length": 2, "templating": Templating(**templating), "resumed": resumed}
-    return open_data(program, str(file), length, 0, **options)
+    return open_data(program, file if isinstance(file, tuple) else str(file), length, 0, **options)
 
 
 def examples(data):

@@ -108,7 +108,7 @@ TURNS = [{"role": "user", "content": "a"}]
             [{"text": '"Hi" he said', "label": "good"}, {"text": '"a', "label": False}],
         ),
         (f'messages;input_ids\n{TURNS};"[1, 2]"\n', [{"messages": TURNS, "input_ids": [1, 2]}]),
-        (f"prompt;completion\n{json.dumps(TURNS)};[{{}}]\n", [{"prompt": TURNS, "completion": "[{}]"}]),
+        (f"prompt;completion\n{json.dumps(TURNS)};[{{}}]\n", [{"prompt": json.dumps(TURNS), "completion": "[{}]"}]),
         ("text\n" + "a" * 200_000, [{"text": "a" * 200_000}]),
     ],
     ids=lambda value: repr(value)[:30] if isinstance(value, str) else "",

@@ -47,6 +47,9 @@ def texts(spelling, **options):
         ("train/a.txt train/test.txt", "test/b.txt"),
         ("data/shard-00000-of-00001.parquet", "val.jsonl"),
         ("gsm8k_test.jsonl", ""),
+        ("val-0.jsonl val-1.jsonl", "README.md val-2.zip"),
+        ("a.txt the_turing_test.txt", "train.py"),
+        ("a.txt", "wiki.train.zip wiki.valid.txt"),
         ("metadata.jsonl", "a.png"),
     ],
 )
@@ -64,6 +67,9 @@ def test_a_folders_data_is_read_and_every_file_is_named(wanted, others):
     [
         ("train.jsonl", "extra.jsonl", "extra.jsonl for none"),
         ("a.jsonl", "unit_test_ideas.jsonl", "may be meant for evaluation"),
+        ("training/train.jsonl", "training/val.jsonl", "may be meant for evaluation"),
+        ("train/a.jsonl", "train/val.jsonl", "may be meant for evaluation"),
+        ("train/train.txt", "train/val.txt", "may be meant for evaluation"),
         ("a.jsonl", "a.parquet", "a.parquet may be a copy of a.jsonl"),
         ("a.txt", "a.txt.gz", "may be a copy"),
         ("data.jsonl", "notes.txt", "prose in notes.txt, and there are rows in data.jsonl"),
@@ -77,6 +83,57 @@ def test_an_ambiguous_folder_is_refused_with_ways_out_that_work(likeliest, other
     assert texts((f"{FOLDER}/{others}", f"{FOLDER}/{likeliest}")) == f"{others} {likeliest}"
     assert "@train" not in str(refusal.value) or texts(f"{FOLDER}@train") == likeliest
     assert texts(FOLDER, resumed=True) == likeliest
+
+
+@pytest.mark.parametrize(
+    ("held_out", "unread", "message"),
+    [
+        ("val.jsonl", "train.jsonl", r"named for training is not read: train.jsonl \(empty\)"),
+        ("val.jsonl", "train/", "named for training is not read: train "),
+        ("val.jsonl", "train/a.pkl", "named for training is not read: train/a.pkl"),
+        ("val.jsonl", "train.md", "named for training is not read: train.md"),
+        ("val.jsonl", "shard_00.jsonl", "may be for training is not read: shard_00.jsonl"),
+        ("val.jsonl", "data.zip", "may be for training is not read: data.zip"),
+        ("dev-notes.jsonl val.jsonl", "", "not named as shards of one split"),
+        ("wiki.valid.txt", "wiki.train.txt", "named for training is not read: wiki.train.txt"),
+        ("wiki.valid.txt", "wiki.txt", "may be for training is not read: wiki.txt"),
+        ("my_val.txt", "train.txt", "named for training is not read: train.txt"),
+        ("training/val.jsonl", "training/train.jsonl", "named for training is not read: training/train.jsonl"),
+    ],
+)
+def test_held_out_files_do_not_stand_in_for_training_data(held_out, unread, message):
+    fill(held_out)
+    if unread.endswith("/"):
+        Path(FOLDER, unread).mkdir()
+    elif unread:
+        write(f"{FOLDER}/{unread}", "")
+    with pytest.raises(DsccError, match=message) as refusal:
+        find(FOLDER)
+    way_out = str(refusal.value).rpartition("write ")[2]
+    assert texts(way_out) == texts(FOLDER, resumed=True) == held_out
+
+
+def test_a_run_that_began_on_an_archive_does_not_go_on_with_the_held_out_file():
+    fill("train.zip val.jsonl")
+    for resumed in (False, True):
+        with pytest.raises(DsccError, match=r"(?s)val.jsonl may be held out.*train.zip.*unpacked"):
+            find(FOLDER, resumed=resumed)
+    fill("train.jsonl")
+    assert texts(FOLDER) == "train.jsonl"
+
+
+def test_nor_do_held_out_twins_or_the_only_split_of_a_card():
+    fill("wiki.valid.txt wiki.test.txt")
+    with pytest.raises(DsccError, match="no split train"):
+        find(FOLDER)
+    write(
+        f"{FOLDER}/README.md", "---\nconfigs:\n- config_name: a\n  data_files: [{split: test, path: '*.test.*'}]\n---"
+    )
+    assert texts(FOLDER) == "wiki.test.txt"
+    fill("train.txt")
+    with pytest.raises(DsccError, match=r"does not list train\.txt"):
+        find(FOLDER)
+    assert texts(f"{FOLDER}@test") == texts(FOLDER, resumed=True) == "wiki.test.txt"
 
 
 def test_a_stray_file_that_cannot_be_read_stops_a_new_run_alone():
