@@ -30,6 +30,7 @@ from tests.runtime.data.test_data import (
     X,
     all_tokens,
     every_row,
+    in_a_folder,  # noqa: F401
     lines,
     opened,
     saved_tokenizer,
