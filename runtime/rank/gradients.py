@@ -35,6 +35,9 @@ class Gradients:
         self._layouts = {parameter: module.layouts[name] for name, parameter in held.items()}
         self._names = [layout.name for layout in manifest.parameters if layout.trainable]
         """Of all ranks."""
+        # An opaque module may branch on bits that tensor-parallel ranks round differently. The first one's way counts.
+        abstains = [mesh.tp.rank > 0 and not layout.assignment for layout in manifest.parameters if layout.trainable]
+        self._abstentions = {x: on_device(abstains, x, torch.float64) for x in {torch.device("cpu"), mesh.device}}
         self._dtype = torch.float64 if any(p.dtype is torch.float64 for p in held.values()) else torch.float32
         self.norm: float | None = None
         self.keep = False
@@ -103,20 +106,20 @@ class Gradients:
         return assemble((x for x in layouts if x.name not in self._usage.idle), self._summed, self._mesh)
 
     def _idle_votes(self, pieces: Iterable[Piece], device: torch.device) -> Tensor:
-        """For each parameter, 1 if this rank has not reached it. One is idle if all ranks vote so.
+        """For each parameter, 1 if this rank has not reached it, or abstains. One is idle if all ranks vote so.
 
         A user's loss may reach it by a way around the model, which leaves a gradient that is not zero.
         """
         missed = self._usage.take_missed().intersection(self._names)
         if not missed:
-            return torch.zeros(len(self._names), dtype=torch.float64, device=device)
+            return self._abstentions[device]
         votes = on_device([name in missed for name in self._names], device, torch.float64)
         places = {name: place for place, name in enumerate(self._names)}
         for piece in pieces:
             if (name := self._layouts[piece.parameter].name) in missed:
                 is_zero = ~piece.values.any()
                 votes[places[name]].mul_(is_zero.cpu() if votes.is_cpu else is_zero)
-        return votes
+        return votes.maximum(self._abstentions[device])
 
     def _summed(self, layout: Layout) -> Tensor:
         parameter = self._held[layout.name]

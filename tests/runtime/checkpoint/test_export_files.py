@@ -15,6 +15,7 @@ from dscc.runtime.checkpoint.model.tokenizer import tokenizer_files
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.hub import Repo
 from tests.runtime.checkpoint.test_export import from_pretrained, loss_of
+from tests.runtime.checkpoint.test_export_function import base as base
 from tests.runtime.checkpoint.test_export_function import (
     compile_and_step,
     llama,
