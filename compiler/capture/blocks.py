@@ -24,8 +24,9 @@ from torch.fx.node import map_aggregate
 
 from dscc.compiler.capture.opaque import call_opaque
 from dscc.compiler.capture.recording.recorder import Recorder
+from dscc.compiler.capture.state.bindings import Place
 from dscc.compiler.capture.state.outside import Outside
-from dscc.compiler.capture.state.snapshot import Binding, Snapshot
+from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import LoopOverSize, Untraceable
 from dscc.compiler.ir.frames import is_user_file
@@ -73,7 +74,7 @@ class Blocks:
         """
         self._recorder, self._opaque, self._unroll = recorder, opaque, unroll
         self._templates: dict[Hashable, list[_Template]] = {}
-        self._outsides: dict[Hashable, list[Binding] | None] = {}
+        self._outsides: dict[Hashable, list[Place] | None] = {}
         """What the code of each kind of block reads outside it. None if it can tell one block from another by that."""
         self._repeats = 0
         self._custom_forward: set[nn.Module] = set()
@@ -161,10 +162,10 @@ class Blocks:
                 return self._repeat(template, tensors, inputs)
         if key not in self._outsides:
             outside = Outside(parts)
-            self._outsides[key] = None if outside.tells_apart() else outside.bindings
-        if (bindings := self._outsides[key]) is None:
+            self._outsides[key] = None if outside.tells_apart() else outside.places
+        if (places := self._outsides[key]) is None:
             return forward(*args, **kwargs)
-        run = _Run(self._recorder, self.reads, parts, tensors, inputs, (args, kwargs), bindings)
+        run = _Run(self._recorder, self.reads, parts, tensors, inputs, (args, kwargs), places)
         result = forward(*args, **kwargs)
         if made := run.template(result):
             self._templates[key].append(made)
@@ -217,7 +218,7 @@ class _Run:
         tensors: list[Tensor],
         inputs: list[Node],
         arguments: Any,
-        outside: list[Binding],
+        outside: list[Place],
     ) -> None:
         self._recorder, self._reads, self._first_read = recorder, reads, len(reads)
         self._parts, self._tensors, self._inputs = parts, tensors, inputs
@@ -252,7 +253,7 @@ class _Run:
         read_state = Snapshot([*reads.values()], self._outside)
         if any(map(read_state.reaches, self._parts)):  # It may have looked itself up in something that blocks share.
             return None
-        if read_state.has_unreadable:  # Nothing would show that it has moved an iterator on.
+        if read_state.unreadable:  # Nothing would show that it has moved an iterator on.
             return None
         return _Template(
             recorder.scope,

@@ -199,7 +199,7 @@ class LoopingFunction:
     def _run(self, recorder: Recorder, args: Any, kwargs: Any, *, grad: bool) -> Any:
         """Refuses a function that keeps a state, or whose later turns may run other ops than these few."""
         world, helpers, outside = recorder.world, set[CodeType](), Outside([], [self._real])
-        state = Snapshot(None, outside.bindings)
+        state = Snapshot(None, outside.places)
 
         def note_call(frame: FrameType, event: str, _: Any) -> None:
             if event == "call" and world.fixed_sizes:

@@ -17,6 +17,7 @@ from dscc.compiler.capture.devices.autocast import only_autocast
 from dscc.compiler.capture.devices.disguise import CPU, Disguise
 from dscc.compiler.capture.recording.calls import record_original
 from dscc.compiler.capture.recording.recorder import Recorder
+from dscc.compiler.capture.state.native import Position
 from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.tensors import fake
@@ -119,15 +120,15 @@ def _learn(recorder: Recorder, pristine: nn.Module, inputs: Any, *, training: bo
 def _guarding_outside(module: nn.Module) -> Iterator[Callable[[Callable[[], object]], None]]:
     """Puts back what trial runs change outside `module`. Yields a check, which takes a way to run it once more."""
     outside = Outside(module.modules())
-    start = Snapshot(None, outside.bindings)
+    start = Snapshot(None, outside.places)
 
     def require_settled(run: Callable[[], object]) -> None:
         """A cache or a flag settles. A counter there would be in no checkpoint, and recomputation would move it."""
         if start.changed():
-            before = Snapshot(None, outside.bindings)
+            before = Snapshot(None, outside.places)
             run()
             for change in before.changes():
-                if isinstance(change.new, int | float) and change.new != change.old:
+                if isinstance(change.new, int | float | bytes | Position) and change.new != change.old:
                     raise DsccError(
                         f"{type(module).__name__} runs its own code, which changes {change.name} outside the module",
                         outside.line_of(change.name, ()),

@@ -22,7 +22,7 @@ from dscc.compiler.capture.recording.modes import recording
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.effects import refusing_seeds, run_watched
 from dscc.compiler.capture.state.outside import Outside
-from dscc.compiler.capture.state.rehearsal import rehearse
+from dscc.compiler.capture.state.rehearsal import refusing_moves, rehearse
 from dscc.compiler.capture.state.snapshot import Snapshot
 from dscc.compiler.capture.state.watch import Watch
 from dscc.compiler.capture.tensors import fake
@@ -86,7 +86,7 @@ class Tracer:
         self._read, self._written = set[str](), set[str]()
         """The names that runs have looked up on any module, and those that they have changed anywhere."""
         self._may_vary = self._outside.may_vary
-        self._untouched = Snapshot(model, self._outside.bindings)
+        self._untouched = Snapshot(model, self._outside.places)
 
     def record(self, device: str, training: bool, answers: Sequence[bool]) -> Recorder:
         """One run. `answers` are the recorder's."""
@@ -101,7 +101,7 @@ class Tracer:
                 rehearse(recorder, self._model, self._outside, self._read, run)
 
     def watch(self) -> Watch:
-        return Watch(self._model, self._outside.bindings, self._read, self._written)
+        return Watch(self._model, self._outside.places, self._read, self._written)
 
     @contextmanager
     def _running(self, device: str, answers: Sequence[bool]) -> Iterator[tuple[Recorder, Callable[[bool], Node]]]:
@@ -145,10 +145,11 @@ class Tracer:
                     module.training = mode
         recorder.questions.has_gradients = training if self._callers_grad is None else self._callers_grad
         recorder.rescaling.may_begin = not (training or recorder.questions.has_gradients)
-        state, flags = Snapshot(model, self._outside.bindings), [x.requires_grad for x in model.parameters()]
-        result = run_watched(recorder, self.references, state, partial(self._forward, recorder, batch))
+        state, flags = Snapshot(model, self._outside.places), [x.requires_grad for x in model.parameters()]
+        with refusing_moves(recorder, state, self._outside, self._read):
+            result = run_watched(recorder, self.references, state, partial(self._forward, recorder, batch))
         self._written.update(change.name for change in state.changes())
-        self._may_vary |= state.has_unreadable or recorder.rescaling.has_happened
+        self._may_vary |= bool(state.unreadable) or recorder.rescaling.has_happened
         recorder.numbers.end_run()
         if training:
             recorder.rescaling.require_undone()

@@ -134,7 +134,7 @@ class _Trial:
     def leaving_no_trace(self) -> Iterator[Snapshot]:
         node, module = self._node, self._module
         functions = [x.function for x in (node.target, *node.args) if isinstance(x, Opaque | Original)]
-        state = Snapshot(module, Outside(module.modules() if module else (), functions).bindings)
+        state = Snapshot(module, Outside(module.modules() if module else (), functions).places)
         try:
             with torch.enable_grad():
                 yield state

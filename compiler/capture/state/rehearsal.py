@@ -4,7 +4,8 @@ The model runs several times, in both modes, with nothing put back in between. E
 its mode did, from nothing that an earlier one has made of its batch. And the state must have settled by the second.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,8 +14,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from dscc.compiler.capture.recording.recorder import Recorder
+from dscc.compiler.capture.state.bindings import attribute_binding, bindings_of
 from dscc.compiler.capture.state.outside import Outside
-from dscc.compiler.capture.state.snapshot import Change, Snapshot, attribute_binding
+from dscc.compiler.capture.state.snapshot import Change, Snapshot
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.ir.dataflow import ancestors
 from dscc.compiler.ir.graph import form, nameless
@@ -31,7 +33,7 @@ def rehearse(
     recorder: Recorder, model: nn.Module, outside: Outside, names_read: set[str], run: Callable[[bool], Node]
 ) -> None:
     """`run(training)` records one more run, and returns its result."""
-    runs, start = _Runs(recorder, run), Snapshot(model, outside.bindings)
+    runs, start = _Runs(recorder, run), Snapshot(model, outside.places)
 
     def refuse(changes: Iterable[Change], what: str) -> NoReturn:
         names = [*dict.fromkeys(x.name for x in changes if x.name != "training" and _matters(x, names_read))][:3]
@@ -46,7 +48,7 @@ def rehearse(
     start.restore()
     recorder.rescaling.forget()
     for number, training in enumerate(_MODES):
-        before = Snapshot(model, outside.bindings)
+        before = Snapshot(model, outside.places)
         try:
             signature = runs.signature(training)
         except Exception:  # The first run of each mode has passed, so the cause is what it has left.
@@ -57,6 +59,31 @@ def rehearse(
             unsettled = [x for x in before.changes() if _matters(x, names_read) and not _alike(x.old, x.new)]
             if not all(_seal_log(change, outside) for change in unsettled):
                 refuse(unsettled, "on each run")
+
+
+@contextmanager
+def refusing_moves(recorder: Recorder, state: Snapshot, outside: Outside, names_read: set[str]) -> Iterator[None]:
+    """Refuses a run that moves an iterator on, or uses one whose state cannot be read.
+
+    No rehearsal could clear it: the next value may differ at any time. A run that fails is refused too, as the iterator
+    cannot be put back for the next attempt.
+    """
+
+    def is_used(name: str, owner: object) -> bool:
+        return name in names_read if isinstance(owner, nn.Module) else outside.has_used(name, recorder.asked_before)
+
+    def refuse(name: str, what: str) -> NoReturn:
+        line = outside.line_of(name, recorder.asked_before)
+        raise DsccError(f"{what}, and a graph would keep the value that the trace got", line, _WAY_OUT)
+
+    try:
+        yield
+    finally:
+        for change in state.moved():
+            refuse(change.name, f"forward moves {change.name} on")
+    for name, owner in state.unreadable:
+        if is_used(name, owner):
+            refuse(name, f"forward uses {name}, whose state dscc cannot read")
 
 
 class _Runs:
@@ -116,7 +143,8 @@ def _seal_log(change: Change, outside: Outside) -> bool:
     if type(change.holder) is not list or len(change.new) <= len(change.old):
         return False
     own = [attribute_binding(change.owner, change.name)] if change.owner is not None else []
-    places = [binding for binding in (*own, *outside.bindings) if binding.get() is change.holder]
+    others = (binding for place in outside.places for binding in bindings_of(place))
+    places = [binding for binding in (*own, *others) if binding.get() is change.holder]
     for binding in places:
         binding.put(_Log())
     return bool(places) and all(isinstance(binding.get(), _Log) for binding in places)

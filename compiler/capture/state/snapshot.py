@@ -1,46 +1,29 @@
 """The Python state that can be reached from a model, to notice what has changed it and to put it back."""
 
 import operator
-import pickle
-import random
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 from itertools import repeat
 from logging import Logger
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
+from torch import nn
 
-from dscc.runtime.system.patches import unpatched
+from dscc.compiler.capture.state.bindings import MISSING, Binding, Namespace, Place, attribute_binding, bindings_of
+from dscc.compiler.capture.state.native import Position, is_unreadable, parts_of, state_of
 
-_LEAVES = (str, int, float, type(None), torch.Tensor, type, ModuleType, FunctionType, MethodType, Enum, Logger)
+_LEAVES = (str, bytes, int, float, type(None), torch.Tensor, type, ModuleType, FunctionType, Enum, Logger)
 _PLAIN = frozenset((str, bool, int, float, type(None)))
 """The most common leaves, which are quicker to tell by their exact type."""
 _CONTAINERS = frozenset((dict, OrderedDict, set))
 _MUTABLE = (dict, list, deque, set)
 _COLLECTIONS = (*_MUTABLE, tuple, frozenset)
-_LARGE_ARRAY = 2**24
-"""The bytes from which an array is taken for a table, and is not copied."""
-MISSING: Any = object()
-
-
-@dataclass(frozen=True)
-class Binding:
-    """A place for one value that is no entry of a container: a global, a class's attribute, a generator's state."""
-
-    name: str
-    get: Callable[[], Any]
-    put: Callable[[Any], None] = lambda value: None
-    """What puts a value back, if that can be done."""
-
-    def read(self) -> Any:
-        """The value. A patch, which may be another thread's, is no change to it."""
-        return unpatched(self.get())
+_BUILT_IN = frozenset((*_COLLECTIONS, OrderedDict))
+"""The collections that are taken to have no attributes."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +40,20 @@ class Change:
 
 
 class Snapshot:
-    def __init__(self, root: object, bindings: Iterable[Binding] = ()) -> None:
+    def __init__(self, root: object, places: Iterable[Place] = ()) -> None:
         self._saved: list[tuple[Any, Any, str | None, object]] = []
         """Each container with a copy of it, and the name and the owner that lead to it. Attributes have no name."""
         self._bound: list[tuple[Binding, Any, object]] = []
-        self.has_unreadable = False
-        """Whether it has met an object that may have a state which it cannot see, such as an iterator."""
+        self._namespaces: list[tuple[Namespace, dict[str, Any]]] = []
+        self.unreadable: list[tuple[str, object]] = []
+        """The name and the owner of each object with a state that it cannot see, such as an extension's iterator."""
         self._seen = set[int]()
         self._pending: list[tuple[Any, str, object]] = [(root, "", None)]
-        for binding in bindings:
-            self._bind(binding, None)
+        for place in places:
+            if isinstance(place, Namespace):
+                self._namespaces.append((place, place.entries()))
+            for binding in bindings_of(place):
+                self._bind(binding, None)
         while self._pending:
             item, name, owner = self._pending.pop()
             is_leaf = type(item) not in _CONTAINERS and isinstance(item, _LEAVES)
@@ -79,7 +66,7 @@ class Snapshot:
 
     @property
     def has_containers(self) -> bool:
-        return bool(self._saved) or self.has_unreadable
+        return bool(self._saved or self.unreadable) or any(type(old) is Position for _, old, _ in self._bound)
 
     def changed(self) -> bool:
         return any(_differs(now, before) for now, before, *_ in self._saved) or any(self._rebound())
@@ -103,12 +90,26 @@ class Snapshot:
             if _differs(now, before):
                 now.clear()
                 (now.update if isinstance(now, dict | set) else now.extend)(before)
-        for binding, old, _ in self._bound:
+        for binding, old, _ in self._bindings():
             if not _is_kept(old, binding.read()):
                 binding.put(old)
 
-    def _rebound(self) -> Iterator[Change]:
+    def moved(self) -> Iterator[Change]:
+        """The changes that cannot be undone, such as an iterator's."""
         for binding, old, owner in self._bound:
+            if type(old) is Position and old != (new := binding.read()):
+                yield Change(binding.name, owner, old, new)
+
+    def _bindings(self) -> Iterator[tuple[Binding, Any, object]]:
+        """Each binding with its old value and its owner. Those of a namespace are made for the names that differ."""
+        yield from self._bound
+        for namespace, before in self._namespaces:
+            now = namespace.entries()
+            if _differs(now, before):
+                yield from ((namespace.binding(name), before.get(name, MISSING), None) for name in {**before, **now})
+
+    def _rebound(self) -> Iterator[Change]:
+        for binding, old, owner in self._bindings():
             if not _is_kept(old, new := binding.read()):
                 yield Change(binding.name, owner, old, new)
 
@@ -119,15 +120,22 @@ class Snapshot:
             if item:  # Most are a module's empty tables of hooks.
                 inside = (*item, *item.values()) if isinstance(item, dict) else item
                 self._pending += [(x, name, owner) for x in inside if type(x) not in _PLAIN]
-        elif binding := _state_of(item, name):
-            self._bind(binding, owner)
-        else:
-            self.has_unreadable |= isinstance(item, Iterator | random.SystemRandom)
-            if isinstance(attributes := getattr(item, "__dict__", None), dict):
-                self._saved.append((attributes, dict(attributes), None, item))
-                self._pending += [(x, key, item) for key, x in attributes.items() if type(x) not in _PLAIN]
-            for slot in _slots_of(type(item)):
-                self._bind(attribute_binding(item, slot), item)
+            if type(item) in _BUILT_IN:
+                return
+        elif not issubclass(type(item), nn.Module):
+            self._enter_native(item, name, owner)
+        if isinstance(attributes := getattr(item, "__dict__", None), dict) and attributes is not item:
+            self._saved.append((attributes, dict(attributes), None, item))
+            self._pending += [(x, key, item) for key, x in attributes.items() if type(x) not in _PLAIN]
+        for slot in _slots_of(type(item)):
+            self._bind(attribute_binding(item, slot), item)
+
+    def _enter_native(self, item: Any, name: str, owner: object) -> None:
+        if binding := state_of(item, name):
+            self._bound.append((binding, binding.read(), owner))
+        elif is_unreadable(item):
+            self.unreadable.append((name, owner))
+        self._pending += [(part, name, owner) for part in parts_of(item)]
 
     def _bind(self, binding: Binding, owner: object) -> None:
         self._bound.append((binding, value := binding.read(), owner))
@@ -138,16 +146,6 @@ _BY_KEY = (None, "_parameters", "_buffers", "_modules")
 """The names of the mappings whose keys are attributes."""
 
 
-def attribute_binding(holder: object, name: str) -> Binding:
-    def get() -> Any:
-        return vars(holder).get(name, MISSING) if isinstance(holder, type) else getattr(holder, name, MISSING)
-
-    def put(value: Any) -> None:
-        delattr(holder, name) if value is MISSING else setattr(holder, name, value)
-
-    return Binding(name, get, put)
-
-
 def _slots_of(kind: type) -> list[str]:
     with_slots = (
         base for base in kind.__mro__ if "__slots__" in vars(base) and not base.__module__.startswith("torch")
@@ -155,23 +153,8 @@ def _slots_of(kind: type) -> list[str]:
     return [name for base in with_slots for name, x in vars(base).items() if isinstance(x, MemberDescriptorType)]
 
 
-def _state_of(item: Any, name: str) -> Binding | None:
-    """For the objects whose state lies outside Python's containers. It is read as bytes."""
-    if isinstance(item, np.ndarray) and not item.dtype.hasobject and item.nbytes < _LARGE_ARRAY:
-        return Binding(name, item.tobytes, lambda x: np.copyto(item, np.frombuffer(x, item.dtype).reshape(item.shape)))
-    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-        get, put = item.getstate, item.setstate
-    elif isinstance(item, np.random.RandomState):
-        get, put = item.get_state, item.set_state  # type: ignore[assignment]
-    elif isinstance(item, np.random.Generator):
-        get, put = partial(getattr, item.bit_generator, "state"), partial(setattr, item.bit_generator, "state")
-    else:
-        return None
-    return Binding(name, lambda: pickle.dumps(get()), lambda state: put(pickle.loads(state)))
-
-
 def _is_kept(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and type(old) in (bytes, int) and old == new)
+    return old is new or (type(old) is type(new) and type(old) in (bytes, int, Position) and old == new)
 
 
 def _differs(now: Any, before: Any) -> bool:

@@ -6,13 +6,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dscc.compiler.capture.state.snapshot import Binding, Change, Snapshot
+from dscc.compiler.capture.state.bindings import Binding, Namespace, Place
+from dscc.compiler.capture.state.snapshot import Change, Snapshot
 
 
 class Watch:
-    def __init__(self, model: nn.Module, outside: list[Binding], read: set[str], written: set[str]) -> None:
+    def __init__(self, model: nn.Module, outside: list[Place], read: set[str], written: set[str]) -> None:
         """`read` are the attributes that a trace has looked up on any module, and `written` what it has set itself."""
-        self._model, self._outside, self._read, self._written = model, outside, read, written
+        self._model, self._read, self._written = model, read, written
+        # The variables of a script's loop are globals too, and change at each step.
+        self._outside = [place for place in outside if not (isinstance(place, Namespace) and place.is_global)]
         self.renew()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -25,7 +28,8 @@ class Watch:
 
     def changes(self) -> list[str]:
         """The full names of what has changed since, and might change the graph."""
-        return [self._name_of(change) for change in self._state.changes() if self._matters(change)]
+        names = (self._name_of(change) for change in self._state.changes() if self._matters(change))
+        return [*dict.fromkeys(names)]
 
     def _of_tensors(self) -> Iterator[Binding]:
         for name, parameter in self._model.named_parameters():

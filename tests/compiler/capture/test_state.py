@@ -1,8 +1,12 @@
 """What `forward` keeps in Python cannot change a later run, or the model is refused. So for what a loop changes."""
 
+import ctypes
+import io
 import itertools
+import operator
 import random
 import time
+from array import array
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +16,7 @@ import torch
 from torch import nn
 
 import dscc
+from tests.models import tiny
 from tests.models.tiny import LM, MLP, WIDTH
 from tests.runtime.engine.test_loops import refusal
 from tests.support.harness import (
@@ -27,6 +32,12 @@ from tests.support.harness import (
 )
 
 CALLS, SCALES, HEAT, LOG = 0, {}, 1.0, []
+TICKS = itertools.count()
+
+
+def helper():
+    helper.invoked = getattr(helper, "invoked", 0) + 1
+    return helper.invoked
 
 
 @dataclass(slots=True)
@@ -43,7 +54,8 @@ class Stateful(LM):
         super().__init__(1)
         self.way, self.heat, self.warm, self.memory, self.history, self.cached = way, 2.0, False, {}, [], None
         self.python, self.numpy, self.array = random.Random(0), np.random.default_rng(0), np.ones(2)
-        self.slotted, self.ticks = Slotted(), itertools.count(1) if way == "iterator" else None
+        self.slotted, self.ticks = Slotted(), itertools.count(1)
+        self.torch = torch.Generator().manual_seed(0)
 
     def body(self, x):
         return getattr(self, self.way)(super().body(x))
@@ -104,6 +116,28 @@ class Stateful(LM):
     def iterator(self, x):
         return x / next(self.ticks)
 
+    def torchs_generator(self, x):
+        return x + torch.randn(WIDTH, generator=self.torch)
+
+    def new_on_the_class(self, x):
+        Stateful.created = getattr(Stateful, "created", 0) + 1
+        return x * (Stateful.created < 100)
+
+    def new_on_a_function(self, x):
+        return x * (helper() < 100)
+
+    def new_global(self, x):
+        globals()["CREATED"] = calls = globals().get("CREATED", 0) + 1
+        return x * (calls < 100)
+
+    def new_in_another_file(self, x):
+        tiny.created = getattr(tiny, "created", 0) + 1
+        return x * (tiny.created < 100)
+
+    def table_on_the_class(self, x):
+        Stateful.scales = getattr(Stateful, "scales", None) or [1.0, 2.0]
+        return x * Stateful.scales[1]
+
     def clock(self, x):
         return x * (time.perf_counter() % 1)
 
@@ -152,7 +186,12 @@ REFUSED = {
     "on_the_class": r"shared on each run.*Stateful\.shared \+= 1",
     "in_a_global": r"CALLS on each run.*CALLS \+= 1",
     "long_history": "history",
-    "iterator": "something else on each run",
+    "iterator": r"moves ticks on.*next\(self\.ticks\)",
+    "torchs_generator": r"a random generator of its own.*generator=self\.torch",
+    "new_on_the_class": r"created on each run.*Stateful\.created =",
+    "new_on_a_function": r"invoked on each run.*helper\.invoked =",
+    "new_global": r"CREATED on each run.*globals\(\)",
+    "new_in_another_file": r"created on each run.*tiny\.created =",
     "clock": "something else on each run",
     "seeded": r"seeds torch's generator.*torch\.randn",
 }
@@ -166,6 +205,7 @@ def test_state_that_a_later_run_would_see_is_refused_and_put_back(way, message):
     assert "torch.where" not in str(caught.value)
     assert (CALLS, Stateful.shared, model.slotted.count, model.heat, model.history) == (0, 0, 0, 2.0, [])
     assert model.python.random() == random.Random(0).random() and model.array.tolist() == [1, 1]
+    assert not {"created", "invoked", "CREATED"} & {*vars(Stateful), *vars(helper), *vars(tiny), *globals()}
 
 
 class Ticking(MLP):
@@ -178,11 +218,129 @@ class Ticking(MLP):
 
 
 def test_an_iterator_in_a_repeated_block_is_refused():
-    with pytest.raises(dscc.DsccError, match="something else on each run"):
+    with pytest.raises(dscc.DsccError, match="moves ticks on"):
         compiled(LM(mlp=Ticking), "tp1")
 
 
-@pytest.mark.parametrize("way", ["logged", "table", "for_evaluation_only", "frozen_for_a_call"])
+def warming_up():
+    for _ in range(100):
+        yield 1
+    yield from itertools.repeat(2)
+
+
+def counting_inside():
+    seen = {"calls": 0}
+    while True:
+        seen["calls"] += 1
+        yield 1 + (seen["calls"] > 100)
+
+
+def begun(iterator):
+    next(iterator)
+    return iterator
+
+
+def bump(cells):
+    cells[0] += 1
+    return cells[0]
+
+
+class Attributes(dict):
+    calls = 0
+
+    def count(self):
+        self.calls += 1
+        return self.calls
+
+
+class Trainer:
+    def __init__(self):
+        self.calls, self.step, self.gain, self.outputs = 0, 0, 2.0, []
+
+    def count(self):
+        return self.counted()
+
+    def counted(self):
+        self.calls += 1
+        return self.calls
+
+    def hook(self, module, args, output):
+        self.outputs.append(output.detach())
+        return output * self.gain
+
+
+class Holder(LM):
+    """No run of a trace tells the values of `use(held)` apart."""
+
+    def __init__(self, held, use):
+        super().__init__(0)
+        self.held, self.use = held, use
+
+    def body(self, x):
+        return x * bool(self.use(self.held)) if self.use else x
+
+
+MOVED, CHANGED, UNREAD = "moves held on", "changes held on each run", "uses held, whose state"
+HELD = {
+    "count": (lambda: itertools.count(1), next, MOVED),
+    "equal values": (lambda: iter([1] * 100), next, MOVED),
+    "range": (lambda: iter(range(1, 100)), next, MOVED),
+    "cycle": (lambda: begun(begun(begun(itertools.cycle([1, 1])))), next, MOVED),
+    "map": (lambda: map(abs, itertools.repeat(1, 100)), next, MOVED),
+    "generator": (lambda: begun(warming_up()), next, MOVED),
+    "a generator's dict": (lambda: begun(counting_inside()), next, CHANGED),
+    "bound method": (lambda: itertools.count(1).__next__, operator.call, MOVED),
+    "partial": (lambda: partial(next, itertools.count(1)), operator.call, MOVED),
+    "stream": (lambda: io.StringIO("1\n" * 100), next, MOVED),
+    "object array": (lambda: np.zeros(1, object), bump, MOVED),
+    "extension's iterator": (lambda: np.nditer(np.ones(100)), next, UNREAD),
+    "system's generator": (random.SystemRandom, random.SystemRandom.random, UNREAD),
+    "array": (lambda: array("i", [0]), bump, CHANGED),
+    "bytearray": (lambda: bytearray(1), bump, CHANGED),
+    "memoryview": (lambda: memoryview(bytearray(1)), bump, CHANGED),
+    "ctypes": (lambda: (ctypes.c_int * 1)(), bump, CHANGED),
+    "bit generator": (lambda: np.random.PCG64(0), np.random.PCG64.random_raw, CHANGED),
+    "a method's object": (lambda: Trainer().count, operator.call, "changes calls on each run"),
+    "a dict's attribute": (lambda: Attributes().count, operator.call, "changes calls on each run"),
+}
+
+
+@pytest.mark.parametrize(("make", "use", "message"), HELD.values(), ids=HELD)
+def test_state_outside_pythons_containers_is_refused_with_its_line(make, use, message):
+    with pytest.raises(dscc.DsccError, match=rf"(?s){message}.*test_state\.py:\d+"):
+        compiled(Holder(make(), use), "tp1")
+
+
+def test_such_state_is_harmless_while_it_is_only_held():
+    assert_computes_alike(lambda: Holder([make() for make, *_ in HELD.values()], None), [tokens(2)])
+
+
+def test_of_a_hooks_object_only_what_the_hook_names_is_watched():
+    model, trainer = LM(0), Trainer()
+    model.norm.register_forward_hook(trainer.hook)
+    watch = compiled(model, "tp1").model.watch
+    trainer.step, trainer.gain = 1, 3.0
+    assert watch.changes() == ["gain"] and trainer.outputs == []
+
+
+def test_a_refused_models_arrays_are_put_back():
+    held = [array("i", [0]), bytearray(1), (ctypes.c_int * 1)()]
+    with pytest.raises(dscc.DsccError, match=CHANGED):
+        compiled(Holder(held, lambda arrays: [*map(bump, arrays)]), "tp1")
+    assert [cells[0] for cells in held] == [0, 0, 0]
+
+
+class TicksInItsOwnCode(MLP):
+    def forward(self, x):
+        return super().forward(x) * (next(TICKS) < 100) if x.isfinite().all() else x
+
+
+def test_an_opaque_module_may_not_move_a_global_iterator():
+    with pytest.raises(dscc.DsccError, match="changes TICKS outside the module"):
+        compiled(LM(1, mlp=TicksInItsOwnCode), "tp1")
+
+
+@pytest.mark.parametrize("way", ["logged", "table", "table_on_the_class", "for_evaluation_only", "frozen_for_a_call"])
 def test_state_that_settles_or_is_never_read_is_harmless(way):
     assert_computes_alike(partial(Stateful, way), [tokens(2)])
 
