@@ -58,28 +58,36 @@ def with_micro_batch(
     """`settings`, with the micro-batch filled in where it is part of the result. `resumed` is the run's so far."""
     sizes = {key: config[key] for key in (TOTAL, MICRO, ACCUMULATED) if config.get(key, "auto") != "auto"}
     batch, steps = settings.batch or sizes.get(TOTAL), sizes.get(ACCUMULATED)
-    is_given = settings.micro_batch or MICRO in sizes or (batch and steps)
+    is_given = settings.micro_batch or MICRO in sizes
     is_valid = all(type(size) is int and size > 0 for size in sizes.values())  # Resolving the config says what is not.
     if is_given or not is_valid:
         return settings
     pooling = Pooling.of(program)
     if not pooling:
         return settings
+    dp = fitted_plan(program).dp or 1
     if resumed:
         rows = resumed
+    elif batch and steps and batch % (steps * dp):
+        return settings  # Resolving the config refuses that.
+    elif batch and steps and not pooling.mixing:
+        notes.append(f"the result depends on the micro-batch, which {ACCUMULATED} makes smaller as dp grows")
+        return settings
     elif steps and pooling.mixing:
-        batch = math.lcm(ROWS, steps)
+        batch = batch or math.lcm(ROWS, steps)
         rows = batch // steps
     else:
         rows = pooling.default(batch)
         batch = batch or (rows if pooling.mixing else None)
-    dp = fitted_plan(program).dp or 1
-    if batch and batch % (rows * dp * (steps or 1)) and (resumed or pooling.mixing):
+    least = rows * dp * (steps or 1)
+    fits = not batch or (batch == least if steps else batch % least == 0)
+    if not fits and (resumed or pooling.mixing):
+        with_steps = f", with {ACCUMULATED} at {steps}," if steps else ""
         cause = pooling.mixing or "a router's balancing term or capacity is taken over each micro-batch"
         source = f"the run's have {rows}" if resumed else f"on one device they have {rows}"
         raise DsccError(
             f"{cause}, so the micro-batches are part of the result",
-            f"{source} rows, and dp{dp} cannot make up a step of {batch} from such",
+            f"{source} rows, and dp{dp}{with_steps} cannot make up a step of {batch} from such",
             "give --micro-batch N: every plan then trains like the original on micro-batches of N rows",
         )
     notes.append(fixed_rows(rows))

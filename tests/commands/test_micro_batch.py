@@ -51,6 +51,30 @@ def test_replicas_cannot_so_they_are_refused(programs, options):
         sizes(programs["mixing"], "dp2", **options)
 
 
+def test_a_configs_batch_and_steps_do_not_let_the_plan_choose(programs):
+    config = {TOTAL: 8, ACCUMULATED: 2}
+    assert sizes(programs["mixing"], "tp1", config) == sizes(programs["mixing"], "pp2", config) == (8, 4)
+    assert sizes(programs["mixing"], "dp2", config | {MICRO: 2}) == (8, 2)
+    for options in ({"config": config}, {"config": {ACCUMULATED: 2}, "batch": 8}):
+        with pytest.raises(DsccError, match=r"(?s)on one device they have 4 rows.*give --micro-batch"):
+            sizes(programs["mixing"], "dp2", **options)
+
+
+@pytest.mark.parametrize("model", ["mixing", "routed"])
+def test_nor_do_they_change_a_resumed_runs_size(programs, model):
+    config = {TOTAL: 8, ACCUMULATED: 2}
+    assert sizes(programs[model], "dp2", config, resumed=2) == (8, 2)
+    for plan, resumed in (("tp1", 2), ("dp2", 4)):
+        with pytest.raises(DsccError, match=f"the run's have {resumed} rows"):
+            sizes(programs[model], plan, config, resumed=resumed)
+
+
+def test_a_router_whose_size_follows_from_the_config_gets_a_note(programs):
+    notes, program = [], programs["routed"].on(Plan.parse("dp2"))
+    assert with_micro_batch(Settings(), {TOTAL: 8, ACCUMULATED: 2}, program, None, notes) == Settings()
+    assert "smaller as dp grows" in notes[0]
+
+
 def test_the_users_micro_batch_holds(programs):
     assert sizes(programs["mixing"], "dp2", micro_batch=2, resumed=8) == (8, 2)
     assert sizes(programs["mixing"], "dp2", {MICRO: 4}) == (8, 4)
