@@ -99,7 +99,7 @@ def test_a_lone_shard_col_verifies(dscc, flags):
 def test_a_model_with_dropout_verifies_in_bf16(dscc):
     options = "--plan", "tp2", "--dtype", "bf16", "--arg", "dropout=0.1", "--arg", "depth=1"
     out = dscc("verify", TESTS / "models" / "fused_gpt.py", *options).out
-    assert "evaluation mode" in out and "trains like the original" in out
+    assert "probability at zero" in out and "evaluation mode" not in out and "trains like the original" in out
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from torch import Tensor
 
 from dscc.commands.request import Request
 from dscc.commands.verify import run
 from dscc.compiler.capture import model as capturing
+from dscc.compiler.capture.recording.recorder import Recorder
+from dscc.compiler.capture.state.outside import Outside
 from dscc.compiler.capture.tracer import Tracer
 from dscc.compiler.ir.graph import Trace
 from dscc.passes.loss import own_backward
@@ -27,6 +30,7 @@ MODEL = """
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 class Net(nn.Module):
     def __init__(self):
@@ -55,7 +59,32 @@ class Adds(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x, side: x.clone())
     backward = staticmethod(lambda ctx, grad: (grad, grad.new_ones(())))
 """
+BY_IDENTITY = """
+SCALES = {}
+class Scaled(nn.Linear):
+    def __init__(self, scale):
+        super().__init__(16, 16)
+        SCALES[id(self)] = scale
+    def forward(self, x):
+        return super().forward(x) * SCALES[id(self)]
+"""
+FREEZES = "self.experts[1].requires_grad_(False); x = self.experts[1](x); self.experts[1].requires_grad_(True)"
+DROPS = """x = self.rnn(F.dropout(x, 0.5, self.training))[0][:, None]
+        x = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * self.training)[:, 0]
+        x = checkpoint(F.dropout1d, x, 0.5, self.training, use_reentrant=False)"""
 UNREHEARSED = Tracer, "require_repeatable"
+node_arguments = Recorder.node_arguments
+
+
+def never_detaching(recorder, site, args, kwargs, **options):
+    """`Recorder.node_arguments` as if it took no notice of `requires_grad_`."""
+    frozen = [x for x in args if isinstance(x, Tensor) and x.ndim and x.is_floating_point() and not x.requires_grad]
+    weights = [x for x in frozen if recorder.cell(x).first.op == "get_attr"]
+    for x in weights:
+        x.requires_grad_()
+    return node_arguments(recorder, site, args, kwargs, **options)
+
+
 KINDS = {
     "state in Python": (
         {"setup": "self.heat = 2.0", "body": "self.heat *= 0.7; x = x / self.heat"},
@@ -66,6 +95,25 @@ KINDS = {
         {"setup": "self.calls = 1", "body": "self.calls += self.training; x = x if self.training else x * self.calls"},
         UNREHEARSED,
         "evaluation",
+    ),
+    "state that only training reads, beside dropout": (
+        {"setup": "self.heat = 2.0", "body": "self.heat *= 0.7; x = F.dropout(x / self.heat) if self.training else x"},
+        UNREHEARSED,
+        "step 2",
+    ),
+    "a block's trace that is reused for another": (
+        {
+            "setup": "self.blocks = nn.ModuleList([Scaled(1.0), Scaled(3.0)])",
+            "body": "x = self.blocks[1](self.blocks[0](x))",
+            "more": BY_IDENTITY,
+        },
+        (Outside, "tells_apart"),
+        "the gradient of",
+    ),
+    "a lost requires_grad_": (
+        {"body": f"{FREEZES}; x = self.experts[1](x)"},
+        (Recorder, "node_arguments", never_detaching),
+        "the gradient of experts.1.weight",
     ),
     "a tie by storage": (
         {"setup": "self.head.weight.data = self.embed.weight.data"},
@@ -89,6 +137,9 @@ CONTROLS = {
     "a side loss beside rows that mix": {"body": "x = Adds.apply(x + x.roll(1, 0), x.square().mean())", "more": ADDS},
     "a tensor attribute": {"setup": "self.gain = torch.ones(())", "body": "x = x * self.gain.mul_(0.9).clone()"},
     "a layer that evaluation skips": {"body": "x = F.dropout(self.experts[1](x)) if self.training else x"},
+    "dropout of each kind": {"setup": "self.rnn = nn.GRU(16, 16, 2, batch_first=True, dropout=0.5)", "body": DROPS},
+    "a draw that changes nothing": {"body": "x = F.dropout(x, 0.5, self.training) * (torch.rand(()) < 2)"},
+    "noise": {"body": "x = x + torch.randn_like(x) if self.training else x"},
 }
 
 
@@ -100,7 +151,8 @@ def verified(folder, source, plan, patched=(), **options):
         for module in ("run", "judge"):
             stack.enter_context(patch(f"dscc.commands.verify.{module}.say", said.append))
         if patched:
-            stack.enter_context(patch.object(*patched, lambda *_, **__: {}))
+            owner, name, *replacement = patched
+            stack.enter_context(patch.object(owner, name, *replacement or [lambda *_, **__: {}]))
         try:
             same = run.run(Request(str(file), plan=Plan.parse(plan), **options), steps=3, length=8, seed=0)
         except DsccError as refusal:
@@ -132,6 +184,7 @@ def test_a_fault_is_found_with_its_fix_patched_out(verdicts, kind):
 def test_a_right_program_passes_its_updates_and_an_evaluation(verdicts, control):
     verdict, said = verdicts[control]
     assert verdict == "same" and "evaluation: loss" in said, said
+    assert ("evaluation mode" in said) == (control == "noise"), said
 
 
 def verify_random_models(folder, seeds):

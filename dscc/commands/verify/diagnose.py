@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dscc import api
+from dscc.commands.verify.dropout import without_dropout
 from dscc.commands.verify.reference import is_changed
 from dscc.commands.verify.unsharded import Unsharded
 from dscc.models import model_of
@@ -48,7 +49,7 @@ def first_difference(
     probed, probes = _with_probes(changed, plan, manifest.recipe.derive, training)
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "SGD", "params": {"lr": 0.0}}}
     engine = api.initialize(probed, config=config, seed=seed)
-    with watching() as sightings:
+    with without_dropout(), watching() as sightings:
         engine.train_batch([batch])
     on_device = {key: value.to(engine.device) for key, value in batch.items()}
     return _Comparison(
@@ -67,7 +68,7 @@ def _original(schedule: Schedule, batch: dict[str, Tensor], seed: int, training:
     """At tp1, on this rank alone."""
     program, probes = _with_probes(schedule, Plan(), False, training)
     unsharded = Unsharded(program, seed, next(iter(batch.values())).device)
-    with watching() as sightings:
+    with without_dropout(), watching() as sightings:
         unsharded.loss(batch, training=True).backward()
     return _Run(probes, sightings)
 

@@ -22,7 +22,7 @@ class Judge:
     def __init__(
         self, program: Program, device: torch.device, division: Division | None, seed: int, training: bool
     ) -> None:
-        self._program, self._device, self._steps = program, device, 0
+        self._program, self._device, self._training, self._steps = program, device, training, 0
         self._open: Callable[[torch.device], Original] = partial(
             Original, program, division=division, seed=seed, training=training
         )
@@ -38,17 +38,24 @@ class Judge:
         for name in {**want.gradients, **got.gradients}:
             left, right = (step.gradients.get(name, torch.zeros(())).float() for step in (want, got))
             errors[name] = norm_of(left - right) / (max(norm_of(left), floor) or 1)
+        close = self._is_close(got.loss, want.loss) and math.isclose(got.norm, want.norm, rel_tol=self._tolerance)
+        if self.may_differ_by_rng and not (close and max(errors.values()) <= self._tolerance):
+            return False
         say(
             f"step {self._steps}: loss {got.loss:.6f} ({self._name} {want.loss:.6f}), norm {got.norm:.6f} "
             f"({self._name} {want.norm:.6f}), {len(errors)} gradients within {max(errors.values()):.1e}"
         )
-        close = self._is_close(got.loss, want.loss) and math.isclose(got.norm, want.norm, rel_tol=self._tolerance)
         return self._within(errors, "the gradient of") and close and self._updates_alike(got, state)
 
     def evaluation(self, batch: Batch, loss: float) -> bool:
         want = self._original.evaluate(batch)
         say(f"evaluation: loss {loss:.6f} ({self._name} {want:.6f})")
         return self._is_close(loss, want)
+
+    @property
+    def may_differ_by_rng(self) -> bool:
+        """Whether the sides have trained on random numbers of their own, so that a difference shows nothing."""
+        return self._training and self._program.manifest.training[0].random and self._original.has_drawn
 
     @property
     def _tolerance(self) -> float:

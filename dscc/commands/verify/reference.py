@@ -91,6 +91,8 @@ class Original:
         scheduler = source_of(program).scheduler
         self._scheduler = scheduler(self._optimizer) if scheduler else None
         self._precision = _Precision()
+        self.has_drawn = False
+        """Whether a step has drawn random numbers."""
 
     @property
     def is_narrow(self) -> bool:
@@ -99,11 +101,12 @@ class Original:
 
     def backward(self, batch: Batch) -> Step:
         self._optimizer.zero_grad()
-        loss = 0.0
+        loss, rng_before = 0.0, _rng_state(self._device)
         with blamed("run the original model"):
             for term in self._terms(batch):
                 self._backward(term, batch)
                 loss += term.item()
+        self.has_drawn |= not torch.equal(rng_before, _rng_state(self._device))
         if self._rewritten:
             self._rewritten.drop_idle_gradients()
         named = self._model.named_parameters()
@@ -194,6 +197,11 @@ class _Precision(TorchFunctionMode):
         if isinstance(result, Tensor) and result.requires_grad:
             self.narrow |= result.dtype in (torch.bfloat16, torch.float16)
         return result
+
+
+def _rng_state(device: torch.device) -> Tensor:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])
 
 
 def norm_of(x: Tensor) -> float:

@@ -12,6 +12,7 @@ from dscc.commands.feed import open_data
 from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
 from dscc.commands.verify.diagnose import first_difference
+from dscc.commands.verify.dropout import without_dropout
 from dscc.commands.verify.judge import TOLERANCE, Judge
 from dscc.commands.verify.reference import CLIP, Batch, Division, Step, is_changed, optimizer_of, reference_name
 from dscc.commands.verify.shrink import fitting
@@ -49,22 +50,33 @@ def _verify(program: Program, steps: int, length: int | None, seed: int) -> bool
     if _goes_by_micro_batch(code):  # With equal counts of labels, the original's losses can simply be averaged.
         say("note: the result depends on the micro-batches, so the original gets them too, all with the same rows")
         batches = [{key: torch.cat([x] * count) if x.ndim else x for key, x in batch.items()} for batch in batches]
-    for batch in batches:
-        program = program.covering(_first_micro_batch(batch), training=not code.random)
-    program = program.covering(_first_micro_batch(batches[0]), training=False)
-    if code.random:
-        say("note: the model draws random numbers when it trains, so both sides run in evaluation mode")
-    same = on_ranks(partial(_compare, batches, seed, not code.random), program)
+    same = None
+    if not (code.random and program.manifest.recipe.tuning.torch_compile):  # Inductor has a dropout of its own.
+        if code.random:
+            say("note: the model draws random numbers, so both sides train with dropout's probability at zero")
+        program = _covering(program, batches, training=True)
+        same = on_ranks(partial(_compare, batches, seed, True), program)
+    training = same is not None
+    if same is None:
+        say("note: the model still draws random numbers when it trains, so both sides run in evaluation mode")
+        program = _covering(program, batches, training=False)
+        same = bool(on_ranks(partial(_compare, batches, seed, False), program))
     if launched():
         return same
     tolerance = TOLERANCE[program.manifest.dtype] / 10
-    diagnose = partial(first_difference, _first_micro_batch(batches[0]), seed, not code.random, tolerance)
+    diagnose = partial(first_difference, _first_micro_batch(batches[0]), seed, training, tolerance)
     if not same:
         say(on_ranks(diagnose, program, program.plan.tp) or _NO_OP_DIFFERS)
     elif _may_be_meant_alike(program):
         found = on_ranks(partial(diagnose, unchanged=True), program, program.plan.tp)
         say(f"note: the schedule changes the result: {found}" if found else "every op agrees with the original's too")
     return same
+
+
+def _covering(program: Program, batches: list[Batch], *, training: bool) -> Program:
+    for batch in batches:
+        program = program.covering(_first_micro_batch(batch), training=training)
+    return program.covering(_first_micro_batch(batches[0]), training=False)
 
 
 def _may_be_meant_alike(program: Program) -> bool:
@@ -98,7 +110,8 @@ def _first_micro_batch(batch: Batch) -> Batch:
     return next(micro_batches(batch, dp_rank=0, dp_size=1, rows=MICRO_ROWS))
 
 
-def _compare(batches: list[Batch], seed: int, training: bool, program: Program) -> bool:
+def _compare(batches: list[Batch], seed: int, training: bool, program: Program) -> bool | None:
+    """Whether the sides agree. None, on all ranks, if random numbers may be why they do not."""
     config = {
         "train_batch_size": len(next(iter(batches[0].values()))),
         "train_micro_batch_size_per_gpu": MICRO_ROWS,
@@ -116,14 +129,18 @@ def _compare(batches: list[Batch], seed: int, training: bool, program: Program) 
     division = Division(engine.dp_size, MICRO_ROWS) if _goes_by_micro_batch(code) else None
     with hosts().patiently():
         judge = Judge(program, engine.device, division, seed, training) if engine.rank == 0 else None
-    for batch in batches:
-        loss = engine.train_batch(share(batch))
-        got, state = Step(float(loss), engine.grad_norm or 0.0, engine.full_gradients()), engine.full_state_dict()
+    with without_dropout():
+        for batch in batches:
+            loss = engine.train_batch(share(batch))
+            got, state = Step(float(loss), engine.grad_norm or 0.0, engine.full_gradients()), engine.full_state_dict()
+            with hosts().patiently():
+                same = same and (judge is None or judge.step(batch, got, state))
+        loss = engine.eval_batch(share(batches[0]))
         with hosts().patiently():
-            same = same and (judge is None or judge.step(batch, got, state))
-    loss = engine.eval_batch(share(batches[0]))
-    with hosts().patiently():
-        same = same and (judge is None or judge.evaluation(batches[0], float(loss)))
+            same = same and (judge is None or judge.evaluation(batches[0], float(loss)))
+    is_undecided = judge is not None and not same and judge.may_differ_by_rng
+    if any(hosts().share(is_undecided)):
+        return None
     if judge:
         verdict = "trains like" if same else "DIFFERS from"
         say(f"{program.manifest.model} at {program.plan} {verdict} {reference_name(program)}")
