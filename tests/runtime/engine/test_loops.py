@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import dscc
 from dscc.runtime.engine.batch_checks import checksum
+from tests.models.routed import Indexed
 from tests.models.tiny import LM, Logits
 from tests.support.harness import assert_same_tensors, compiled, noisy, run_program, sgd_config, share, tokens
 
@@ -73,10 +74,14 @@ def on_branches(lengths, rows, weights, program):
     return whole, refusal(lambda: engine.backward(engine(**batch))), gradients
 
 
-@pytest.mark.parametrize("zero", [2, 3])
-def test_replicas_that_use_modules_in_other_orders_are_refused_where_that_matters(zero):
-    job = partial(on_branches, (4, 8), (2, 2), noisy(Turned).state_dict())
-    for *answers, _ in run_program(job, compiled(Turned, f"dp2zero{zero}"), Turned):
+@pytest.mark.parametrize(
+    ("plan", "build"),
+    [("dp2zero2", Turned), ("dp2zero3", Turned), ("ep2", partial(Turned, moe=Indexed))],
+    ids=["zero2", "zero3", "ep"],
+)
+def test_replicas_that_use_modules_in_other_orders_are_refused_where_that_matters(plan, build):
+    job = partial(on_branches, (4, 8), (2, 2), noisy(build).state_dict())
+    for *answers, _ in run_program(job, compiled(build, plan), build):
         assert all("in different orders" in answer for answer in answers)
 
 
