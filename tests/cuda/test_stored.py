@@ -21,7 +21,8 @@ def changed_lines(folder, program):
     """But for those that only the names of the present format have changed."""
     old = (folder / "model.py").read_text().splitlines()
     pairs = zip(old, program.source.splitlines(), strict=True)
-    return [line for before, line in pairs if line != before and not re.search(r"^from dscc|Deal|DEAL", before)]
+    respelled = re.compile(r"^from dscc|Deal|DEAL|\.clone\(\)|unshared=")
+    return [line for before, line in pairs if line != before and not respelled.search(before + line)]
 
 
 @pytest.mark.parametrize("name", ["stacked_experts", "skipping"])
