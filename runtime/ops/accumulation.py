@@ -58,7 +58,7 @@ class Sink:
         if weight.requires_grad:
             # By the autograd graph, since recomputation gets new tensors for the same values.
             source: Any = weight.grad_fn
-            if source is None:
+            if source is None and weight._base is None:  # A view that was made without autograd leads nowhere.
                 source = weight if isinstance(weight, nn.Parameter) else get_gradient_edge(weight).node
             transposed = isinstance(source, _Transpose)
             if transposed:

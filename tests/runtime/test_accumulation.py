@@ -15,7 +15,9 @@ def test_only_a_parameter_and_its_transpose_have_its_sink():
                 sink = Sink.of(view)
             assert sink.parameter is weight and sink.transposed == transposed
         scaled = ScaledGradient.apply(weight, torch.tensor(2.0))
-        for view in (other, other.T, weight[:2], weight.detach(), scaled, scaled.transpose(0, 1)):
+        with torch.no_grad():
+            unrecorded = weight.view_as(weight)
+        for view in (unrecorded, other, other.T, weight[:2], weight.detach(), scaled, scaled.transpose(0, 1)):
             assert Sink.of(view).parameter is None
     assert Sink.of(weight).parameter is None
     assert vars(weight) == {}
