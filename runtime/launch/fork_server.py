@@ -1,5 +1,6 @@
 """The fork server's first import. Importing it changes the process, so nothing else may."""
 
+import gc
 import os
 import signal
 import sys
@@ -9,6 +10,8 @@ from dscc.runtime.system.signals import STOPPING
 
 die_with_parent()
 silence()
+# What the imports make stays alive, and collections would take a fifth of their time. Each rank enables them again.
+gc.disable()
 # Its end would kill the ranks, which may be saving after a signal to the whole process group.
 if sys.platform == "linux":
     for number in STOPPING:

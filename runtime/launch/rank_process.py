@@ -66,6 +66,7 @@ def _import_quietly(modules: Iterable[str]) -> None:
         importlib.import_module(module)
     # Collections would otherwise walk the libraries' objects, and copy the pages that forked ranks share.
     gc.freeze()
+    gc.enable()
 
 
 def _write_to(descriptors: Iterable[int]) -> None:
