@@ -31,6 +31,7 @@ def scheduler(optimizer):
 """
 
 
+@pytest.mark.slow
 def test_a_run_that_could_not_save_takes_no_step(dscc):
     err = dscc("train", variation(TINY, UNSAVEABLE), "--plan", "tp1", *ONE_STEP, status=2).err
     assert "a checkpoint cannot hold the scheduler's state.numbers" in err

@@ -9,6 +9,8 @@ import pytest
 from dscc.runtime.checkpoint.export import export
 from tests.commands.test_cli import SHORT, TESTS, TINY, dscc  # noqa: F401
 
+pytestmark = pytest.mark.quick
+
 # ruff: noqa: F811
 
 

@@ -174,12 +174,14 @@ def verdicts(tmp_path_factory):
     return run_ranks(partial(verify_kinds, tmp_path_factory.mktemp("verify")), 2, timeout=600)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fault_is_found_with_its_fix_patched_out(verdicts, kind):
     verdict, said = verdicts[kind]
     assert verdict == "differs" and KINDS[kind][2] in said, said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("control", CONTROLS)
 def test_a_right_program_passes_its_updates_and_an_evaluation(verdicts, control):
     verdict, said = verdicts[control]
@@ -197,6 +199,7 @@ def verify_random_models(folder, seeds):
     return found
 
 
+@pytest.mark.slow
 def test_random_models_train_alike_or_are_refused(tmp_path, pytestconfig):
     count, found = pytestconfig.getoption("--random-models"), []
     for start in range(0, count, A_LAUNCH):

@@ -25,6 +25,7 @@ def changed_lines(folder, program):
     return [line for before, line in pairs if line != before and not respelled.search(before + line)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stacked_experts", "skipping"])
 def test_it_trains_on_as_it_did(name, tmp_path):
     run = moved(STORED / name, tmp_path / "run")

@@ -73,6 +73,7 @@ def outcomes():
     return {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_it_computes_on_a_gpu_what_the_model_does_there(case, outcomes, device):
     if not outcomes:

@@ -11,26 +11,31 @@ import dscc
 from tests.models import routed
 from tests.models.tiny import LM, MLP, Attention
 from tests.support.cuda_standin import host_syncs
-from tests.support.harness import compiled, run_ranks, sgd_config, share, tokens
+from tests.support.harness import compiled, run_program, run_ranks, sgd_config, share, tokens
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("standin")]
 
 MICRO_BATCHES = 4
 
 
-def third_step(build, plan, options):
+def third_step(weights, program):
     """By then DeepSpeed has recorded its order of parameters, and started its timers."""
-    program = compiled(build, plan, **options)
     rows, some_stay_whole = 2 * MICRO_BATCHES * program.plan.world, {"stage3_param_persistence_threshold": 99}
-    engine = dscc.initialize(program, config=sgd_config(rows, zero_optimization=some_stay_whole))
+    engine = dscc.initialize(program, config=sgd_config(rows, zero_optimization=some_stay_whole), weights=weights)
     for _ in range(3):
         before = host_syncs()
         engine.train_batch(share(engine, tokens(rows)))
     return host_syncs() - before
 
 
+def on_the_gpus(job, build, plan, **options):
+    program = compiled(build, plan, device="cuda", **options)
+    weights = program.model.source.materialize(0).state_dict()
+    return run_program(partial(job, weights), program, build)
+
+
 def waits(build, plan, **options):
-    return max(run_ranks(partial(third_step, build, plan, options), dscc.Plan.parse(plan).world), key=Counter.total)
+    return max(on_the_gpus(third_step, build, plan, **options), key=Counter.total)
 
 
 @pytest.mark.parametrize("replicas", ["dp1", "dp2"])
@@ -80,14 +85,14 @@ class Busy(torch.Event):
         return False
 
 
-def on_a_busy_device(build):
+def on_a_busy_device(weights, program):
     with patch("torch.cuda.Event", Busy):
-        return third_step(build, "dp2zero3", {})["synchronize"]
+        return third_step(weights, program)["synchronize"]
 
 
 def test_zero3_holds_the_host_back_by_block_and_not_by_parameter():
     few, many = (
-        max(run_ranks(partial(on_a_busy_device, partial(LM, **parts)), 2))
+        max(on_the_gpus(on_a_busy_device, partial(LM, **parts), "dp2zero3"))
         for parts in ({"mlp": MLP}, {"attention": Attention, "mlp": MLP, "other": MLP})
     )
     assert 0 < many == few

@@ -153,6 +153,7 @@ def at_each_stage(program, folder):
     return found
 
 
+@pytest.mark.slow
 def test_at_each_zero_stage_in_each_loop_and_across_checkpoints(tmp_path):
     found = run_program(partial(at_each_stage, folder=tmp_path), compiled(Routed, "dp2", BATCHES[0]), Routed)[0]
     for key, result in found.items():

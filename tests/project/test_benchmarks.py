@@ -8,6 +8,8 @@ import torch
 
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def results(monkeypatch):

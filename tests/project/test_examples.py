@@ -34,6 +34,7 @@ def plain_losses(model, optimizer, batches, loss):
     return [value.item() for value in losses]
 
 
+@pytest.mark.slow
 def test_a_transformers_model_trains_with_tp_dp_and_zero2(tmp_path):
     sizes = {"vocab_size": 31, "n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 32}
     model = GPT2LMHeadModel(GPT2Config(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, **sizes))
@@ -47,6 +48,7 @@ def test_a_transformers_model_trains_with_tp_dp_and_zero2(tmp_path):
     assert torch.tensor(losses).mean(0).tolist() == pytest.approx(want, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_llama_trains_in_three_dimensions_on_a_masked_loss(dscc):  # noqa: F811
     ids = torch.randint(256, (8, 9), generator=torch.Generator().manual_seed(0))
     batch = {"input_ids": ids, "loss_mask": (torch.arange(9) > torch.arange(8)[:, None]).long()}
@@ -61,6 +63,7 @@ def test_llama_trains_in_three_dimensions_on_a_masked_loss(dscc):  # noqa: F811
     assert metrics("run", "loss") == pytest.approx(want, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_trains_alike_in_a_pipeline_and_in_a_plain_loop():
     piped, plain = (
         run_ranks(partial(run_main, "encoder_decoder.py", "--plan", plan, "--steps", 3), world)[0]

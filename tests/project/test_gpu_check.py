@@ -26,6 +26,7 @@ def report_in(folder):
     return json.loads((folder / "report.json").read_text()), (folder / "report.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_rehearsal_passes(tmp_path):
     if reason := why_unavailable("standin"):
@@ -58,7 +59,8 @@ def check(module, monkeypatch, tmp_path):
 
 
 HANGS = """
-import subprocess, sys, time
+import signal, subprocess, sys, time
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job of a shell inherits it as ignored.
 print(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid)
 time.sleep(100)
 """

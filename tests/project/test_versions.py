@@ -10,6 +10,8 @@ from packaging.version import Version
 from tests.support import versions
 from tests.support.versions import PINNED, ROOT, pins_in
 
+pytestmark = pytest.mark.quick
+
 SCRIPT = (ROOT / "scripts" / "compat").read_text()
 ENDS = {end: pins_in(pins) for end, pins in re.findall(r'\[(oldest|newest)\]="(.*)"', SCRIPT)}
 

@@ -16,6 +16,8 @@ from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
 from tests.support.paths import FIXTURES
 
+pytestmark = pytest.mark.quick
+
 CONFIGS = FIXTURES / "configs"
 TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 KNOWN = {*RULES, *SECTIONS, *RENAMED}

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import MAX_DEGREE, Plan
 
+pytestmark = pytest.mark.quick
+
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 degrees = st.integers(1, 8) | st.integers(1, MAX_DEGREE)
 separators = st.text("-_, ", max_size=2)

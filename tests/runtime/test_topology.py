@@ -15,6 +15,8 @@ from dscc.runtime.spec.topology import DATA, EXPERT_REPLICAS, REPLICAS, Axes
 from tests.models import routed
 from tests.support.harness import compiled, run_program
 
+pytestmark = pytest.mark.quick
+
 
 def test_ranks_count_through_tp_then_dp_then_pp():
     plan = Plan.parse("tp3pp2dp4ep2")

@@ -1,6 +1,7 @@
-"""Layers under `torch.compile`, with real Inductor, on real ranks."""
+"""Layers under `torch.compile`, on real ranks. Inductor is real unless a case names another backend."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,27 +29,32 @@ from tests.support.harness import (
 # With an empty cache, Inductor takes minutes on busy cores.
 pytestmark = pytest.mark.timeout(900)
 run_patiently = partial(run_program, timeout=420)
+WITHOUT_KERNELS = "aot_eager_decomp_partition"
+"""A backend that traces, decomposes and partitions as Inductor does, and then runs the ops one by one."""
 
 
-def counting_graphs(program, **options):
-    run = train_compiled(program, **options)
+def counting_graphs(backend, program, **options):
+    with patch("torch.compile", partial(torch.compile, backend=backend)):
+        run = train_compiled(program, **options)
     counters = torch._dynamo.utils.counters
     return run, counters["stats"]["unique_graphs"], list(counters["graph_break"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("build", "plan", "recompute", "lengths"),
+    ("build", "plan", "recompute", "lengths", "backend"),
     [
-        (llama, "tp2", "none", (2, 9, 14)),  # The first is as long as it has rows, which must not tie the two together.
-        (partial(build_model, depth=2), "dp2zero3", "selective", (9, 14)),
-        (llama, "tp2sp", "full", (9, 12, 3)),  # tp divides 12, and 3 leaves a rank one token.
+        # The first is as long as it has rows, which must not tie the two together.
+        (llama, "tp2", "none", (2, 9, 14), WITHOUT_KERNELS),
+        (partial(build_model, depth=2), "dp2zero3", "selective", (9, 14), WITHOUT_KERNELS),
+        (llama, "tp2sp", "full", (9, 12, 3), "inductor"),  # tp divides 12, and 3 leaves a rank one token.
     ],
 )
-def test_a_block_is_compiled_once_for_all_layers_and_lengths(build, plan, recompute, lengths):
+def test_a_block_is_compiled_once_for_all_layers_and_lengths(build, plan, recompute, lengths, backend):
     model, batches = noisy(build), token_batches(4, lengths)
     program = compiled(build, plan, tuning={"torch_compile": True, "recompute": recompute})
     start = {name: value.clone() for name, value in model.state_dict().items()}
-    job = partial(counting_graphs, batches=batches, config=sgd_config(4), weights=start)
+    job = partial(counting_graphs, backend, batches=batches, config=sgd_config(4), weights=start)
     runs, graphs, breaks = zip(*run_patiently(job, program, build), strict=True)
     assert_same_runs(runs, train_original(model, batches), start)
     assert breaks == ([], [])
@@ -61,6 +67,7 @@ def replicas_after_dropout(program):
     return {name: x.detach() for name, x in engine.deepspeed.module.named_parameters() if ".norm." in name}
 
 
+@pytest.mark.slow
 def test_replicas_stay_equal_under_dropout():
     build = partial(LM, 1, mlp=Dropping)
     program = compiled(build, "tp2sp", tuning={"torch_compile": True, "recompute": "selective"})

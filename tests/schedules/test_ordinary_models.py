@@ -23,6 +23,7 @@ def swin():
     return transformers.SwinForImageClassification(transformers.SwinConfig(**sizes, drop_path_rate=0.0, num_labels=5))
 
 
+@pytest.mark.slow
 def test_swin_is_split():
     pixels = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     program = assert_trains_alike(swin, "tp2", [{"pixel_values": pixels, "labels": torch.arange(4)}])

@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import partial
 
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -82,6 +83,7 @@ steps = st.one_of(
 plans = st.sampled_from(["tp2", "tp3", "tp4", "pp2", "tp2pp2", "tp2dp2zero2", "pp2dp2zero1"])
 
 
+@pytest.mark.slow
 def test_random_models_schedules_and_plans():
     outcomes = Counter()
 

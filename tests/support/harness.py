@@ -20,6 +20,7 @@ from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.weights import checked_weights
 from dscc.schedules.new_experts import with_deepspeed_layers
+from tests.support import shared_traces
 
 VOCAB = 23
 RATE, CLIP, NOISE, TOLERANCE = 0.1, 0.25, 0.05, 2e-4
@@ -30,7 +31,11 @@ PRELOAD = (
     *local.PRELOAD,
     *("dscc.api", "dscc.runtime.adapter.engine", "dscc.commands.train.run", "dscc.commands.verify.run"),
     *("transformers.models.llama.modeling_llama", "transformers.models.gpt2.modeling_gpt2"),
-    "tests.models.routed",
+    *("transformers.models.t5.modeling_t5", "transformers.models.auto.tokenization_auto", "peft"),
+    *("dscc.runtime.adapter.state", "dscc.runtime.spec.manifest.source_edits", "dscc.compiler.loading.pretrained"),
+    *("dscc.compiler.loading.coverage", "dscc.compiler.loading.quantised", "dscc.compiler.loading.script.statements"),
+    *("libcst.native", "sympy.tensor.tensor", "sympy.sets.setexpr"),  # The first compile imports these.
+    *("dscc.cli", "tests.models.routed"),
     *("pytest", "hypothesis.strategies", "tests.support.harness", "tests.models.tiny"),
     "tests.support.verified_passes",
 )
@@ -77,7 +82,7 @@ def noisy(build):
 
 def compiled(build, plan, example=None, *, schedule=None, derive=True, tuning=None, **options):
     """`schedule(sch)` adds steps, `tuning` goes to `compile`, and `options` go to `create_schedule`."""
-    sch = dscc.create_schedule(build, example=example or tokens(2), **options)
+    sch = shared_traces.create_schedule(build, example or tokens(2), **options)
     if schedule:
         schedule(sch)
     return dscc.compile(sch, plan=plan, derive=derive, **tuning or {})

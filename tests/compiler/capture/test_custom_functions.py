@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.compiler.capture.test_capture import Reverse, with_function
 from tests.support.harness import assert_computes_alike
 
+pytestmark = pytest.mark.quick
+
 
 class ReverseLargest(torch.autograd.Function):
     """It has a `setup_context`, a default, and a result without a gradient."""

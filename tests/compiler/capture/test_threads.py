@@ -22,6 +22,8 @@ from tests.compiler.capture.test_capture import with_function
 from tests.models.tiny import LM
 from tests.support.harness import compiled, tokens
 
+pytestmark = pytest.mark.quick
+
 
 class Doubled(torch.autograd.Function):
     @staticmethod

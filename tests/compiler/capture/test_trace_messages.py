@@ -9,6 +9,8 @@ import dscc
 from tests.models.tiny import LM, MLP
 from tests.support.harness import assert_computes_alike, compiled
 
+pytestmark = pytest.mark.quick
+
 
 def needs_memory(x):
     """It runs in PyTorch, and on no tensor without values."""

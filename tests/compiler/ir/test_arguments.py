@@ -9,6 +9,8 @@ from dscc.compiler.ir.graph import Opaque, aten
 from dscc.runtime.ops.looping import Looping
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 
+pytestmark = pytest.mark.quick
+
 
 class WithContext(torch.autograd.Function):
     @staticmethod

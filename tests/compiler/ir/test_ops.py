@@ -129,7 +129,7 @@ def cases(wanted=lambda case: True):
     return pytest.mark.parametrize("case", found, ids=[case.node.target.__name__ for case in found])
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")]
 
 
 @cases(lambda case: queries.labels(case.node) and not queries.is_random(case.node))

@@ -8,6 +8,8 @@ import torch
 from dscc.compiler.loading.source import open_model
 from dscc.runtime.spec.errors import DsccError
 
+pytestmark = pytest.mark.quick
+
 NET = """
 import functools, os, torch
 from functools import partial

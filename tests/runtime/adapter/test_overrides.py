@@ -14,6 +14,8 @@ from tests.models.tiny import LM
 from tests.support.harness import compiled, run_program, sgd_config, share, tokens
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.quick
+
 METHODS = [row for row in Override if row.parameters is not None]
 SOURCES = {x: x.read_text() for x in (ROOT / "runtime/adapter").rglob("*.py") if x.name != "overrides.py"}
 

@@ -137,6 +137,7 @@ def saved_run(tmp_path_factory):
     return folder, on_ranks(unbroken, folder, model, "tp2pp2")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_under_other_plans(saved_run, tmp_path):
     """Each plan saves what it has loaded, and the next one loads that."""
     folder, want = saved_run

@@ -12,6 +12,8 @@ from dscc.runtime.spec.errors import DsccError
 from tests.runtime.checkpoint.test_export_files import contents
 from tests.runtime.program.test_saved_programs import FIXTURES
 
+pytestmark = pytest.mark.quick
+
 CHECKPOINT = FIXTURES / "version-1" / "programs" / "flex" / "step-1"
 OWN = {"notes.txt": b"good", "model/card.md": b"mine", "scores/a.json": b"1"}
 

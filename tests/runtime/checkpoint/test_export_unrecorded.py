@@ -51,6 +51,7 @@ def exported(checkpoint, name="out"):
     return checkpoint.parent / name
 
 
+@pytest.mark.slow
 def test_a_files_attention_is_found_by_running_the_file(tmp_path):
     noisy(llama).save_pretrained(tmp_path / "base")
     (tmp_path / "net.py").write_text(BUILDER.format(folder=str(tmp_path / "base")) + ATTENTION)

@@ -11,6 +11,8 @@ from dscc.runtime.checkpoint.model.stock import differences, skeleton
 from dscc.runtime.checkpoint.model.user_code import patches_in
 from tests.runtime.checkpoint.test_export_function import llama
 
+pytestmark = pytest.mark.quick
+
 
 def found_with(scaling):
     model = llama(head_dim=4)

@@ -20,6 +20,8 @@ from tests.runtime.data.test_chat_templates import SOURCES
 from tests.runtime.data.test_data import CAUSAL, X, in_a_folder, lines, write  # noqa: F401
 from tests.support.paths import FIXTURES
 
+pytestmark = pytest.mark.quick
+
 INPUTS = FIXTURES / "finetuning"
 PLAIN, LAST_DIFFERS, NEXT_STOPS = (
     (INPUTS / f"{name}.jinja").read_text() for name in ("plain", "last_turn_differs", "next_role_stops")

@@ -31,6 +31,8 @@ from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
 from tests.support.paths import MODELS
 
+pytestmark = pytest.mark.quick
+
 CAUSAL = TokenFormat(ids="input_ids", labels="labels", ones=("attention_mask",), shift=False, vocab=300, max_length=99)
 SHIFTED = TokenFormat(ids="idx", labels="targets", ones=(), shift=True, vocab=256, max_length=None)
 LETTERS = "abcdefghijklmnopqrstuvwxyz"

@@ -12,6 +12,8 @@ from dscc.runtime.data.reading.records import find
 from dscc.runtime.spec.errors import DsccError
 from tests.runtime.data.test_data_files import in_a_folder, read, write  # noqa: F401
 
+pytestmark = pytest.mark.quick
+
 FOLDER = "my data [v2]"
 
 

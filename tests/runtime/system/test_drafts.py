@@ -9,6 +9,8 @@ import pytest
 
 from dscc.runtime.system import drafts
 
+pytestmark = pytest.mark.quick
+
 OLD = {"manifest": "old", "code": "old", "gone/deep": "old"}
 NEW = {"manifest": "new", "code": "new", "added/deep": "new"}
 

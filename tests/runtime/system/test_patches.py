@@ -8,6 +8,8 @@ import pytest
 
 from dscc.runtime.system.patches import caller, current, patched, patched_value, unpatched, with_my_patches
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 value = "original"
 

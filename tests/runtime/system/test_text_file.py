@@ -8,6 +8,8 @@ import pytest
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.text_file import read_lines, read_pieces, read_text
 
+pytestmark = pytest.mark.quick
+
 TEXT = "café 中文 😀\nsecond line\n"
 MARK = "\ufeff"
 
