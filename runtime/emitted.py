@@ -27,6 +27,10 @@ from dscc.runtime.ops.outputs import hand_out, hand_out_as
 from dscc.runtime.ops.parallel.linears import linear, linears
 from dscc.runtime.ops.portable import grouped_linear, largest
 from dscc.runtime.ops.probes import watch
+from dscc.runtime.ops.tokens.attention import attend_tokens, segments_of
+from dscc.runtime.ops.tokens.live import list_tokens, weigh_rows
+from dscc.runtime.ops.tokens.moves import to_labelled, to_rows, to_tokens
+from dscc.runtime.ops.tokens.reach import reach
 from dscc.runtime.rank.block import Block, require_indices
 from dscc.runtime.rank.own_code.true_gradients import ScaledGradient, ScaledShardGradient, SideLoss
 from dscc.runtime.spec.layout import Assignment
@@ -46,6 +50,7 @@ __all__ = [
     "SideLoss",
     "UnderAutocast",
     "attend",
+    "attend_tokens",
     "combine",
     "count_in_bins",
     "count_true",
@@ -63,14 +68,21 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linears",
+    "list_tokens",
     "nonzero",
     "pack",
+    "reach",
     "require_indices",
     "rms_norm",
     "rotate",
     "row_counts",
     "scaled_dot_product_attention",
+    "segments_of",
     "split_rows",
+    "to_labelled",
+    "to_rows",
+    "to_tokens",
     "unpack",
     "watch",
+    "weigh_rows",
 ]

@@ -25,6 +25,7 @@ class Lowered:
 
     trace: Trace
     prelude: Graph
+    liveness: Graph | None
     stages: list[Graph]
     placement: Placement
     spreads: Spreads
@@ -44,16 +45,18 @@ def lower(
     unit = run_passes(pass_order.PASSES, unit, observe)
 
     trace, prelude, stages = unit.trace, unit[pass_order.PRELUDE], unit[pass_order.STAGES]
+    liveness = unit[pass_order.LIVENESS]
     title = f"{trace.name}, compiled by dscc for {plan}. Every rank runs this file."
     cuts = tuple((call.path, call.turn) for call in unit[pass_order.CUTS])
     return Lowered(
         trace,
         prelude,
+        liveness,
         stages,
         placement=Placement(cuts, unit[pass_order.ASSIGNMENTS]),
         spreads=unit[pass_order.SPREADS],
         experts=named_counts(unit[pass_order.ROUTED_LAYERS]),
-        emitted=emit(trace, prelude, stages, unit[pass_order.FLOPS], title),
+        emitted=emit(trace, prelude, liveness, stages, unit[pass_order.FLOPS], title),
         probes=unit[pass_order.PROBES],
         gating=unit[pass_order.GATING],
     )

@@ -131,7 +131,8 @@ def _on_any_rank(names: set[str], lowered: Lowered) -> list[str]:
 
 def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
     inputs = {key: Input(dtype_name(value.dtype), tuple(value.shape)) for key, value in traced.example.items()}
-    names = (_on_any_rank(_reads(stage) | _reads(lowered.prelude), lowered) for stage in lowered.stages)
+    on_host = _reads(lowered.prelude) | (_reads(lowered.liveness) if lowered.liveness else set())
+    names = (_on_any_rank(_reads(stage) | on_host, lowered) for stage in lowered.stages)
     buffers = tuple(tuple(name for name in read if not lowered.trace.stored[name].parameter) for read in names)
     totals = len(lowered.prelude.output_node().args[0])  # type: ignore[arg-type]
     calls = (stage.find_nodes(op="call_function", target=Block.call_original) for stage in lowered.stages)
@@ -155,6 +156,8 @@ def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
         lowered.trace.mixing and printable(lowered.trace.mixing),
         lowered.gating.named(),
         lowered.trace.needs_whole_step and printable(lowered.trace.needs_whole_step),
+        tuple(sorted(on_host)),
+        {str(rewrite): printable(obstacle) for rewrite, obstacle in lowered.trace.obstacles.items()},
     )
 
 

@@ -6,9 +6,10 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from dscc.compiler.capture.model import sealed_layers
-from dscc.compiler.ir.graph import Call, Mode, Size, Stored
+from dscc.compiler.ir.graph import Call, Mode, Size, Stored, Trace
 from dscc.passes.analysis.cost import training_flops
 from dscc.passes.analysis.properties import NO_DEAD_CODE, NOTHING_SHARDED, TOTALS_AS_INPUTS
+from dscc.passes.analysis.tokens.liveness import find_liveness
 from dscc.passes.attention.rewrite import replace_attention
 from dscc.passes.cleanup.sharing import share_fixed_values, share_repeated_values
 from dscc.passes.cleanup.simplify import merge_slices, simplify
@@ -36,6 +37,12 @@ from dscc.passes.sharding.agreement import agree_on_decisions
 from dscc.passes.sharding.derive import Constraints, Split
 from dscc.passes.sharding.rewrite import Assignments, shard
 from dscc.passes.sharding.sequence.rewrite import slice_sequence
+from dscc.passes.tokens.balance import weigh_tokens
+from dscc.passes.tokens.labels import skip_unlabelled
+from dscc.passes.tokens.lists import Lists, host_graph
+from dscc.passes.tokens.padding import skip_padding
+from dscc.passes.tokens.prefixes import share_prefixes
+from dscc.passes.tokens.targets import align_targets
 from dscc.passes.user.probes import Probe, add_probes
 from dscc.runtime.ops.experts.parallel import OwnDispatch
 from dscc.runtime.spec.errors import DsccError
@@ -45,6 +52,8 @@ from dscc.schedules.pass_manager import Pass, Result, Unit
 
 CONSTRAINTS: Result[Constraints] = Result("the schedule's sharding constraints")
 PRELUDE: Result[Graph] = Result("the prelude")
+LISTS: Result[Lists | None] = Result("what is known of the lists of tokens", default=lambda: None)
+LIVENESS: Result[Graph | None] = Result("the graph that makes those lists")
 SEALED: Result[dict[str, OwnDispatch]] = Result("the routed modules that run their own code")
 ROUTED_LAYERS: Result[list[Layer]] = Result("the routed layers")
 FLOPS: Result[Size] = Result("the FLOPs of a step")
@@ -79,6 +88,24 @@ def _sharing(unit: Unit) -> None:
 def _head(unit: Unit) -> None:
     splits = unit[CONSTRAINTS]
     fuse_head(unit.trace, lambda head: unit.plan.tp == 1 or splits.of(head) is not Split.ROWS)
+
+
+def _lists(unit: Unit) -> Lists | None:
+    liveness = find_liveness(unit.trace)
+    return liveness and Lists(liveness)
+
+
+def _lists_tokens(unit: Unit) -> bool:
+    """A diagnosis compares the model's own values."""
+    return not unit.options.probe and any(map(unit.tuning.enabled, (Rewrite.LABELS, Rewrite.PADDING, Rewrite.PREFIXES)))
+
+
+def _token_pass(name: Rewrite, run: Callable[[Trace, Lists], None]) -> Pass[None]:
+    def on_lists(unit: Unit) -> None:
+        if lists := unit[LISTS]:
+            run(unit.trace, lists)
+
+    return Pass(name, on_lists, needs=(LISTS, NOTHING_SHARDED))
 
 
 def _layer_modes(tuning: Tuning) -> list[Mode]:
@@ -159,6 +186,13 @@ PASSES: tuple[Pass[Any], ...] = (
     Pass("sealed-layers", lambda unit: sealed_layers(unit.model), returns=SEALED),
     # Before anything is sharded. These ask whether tp and ep are above 1, and not what they are.
     Pass(Rewrite.HEAD, _head, needs=(CONSTRAINTS, NOTHING_SHARDED, TOTALS_AS_INPUTS)),
+    Pass("targets", lambda unit: align_targets(unit.trace), when=_lists_tokens, needs=(TOTALS_AS_INPUTS,)),
+    Pass("liveness", _lists, when=_lists_tokens, needs=(NOTHING_SHARDED, TOTALS_AS_INPUTS), returns=LISTS),
+    _token_pass(Rewrite.LABELS, skip_unlabelled),
+    _token_pass(Rewrite.PADDING, skip_padding),
+    _token_pass(Rewrite.PREFIXES, share_prefixes),
+    _token_pass(Rewrite.BALANCE, weigh_tokens),
+    Pass("lists", lambda unit: host_graph(unit[LISTS]), needs=(LISTS,), returns=LIVENESS),
     Pass(Rewrite.ROUTES, lambda unit: fuse_routes(unit.trace), needs=(NOTHING_SHARDED,), leaves=(NO_DEAD_CODE,)),
     Pass("marks", _marks, when=lambda unit: bool(_layer_modes(unit.tuning))),
     Pass("batched-experts", lambda unit: sort_batched_experts(unit.trace), when=_has_ep, needs=(NOTHING_SHARDED,)),
@@ -239,6 +273,8 @@ UNTIL_PIPELINE = _passes_between("sequence", "pipeline")
 def graphs_of(unit: Unit) -> dict[str, Graph]:
     """The graphs that make up the program so far, by their titles."""
     graphs = {"prelude": unit[PRELUDE]} if PRELUDE in unit.results else {}
+    if liveness := unit.results.get(LIVENESS):
+        graphs["liveness"] = liveness
     if STAGES not in unit.results:
         return graphs | {"model": unit.trace.graph}
     return graphs | {f"stage {index}": stage for index, stage in enumerate(unit[STAGES])}

@@ -10,7 +10,19 @@ import sympy
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from dscc.compiler.ir.graph import Ambient, Call, Mode, Stored, arguments, form, info, is_data_dependent, shape, symbols
+from dscc.compiler.ir.graph import (
+    LIVE_SIZES,
+    Ambient,
+    Call,
+    Mode,
+    Stored,
+    arguments,
+    form,
+    info,
+    is_data_dependent,
+    shape,
+    symbols,
+)
 from dscc.runtime.spec.errors import DsccError
 
 SMALL = 6
@@ -68,8 +80,9 @@ class Routine:
                 steps.append((form(item, index.get), info(item).own_rng, module))
             index.update({node: (len(steps), position) for position, node in enumerate(results(item))})
         kind = self.call.kind if self.call else None
-        # Code that never names a size that depends on values serves any such size.
-        unnamed = {size for x in self.inputs for size in shape(x) if is_data_dependent(size)}.difference(self.needs)
+        # Code that never names a size that depends on values, or that of a list, serves any such size.
+        sizes = {size for x in self.inputs for size in shape(x)}
+        unnamed = {size for size in sizes if is_data_dependent(size) or size in LIVE_SIZES}.difference(self.needs)
         shapes = tuple(tuple(None if size in unnamed else size for size in shape(x)) for x in self.inputs)
         return kind, shapes, tuple(steps), tuple(map(index.get, self.outputs))
 

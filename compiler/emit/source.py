@@ -22,6 +22,10 @@ from dscc.runtime.rank.block import qualified_name
 
 _WIDTH = 120
 _GAP = [cst.EmptyLine(indent=False)] * 2
+_ON_HOST = {
+    "Prelude": "checks a micro-batch, and returns what it adds to the step's totals",
+    "Liveness": "lists the tokens of a micro-batch that its loss needs",
+}
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,24 @@ class Emitted:
     """The user's classes and functions that the source calls, by their qualified names."""
 
 
-def emit(trace: Trace, prelude: Graph, stages: Sequence[Graph], flops: Size, title: str) -> Emitted:
+def emit(
+    trace: Trace, prelude: Graph, liveness: Graph | None, stages: Sequence[Graph], flops: Size, title: str
+) -> Emitted:
     syntax = Syntax()
-    entries = {"Prelude": prelude} | {f"Stage{index}": graph for index, graph in enumerate(stages)}
+    entries = {"Prelude": prelude} | ({"Liveness": liveness} if liveness else {})
+    entries |= {f"Stage{index}": graph for index, graph in enumerate(stages)}
     outlines = {name: outline(graph, trace.stored) for name, graph in entries.items()}
     blocks = [routine for stage in outlines.values() for routine in stage.walk() if routine.call]
-    names = _class_names(blocks, {*entries, *emitted.__all__, "F", "torch", "accepts", "flops", "originals"})
+    names = _class_names(blocks, {*entries, *_ON_HOST, *emitted.__all__, "F", "torch", "accepts", "flops", "originals"})
     calls, first = Counter(routine.key for routine in blocks), {r.key: r for r in reversed(blocks)}
     definitions: list[cst.BaseCompoundStatement] = [_accepts(trace, syntax), _flops(trace, flops, syntax)]
     definitions += [_block(first[key], name, calls[key], syntax) for key, name in names.items()]
-    definitions += [_stage(outlines[name], graph, name, syntax) for name, graph in entries.items()]
+    definitions += [_stage(trace, outlines[name], graph, name, syntax) for name, graph in entries.items()]
     spaced = [definition.with_changes(leading_lines=_GAP) for definition in definitions]
     header = [cst.EmptyLine(comment=comment(title).comment), cst.EmptyLine()]
     source = cst.Module([*_preamble(syntax), *spaced], header=header).code
-    classes = tuple({r.path: names[r.key] for r in stage.walk() if r.call} for stage in list(outlines.values())[1:])
+    staged = (routine for name, routine in outlines.items() if name not in _ON_HOST)
+    classes = tuple({r.path: names[r.key] for r in stage.walk() if r.call} for stage in staged)
     return Emitted(source, classes, {_key(function, syntax): function for function in syntax.originals})
 
 
@@ -74,12 +82,12 @@ def _block(routine: Routine, name: str, calls: int, syntax: Syntax) -> cst.Class
     return _class(name, writer.parameters(), writer.body(), ", ".join(filter(None, remarks)))
 
 
-def _stage(routine: Routine, graph: Graph, name: str, syntax: Syntax) -> cst.ClassDef:
+def _stage(trace: Trace, routine: Routine, graph: Graph, name: str, syntax: Syntax) -> cst.ClassDef:
     writer = Writer(routine, syntax, graph.output_node().args[0])
     body = [*writer.batch_entries(graph.find_nodes(op="placeholder")), *writer.body()]
-    if name == "Prelude":
-        return _class(name, ["batch"], body, "checks a micro-batch, and returns what it adds to the step's totals")
-    return _class(name, ["batch", "totals", "received"], body, "")
+    if name in _ON_HOST:
+        return _class(name, ["batch"], body, _ON_HOST[name])
+    return _class(name, ["batch", "totals", "received", *(["live"] if trace.live_sizes else [])], body, "")
 
 
 def _class(name: str, parameters: list[str], body: list[cst.BaseStatement], remark: str) -> cst.ClassDef:
@@ -107,9 +115,14 @@ def _accepts(trace: Trace, syntax: Syntax) -> cst.FunctionDef:
 
 
 def _flops(trace: Trace, flops: Size, syntax: Syntax) -> cst.FunctionDef:
-    sizes = [line for size, line in _batch_sizes(trace, syntax).items() if size in symbols(flops)]
-    body = [*sizes, cst.SimpleStatementLine([cst.Return(syntax.value(flops))])]
-    return _function("flops", ["batch"], body, "of the entire model's matmuls, forwards and backwards")
+    """Without `live`, it counts every place."""
+    listed = {size: full for size, full in trace.live_sizes.items() if size in symbols(flops)}
+    body = [line for size, line in _batch_sizes(trace, syntax).items() if size in symbols([flops, *listed.values()])]
+    for size, full in listed.items():
+        body.append(_assign(size.name, cst.IfExp(cst.Name("live"), dotted(f"live.{size.name}"), syntax.value(full))))
+    body.append(cst.SimpleStatementLine([cst.Return(syntax.value(flops))]))
+    parameters = ["batch", "live"] if trace.live_sizes else ["batch"]
+    return _function("flops", parameters, body, "of the entire model's matmuls, forwards and backwards")
 
 
 def _batch_sizes(trace: Trace, syntax: Syntax) -> dict[sympy.Symbol, cst.SimpleStatementLine]:

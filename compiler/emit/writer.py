@@ -14,7 +14,7 @@ from dscc.compiler.emit.outline import Context, Routine, context_of, reads, resu
 from dscc.compiler.emit.statements import Statement, rolled
 from dscc.compiler.emit.syntax import Expression, Syntax, attribute, call, dotted, identifier, member, subscript
 from dscc.compiler.ir.arguments import argument, producer, result_index
-from dscc.compiler.ir.graph import Ambient, Line, arguments, info, is_data_dependent, operands, shape
+from dscc.compiler.ir.graph import LIVE_SIZES, Ambient, Line, arguments, info, is_data_dependent, operands, shape
 from dscc.compiler.ir.ops.queries import written
 from dscc.compiler.ir.ops.table import op_info
 from dscc.runtime import emitted
@@ -24,7 +24,8 @@ MOST_OPS = 3
 """In one statement."""
 
 _TAKEN = {
-    *"self torch F math batch device totals received index range float int max min abs round sum slice input".split(),
+    *["self", "torch", "F", "math", "batch", "device", "totals", "received", "live", "index"],
+    *["range", "float", "int", "max", "min", "abs", "round", "sum", "slice", "input"],
     *emitted.__all__,
 }
 
@@ -47,7 +48,7 @@ class Writer:
 
     def batch_entries(self, entries: Sequence[Node]) -> list[cst.BaseStatement]:
         """Name the batch's tensors, which a stage gets as one dict."""
-        self._bound = {Ambient.GROUP, Ambient.TOTALS, Ambient.RECEIVED}
+        self._bound = {Ambient.GROUP, Ambient.TOTALS, Ambient.RECEIVED, Ambient.LIVE}
         used = [x for x in entries if x.users or x is entries[0] or set(shape(x)) - set(shape(entries[0]))]
         self._uses.update(used)  # Their sizes are read later, so none may take another's name.
         keys = ((x, self._syntax.value(x.target)) for x in used)
@@ -153,6 +154,10 @@ class Writer:
                 if isinstance(size, sympy.Symbol) and size in wanted and size not in self._bound:
                     self._bound.add(size)
                     yield Statement((size.name,), call(dotted(f"{name}.size"), [self._syntax.value(dim)]))
+        for size in LIVE_SIZES:
+            if size in wanted and size not in self._bound and Ambient.LIVE in self._bound:
+                self._bound.add(size)
+                yield Statement((size.name,), dotted(f"live.{size.name}"))
         if tensors and Ambient.DEVICE in wanted and Ambient.DEVICE not in self._bound:
             self._bound.add(Ambient.DEVICE)
             yield Statement(("device",), dotted(f"{tensors[0][0]}.device"))

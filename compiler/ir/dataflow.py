@@ -23,6 +23,9 @@ class Dataflow:
         """Whether any rank can compute it from the batch alone."""
         return node not in self.from_weights and node not in self.volatile
 
+    def is_activation(self, node: Node) -> bool:
+        return node in self.from_weights and node in self.from_batch
+
     def is_weight(self, node: Node) -> bool:
         """Whether it is a parameter, or made of parameters without the batch."""
         return node in self.from_weights and node not in self.from_batch
@@ -32,15 +35,14 @@ def analyse(trace: Trace) -> Dataflow:
     changing = {buffer for node in trace.graph.nodes for buffer in written(node)}
     batch, weights, differentiable, volatile = set[Node](), set[Node](), set[Node](), set[Node]()
     for node in trace.graph.nodes:
-        inputs = node.all_input_nodes
+        inputs, op = node.all_input_nodes, op_info(node)
         stored = trace.stored[node.target] if node.op == "get_attr" else None
-        if node.op == "placeholder" or not batch.isdisjoint(inputs):
+        if node.op == "placeholder" or op.reads_batch or not batch.isdisjoint(inputs):
             batch.add(node)
         if (stored and stored.parameter) or not weights.isdisjoint(inputs):
             weights.add(node)
         if (stored and stored.trainable) or (not differentiable.isdisjoint(inputs) and _passes_gradient(node)):
             differentiable.add(node)
-        op = op_info(node)
         runs_once = node in changing or op.opaque or op.report or is_random(node)
         if runs_once or not volatile.isdisjoint(inputs):
             volatile.add(node)

@@ -46,6 +46,8 @@ Shape: TypeAlias = tuple[Size, ...]
 """Where shards are uneven, a dim is a `PerRank`. Code that may meet such a dim takes it as a `LocalSize`."""
 ROWS = "rows"
 """The name of the symbol for the batch's first dim."""
+TOKENS, LABELLED, SPAN = LIVE_SIZES = sympy.symbols("tokens labelled span", integer=True, positive=True)
+"""The sizes that the host works out for each micro-batch before the step. `LiveTokens` has each under its name."""
 
 
 class Ambient(Enum):
@@ -55,6 +57,7 @@ class Ambient(Enum):
     GROUP = auto()
     TOTALS = auto()
     RECEIVED = auto()
+    LIVE = auto()
     MODULE = auto()
     """The module that the node ran in."""
 
@@ -202,6 +205,10 @@ class Trace:
     """What in the model's own backward code would act differently on each part of a step, if anything."""
     estimates: dict[sympy.Symbol, Size] = field(default_factory=dict)
     """What to expect of sizes that depend on values."""
+    live_sizes: dict[sympy.Symbol, Size] = field(default_factory=dict)
+    """What to expect of `LIVE_SIZES`, if the graph runs on lists of tokens."""
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """For a rewrite that saves work on tokens, what kept it from some or all of the graph."""
     notes: list[str] = field(default_factory=list)
     """What the user should know of the result."""
     device: DeviceUse = field(default_factory=DeviceUse)
@@ -212,10 +219,16 @@ class Trace:
         assert isinstance(result, Node)
         return result
 
+    @property
+    def known_sizes(self) -> set[sympy.Symbol]:
+        """Those that every rank knows before the step."""
+        return {*self.hints, *self.live_sizes}
+
     def copy(self) -> "Trace":
         graph = Graph()
         annotate(graph.output(graph.graph_copy(self.graph, {})), Info())
-        return replace(self, graph=graph, assumed=set(self.assumed), notes=list(self.notes), estimates={})
+        assumed, notes, obstacles = set(self.assumed), list(self.notes), dict(self.obstacles)
+        return replace(self, graph=graph, assumed=assumed, notes=notes, obstacles=obstacles, estimates={})
 
     def note(self, text: str) -> None:
         if text not in self.notes:

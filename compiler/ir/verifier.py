@@ -28,7 +28,7 @@ class InvalidGraphError(AssertionError):
 def verify(graph: Graph, trace: Trace) -> None:
     """`graph` is that of `trace`, or a part of it: the prelude or a stage."""
     earlier: set[Node] = set()
-    known = set(trace.hints)
+    known = trace.known_sizes
     for node in graph.nodes:
         if fault := next(_faults(node, trace, earlier, known), None):
             raise InvalidGraphError(f"{fault}: {node.format_node()}")

@@ -22,6 +22,7 @@ from dscc.runtime.spec.manifest.definitions import digest_of
 from dscc.runtime.spec.manifest.device_use import DeviceUse
 from dscc.runtime.spec.manifest.manifest import Manifest
 from dscc.runtime.spec.plan import Plan
+from dscc.runtime.spec.tuning import TOKEN_REWRITES
 from dscc.runtime.tensors.dtypes import dtype_of
 from dscc.schedules.graphs import graph_texts
 from dscc.schedules.package import Package, package
@@ -127,7 +128,10 @@ class LiveModel:
         source = replace(self.original_source, keeps_fp32=keeps_fp32)
         schedule = scheduled(source, example, self.loss, dtype_of(dtype), device, self.steps)
         is_of_format_1 = manifest.recipe.rewrites_graph is None
-        return replace(schedule, tuning=manifest.recipe.tuning, by_cost=not is_of_format_1)
+        tuning = manifest.recipe.tuning
+        if is_of_format_1:  # Its edits are found by compiling it again to the same code.
+            tuning = replace(tuning, disabled=tuple(dict.fromkeys((*tuning.disabled, *TOKEN_REWRITES))))
+        return replace(schedule, tuning=tuning, by_cost=not is_of_format_1)
 
 
 def _placement_of(manifest: Manifest) -> Placement:

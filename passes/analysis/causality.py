@@ -55,7 +55,7 @@ class Causality:
 
     def is_causal(self, mask: Node) -> bool:
         """Whether a boolean mask is true on and below the diagonal alone; likewise for an additive one."""
-        value = self._value(mask)
+        value = self.value(mask)
         if not isinstance(value, Triangle):
             return False
         shows_past = value.past is True or (value.past is not False and value.past == 0)
@@ -64,11 +64,23 @@ class Causality:
         self._trace.assumed.update(self._buffers(mask))
         return True
 
+    def half_plane(self, node: Node) -> tuple[int, int] | None:
+        """For a comparison that holds where `sign * (column - row) <= bound`: the sign and the bound."""
+        kind = getattr(node.target, "overloadpacket", None)
+        if kind not in _COMPARISONS or not (sides := _as_slope(*map(self.value, node.args))):
+            return None
+        slope, limit = sides
+        if not isinstance(bound := limit.value - slope.offset, int):
+            return None
+        if kind in (aten.le, aten.lt):
+            return slope.sign, bound - (kind is aten.lt)
+        return -slope.sign, -bound - (kind is aten.gt)
+
     def _buffers(self, node: Node) -> set[str]:
         own = {str(node.target)} if node.op == "get_attr" else set()
         return own.union(*map(self._buffers, node.all_input_nodes))
 
-    def _value(self, x: Any) -> Abstract:
+    def value(self, x: Any) -> Abstract:
         if not isinstance(x, Node):
             return None if number(x) is None else Uniform(x)
         if x not in self._known:
@@ -87,7 +99,7 @@ class Causality:
             return Ramp(-1, argument(node, "start") if node.target is aten.arange.start else 0)
         if is_pointwise(node):
             return self._pointwise(node)
-        value = self._value(node.args[0]) if node.args else None
+        value = self.value(node.args[0]) if node.args else None
         if node.target in (aten.reshape.default, aten.unsqueeze.default, aten.expand.default, aten.slice.Tensor):
             return _moved(node, value)
         if isinstance(value, Ramp):
@@ -98,17 +110,17 @@ class Causality:
         if node.target is aten.diff.default:
             order, dim, prepend, append = arguments_named(node, "n", "dim", "prepend", "append")
             is_plain = (order, dim, ramp.dim, append) == (1, -1, -1, None)
-            return Uniform(1) if is_plain and self._value(prepend) == Uniform(ramp.offset - 1) else None
+            return Uniform(1) if is_plain and self.value(prepend) == Uniform(ramp.offset - 1) else None
         if node.target is aten.index.Tensor:
             x, indices = arguments(node)
             if len(indices) != len(shape(x)) or None in indices:
                 return None
-            index = self._value(indices[ramp.dim])
+            index = self.value(indices[ramp.dim])
             return Ramp(index.dim, ramp.offset) if isinstance(index, Ramp) and index.offset == 0 else None
         return None
 
     def _pointwise(self, node: Node) -> Abstract:
-        values = {x: self._value(x) for x in node.all_input_nodes}
+        values = {x: self.value(x) for x in node.all_input_nodes}
         if None in values.values() or symbols(node.args):
             return None
         if any(isinstance(value, Ramp | Slope) for value in values.values()):
@@ -128,21 +140,26 @@ class Causality:
     def _ramps(self, node: Node) -> Abstract:
         if len(node.args) != 2 or node.kwargs:
             return None
-        left, right = map(self._value, node.args)
+        left, right = map(self.value, node.args)
         kind = getattr(node.target, "overloadpacket", None)
         if kind in (aten.add, aten.sub) and isinstance(left, Ramp) and isinstance(right, Uniform):
             return Ramp(left.dim, left.offset + (right.value if kind is aten.add else -right.value))
-        if isinstance(left, Ramp) and isinstance(right, Ramp) and {left.dim, right.dim} == {-1, -2}:
-            if number(lead := left.offset - right.offset) is None:
-                return None
-            left, right = Slope(1 if left.dim == -1 else -1, lead), Uniform(0)
-            if kind is aten.sub:
-                return left
-        if kind in _COMPARISONS and isinstance(left, Slope) and isinstance(right, Uniform):
+        if not (sides := _as_slope(left, right)):
+            return None
+        slope, limit = sides
+        if kind in _COMPARISONS:
             # It is monotonic, so the diagonal and the element right of it decide the rest.
-            past, future = (_COMPARISONS[kind](left.offset + step * left.sign, right.value) for step in (0, 1))
+            past, future = (_COMPARISONS[kind](slope.offset + step * slope.sign, limit.value) for step in (0, 1))
             return Triangle(past, future) if past != future else None
-        return None
+        return slope if kind is aten.sub and isinstance(left, Ramp) else None
+
+
+def _as_slope(left: Abstract, right: Abstract) -> tuple[Slope, Uniform] | None:
+    """The two sides of a comparison, with all that changes on the left."""
+    if isinstance(left, Ramp) and isinstance(right, Ramp) and {left.dim, right.dim} == {-1, -2}:
+        lead = number(left.offset - right.offset)
+        return None if lead is None else (Slope(1 if left.dim == -1 else -1, lead), Uniform(0))
+    return (left, right) if isinstance(left, Slope) and isinstance(right, Uniform) else None
 
 
 def _of_uniform(node: Node, uniform: Uniform) -> Abstract:

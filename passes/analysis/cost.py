@@ -17,7 +17,7 @@ from dscc.compiler.ir.ops.table import op_info
 class Cost:
     """A size that differs between ranks counts as the largest; one that depends on values, as its estimate.
 
-    The results are numbers for the example's sizes or, if `symbolic`, expressions of any batch's.
+    The results are numbers for the example's sizes or, if `symbolic`, expressions of any batch's and its lists'.
     """
 
     def __init__(self, trace: Trace, *, symbolic: bool = False) -> None:
@@ -53,8 +53,10 @@ class Cost:
         return expected if self._symbolic else int(expected.subs(self._trace.hints))
 
     def _expected(self, size: sympy.Expr) -> sympy.Expr:
-        hints, expected = self._trace.hints, size.xreplace(self._trace.estimates)
-        return expected.xreplace(dict.fromkeys(symbols(expected) - hints.keys(), sympy.prod(hints)))
+        trace = self._trace
+        expected = size.xreplace(trace.estimates)
+        expected = expected.xreplace(dict.fromkeys(symbols(expected) - trace.known_sizes, sympy.prod(trace.hints)))
+        return expected if self._symbolic else expected.xreplace(trace.live_sizes)
 
 
 class Costs(Cost):

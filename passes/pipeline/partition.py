@@ -61,7 +61,7 @@ class Partitioner:
 
         @cache
         def has_known_size(sizes: Shape) -> bool:
-            return symbols(sizes) <= trace.hints.keys()
+            return symbols(sizes) <= trace.known_sizes
 
         def can_cross(node: Node) -> bool:
             dtype = info(node).dtype

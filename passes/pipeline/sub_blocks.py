@@ -52,7 +52,7 @@ class _Finder:
         for index in (span.start - 1, *span):
             born = [self._steps[index]] if index in span else []
             live = {x for x in (*live, *born) if index < self._last_use[x] < span.stop}
-            if len(live) == 1 and all(info(x).dtype and symbols(shape(x)) <= self._trace.hints.keys() for x in live):
+            if len(live) == 1 and all(info(x).dtype and symbols(shape(x)) <= self._trace.known_sizes for x in live):
                 found[index] = live
         return found
 

@@ -63,6 +63,7 @@ class CheckpointManager:
                 # One that no code has read yet is still in the memory of the user's own model.
                 share.buffers[layout.name].data = share.buffers[layout.name].clone()
             loader.restore()
+            self._module.refresh_host_copies()
             self._state.set_progress(loader.index.step, loader.index.progress)
         with together(self._mesh, f"read {loader.path}"):
             if self._provenance:

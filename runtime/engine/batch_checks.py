@@ -24,7 +24,7 @@ _PRIME = 2**31 - 1
 class Check:
     """A check that some ranks have equal values."""
 
-    term: Tensor | int
+    term: int
     """This rank's. The terms add up to zero if the check holds."""
     refusal: Callable[[], DsccError]
 
@@ -36,8 +36,7 @@ class Check:
     def run(self, group: Group, device: torch.device) -> None:
         """Runs the check in an all-reduce of its own, among the ranks that it compares."""
         if group.size > 1:
-            term = torch.zeros((), dtype=torch.int64, device=device)
-            term += self.term
+            term = torch.full((), self.term, dtype=torch.int64, device=device)
             self.require(group.summed(term)().item())
 
 
@@ -46,7 +45,7 @@ def equal_batches(batches: Iterable[Mapping[str, Tensor]], mesh: Mesh) -> Check:
     ranks = mesh.size(~DATA)
     if ranks == 1:
         return Check(0, _unequal_batches)
-    digest = checksum(batches, mesh.data_rank, mesh.device)
+    digest = checksum(batches, mesh.data_rank)
     return Check(_deviation(digest, mesh.index(~DATA), ranks), _unequal_batches)
 
 
@@ -58,19 +57,19 @@ def equal_orders(codes: Sequence[Code], usual: Code, peers: Group) -> Check:
     return Check(_deviation(digest, peers.rank, peers.size), _unequal_orders)
 
 
-def checksum(batches: Iterable[Mapping[str, Tensor]], salt: int, device: torch.device) -> Tensor:
-    """A number below 2^31, made on the device, for which the host does not wait."""
+def checksum(batches: Iterable[Mapping[str, Tensor]], salt: int) -> int:
+    """A number below 2^31, for batches on the host."""
     entries = [entry for batch in batches for entry in sorted(batch.items())]
     form = zlib.crc32(repr([(key, x.dtype, tuple(x.shape)) for key, x in entries]).encode())
-    start = torch.full((1,), form, dtype=torch.int64, device=device)
+    start = torch.full((1,), form, dtype=torch.int64)
     sums = torch.cat([start, *(margin for _, x in entries for margin in _margins(x))]) % _PRIME
-    places = torch.arange(1, len(sums) + 1, device=device)
+    places = torch.arange(1, len(sums) + 1)
     # Squaring keeps one rank's difference from cancelling another's.
     mixed = (sums + places * (48_271 + salt)) % _PRIME
-    return (mixed * mixed % _PRIME * mixed % _PRIME).sum() % _PRIME
+    return int((mixed * mixed % _PRIME * mixed % _PRIME).sum()) % _PRIME
 
 
-def _deviation(value: Tensor | int, rank: int, ranks: int) -> Tensor | int:
+def _deviation(value: int, rank: int, ranks: int) -> int:
     """Summed over a group of so many `ranks`, it is zero if all have the first one's `value`."""
     return value * (ranks - 1 if rank == 0 else -1)
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dscc.runtime.program.compiled import CompiledProgram, tensors_of
-from dscc.runtime.rank.module import Batch, RankModule, Variant
+from dscc.runtime.rank.micro_batch import Batch, Variant
+from dscc.runtime.rank.module import RankModule
 from dscc.runtime.spec.errors import DsccError
 
 _IMPLIED = {"use_cache": False, "return_dict": True}

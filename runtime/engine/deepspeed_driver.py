@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dscc.runtime.engine.step import Step, Stream
+from dscc.runtime.engine.step_input import Work
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.gradients import Gradients
 from dscc.runtime.rank.module import RankModule
@@ -57,6 +58,7 @@ class DeepSpeedDriver:
         module.require_divisible(program.manifest.training[0])
         self.seed = seed
         self.routing: Routing | None = None
+        self.work: Work | None = None
         self.training = True
         """The mode of `call`."""
         self._progress, self._broken = _Progress.none(module), False
@@ -81,6 +83,7 @@ class DeepSpeedDriver:
     def train_batch(self, batches: Batches) -> Tensor:
         self.require_settled("call train_batch")
         inputs = self._step.draw(batches, training=True)
+        self.work = inputs.work
         self._gradients.expect(self.taken + 1, self._module.loss)
         running = self._step.running(inputs, Stream(self.seed, self.taken), self._adapter.loss_scale, learns=True)
         with running, torch.enable_grad(), self.changing():

@@ -14,6 +14,7 @@ from dscc.runtime.comm.hosts import hosts, rank_and_world
 from dscc.runtime.config.resolve import UNTIL_OPTIMIZER, auto_sizes, read_config, resolve_config, with_optimizer
 from dscc.runtime.engine.deepspeed_driver import DeepSpeedDriver
 from dscc.runtime.engine.initial_weights import starting_weights
+from dscc.runtime.engine.step_input import Work
 from dscc.runtime.program.compiled import CompiledProgram, Weights
 from dscc.runtime.program.device import local_device
 from dscc.runtime.program.retarget import fitted, require_fit
@@ -137,6 +138,11 @@ class Engine:
     def routing(self) -> Routing | None:
         """What the routers did in the last step; None for a model without experts."""
         return self._driver.routing
+
+    @property
+    def work(self) -> Work | None:
+        """The FLOPs of the last `train_batch`, and the share that it `skipped`; None before the first."""
+        return self._driver.work
 
     @naming_timeouts()
     def train_batch(self, batches: Iterable[Mapping[str, Any]]) -> Tensor:

@@ -25,6 +25,7 @@ from dscc.runtime.ops.accumulation import accumulating
 from dscc.runtime.ops.outputs import BALANCING, LOSS, receiving
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.micro_batch import MicroBatch, on_host
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.own_code.true_gradients import Scaling
 from dscc.runtime.rank.parameter_hooks import has_users_hook
@@ -103,8 +104,8 @@ class Step:
             loss = forward()
         results = outputs.tensors | {LOSS: loss}
         self._watch(results, on_backward)
-        ((variant, _),) = inputs.micro_batches
-        return Call(outputs.rebuild(results), variant.code, outputs.tensors.get(BALANCING))
+        (micro_batch,) = inputs.micro_batches
+        return Call(outputs.rebuild(results), micro_batch.variant.code, outputs.tensors.get(BALANCING))
 
     def admit_backward(self, codes: Sequence[Code]) -> None:
         """Checks that the peers use the parameters in one order, before a backward pass through calls of `codes`."""
@@ -146,14 +147,15 @@ class Step:
     def _admit(self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool) -> StepInput:
         """Unlike `draw`, it involves only the ranks that the call itself does, as the others may make no call."""
         module, mesh = self._module, self._mesh
-        batch = step_input.on_device(self.compiler.batch_of(args, kwargs), mesh.device)
+        given = self.compiler.batch_of(args, kwargs)
+        (batch,) = on_host([given])
         equal_batches([batch], mesh).run(mesh.batch_peers, mesh.device)
         module.require_current()
         variant = self.compiler.variant(batch, training=training)
         if torch.is_grad_enabled():
             module.require_divisible(variant.code)
         equal_orders([variant.code], variant.code, self._forward_peers).run(self._forward_peers, mesh.device)
-        return step_input.by_itself(variant, batch, module, mesh)
+        return step_input.by_itself(MicroBatch(variant, batch, given), module, mesh)
 
     def _accumulated(self) -> list[torch.nn.Parameter]:
         """The parameters whose gradients are added to in place."""

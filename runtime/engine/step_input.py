@@ -11,16 +11,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dscc.runtime.comm.group import Group
+from dscc.runtime.engine.balance import balanced
 from dscc.runtime.engine.batch_checks import equal_batches, equal_orders
 from dscc.runtime.program.compiled import example_like, tensors_of
 from dscc.runtime.rank.mesh import Mesh
-from dscc.runtime.rank.module import Batch, RankModule, Variant
+from dscc.runtime.rank.micro_batch import MicroBatch, on_host
+from dscc.runtime.rank.module import RankModule
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.spec.manifest.manifest import Code
 from dscc.runtime.spec.topology import DATA
+from dscc.runtime.tensors.counts import queued_copy
 
-MicroBatch = tuple[Variant, Batch]
-"""A batch, after the code for it."""
+
+@dataclass(frozen=True)
+class Work:
+    """The FLOPs of a step's matmuls, forwards and backwards, over all ranks. Recomputation is not counted."""
+
+    flops: float
+    padded_flops: float
+    """What it would take to run every op on every place."""
+
+    @property
+    def skipped(self) -> float:
+        """The share of those that the loss did not need."""
+        return 1 - self.flops / self.padded_flops if self.padded_flops else 0.0
 
 
 @dataclass(frozen=True)
@@ -32,17 +46,13 @@ class StepInput:
     """Whether `totals` cover all micro-batches of all ranks. Else they are those of a single one."""
     fillers: int = 0
     """How many micro-batches, at the end, are there only because a rank that shares weights with this one has more."""
+    work: Work | None = None
 
 
-def on_device(batch: Batch, device: torch.device) -> Batch:
-    return {key: value.to(device, non_blocking=True) for key, value in batch.items()}
-
-
-def by_itself(variant: Variant, batch: Batch, module: RankModule, mesh: Mesh) -> StepInput:
-    """One micro-batch. As in the model itself, a mean is over this batch alone."""
-    counts = torch.zeros(variant.code.totals, dtype=torch.float64, device=mesh.device)
-    _add_counts(counts, variant, batch)
-    return StepInput([(variant, batch)], _as_totals(counts, module), is_entire_step=False)
+def by_itself(micro_batch: MicroBatch, module: RankModule, mesh: Mesh) -> StepInput:
+    """As in the model itself, a mean is over this batch alone."""
+    counts = queued_copy(micro_batch.counts(), mesh.device)
+    return StepInput([micro_batch], _as_totals(counts, module), is_entire_step=False)
 
 
 def draw(
@@ -54,27 +64,25 @@ def draw(
     """
     training = count is not None
     micro_batches: list[MicroBatch] = []
-    counts = torch.zeros(code.totals, dtype=torch.float64, device=mesh.device)
+    counts, flops = torch.zeros(code.totals, dtype=torch.float64), torch.zeros(2, dtype=torch.float64)
     failure = None
     try:
         module.require_current()
         entries = batches if count is None else _exactly(count, batches)
-        for entry in entries:
-            batch = on_device(tensors_of(entry), mesh.device)
-            variant = module.variant(batch, training=training)
-            _add_counts(counts, variant, batch)
-            micro_batches.append((variant, batch))
+        drawn = [tensors_of(entry) for entry in entries]
+        for batch, given in zip(on_host(drawn), drawn, strict=True):
+            micro_batch = MicroBatch(module.variant(batch, training=training), batch, given)
+            own = micro_batch.counts()
+            counts[: len(own)] += own
+            flops += flops.new_tensor(micro_batch.flops())
+            micro_batches.append(micro_batch)
     except Exception as error:  # The other ranks must hear of it, or they would wait for this one.
         failure = error
-    totals = _as_totals(_agree(micro_batches, counts, failure, code, mesh, peers), module)
+    sums, work = _agree(micro_batches, counts, flops, failure, code, mesh, peers)
+    if training and work.skipped and (regrouped := balanced(micro_batches, mesh.replicas, mesh.device)):
+        micro_batches = [MicroBatch(module.variant(batch, training=True), batch) for batch in regrouped]
     fillers = [] if training else _fillers(micro_batches, module, code, mesh, peers)
-    return StepInput(micro_batches + fillers, totals, is_entire_step=True, fillers=len(fillers))
-
-
-@torch.no_grad()
-def _add_counts(counts: Tensor, variant: Variant, batch: Batch) -> None:
-    for index, value in enumerate(variant.prelude(batch)):
-        counts[index] += value
+    return StepInput(micro_batches + fillers, _as_totals(sums, module), True, len(fillers), work)
 
 
 def _as_totals(counts: Tensor, module: RankModule) -> Tensor:
@@ -82,17 +90,23 @@ def _as_totals(counts: Tensor, module: RankModule) -> Tensor:
 
 
 def _agree(
-    micro_batches: list[MicroBatch], counts: Tensor, failure: Exception | None, code: Code, mesh: Mesh, peers: Group
-) -> Tensor:
-    """The sums of the data shards' `counts`. All checks ride on the same all-reduce, so the host waits once."""
-    codes = [variant.code for variant, _ in micro_batches]
-    batch_check = equal_batches((batch for _, batch in micro_batches), mesh)
+    micro_batches: list[MicroBatch],
+    counts: Tensor,
+    flops: Tensor,
+    failure: Exception | None,
+    code: Code,
+    mesh: Mesh,
+    peers: Group,
+) -> tuple[Tensor, Work]:
+    """The data shards' sums of `counts` and `flops`. All checks ride on the same all-reduce, so the host waits once."""
+    codes = [micro_batch.variant.code for micro_batch in micro_batches]
+    batch_check = equal_batches((micro_batch.batch for micro_batch in micro_batches), mesh)
     order_check = equal_orders(codes, code, peers)
     with_own_scale = sum(own.totals < code.totals for own in codes)
-    from_host = counts.new_tensor([failure is not None, len(micro_batches), order_check.term, with_own_scale])
-    batch_term = counts.new_zeros(1) + batch_check.term
-    summed = mesh.sum(torch.cat([from_host, batch_term, _scale_moments(micro_batches, mesh.device), counts]))
-    failures, drawn, order_sum, scaled, batch_sum, scales, squares, *sums = summed.tolist()
+    terms = [failure is not None, len(micro_batches), order_check.term, with_own_scale, batch_check.term]
+    own = torch.cat([counts.new_tensor(terms), _scale_moments(micro_batches), flops, counts])
+    summed = mesh.sum(queued_copy(own, mesh.device))
+    failures, drawn, order_sum, scaled, batch_sum, scales, squares, done, padded, *sums = summed.tolist()
     if failures:
         raise _shared(failure, mesh)
     if not drawn:
@@ -111,15 +125,15 @@ def _agree(
             "the loss is a mean over nothing: every label is ignored, or the mask is all zero", "skip this batch"
         )
     copies = mesh.size(~DATA)  # So many ranks have counted each batch.
-    return summed[len(summed) - len(counts) :] / copies
+    return summed[len(summed) - len(counts) :] / copies, Work(done / copies, padded / copies)
 
 
-def _scale_moments(micro_batches: list[MicroBatch], device: torch.device) -> Tensor:
+def _scale_moments(micro_batches: list[MicroBatch]) -> Tensor:
     """The sum of the entries that scale the loss, and that of their squares. Together they tell if all are equal."""
-    moments = torch.zeros(2, dtype=torch.float64, device=device)
-    for variant, batch in micro_batches:
-        if variant.code.scales:
-            scale = sum(number * batch[key].double().sum() for number, key in enumerate(variant.code.scales, 1))
+    moments = torch.zeros(2, dtype=torch.float64)
+    for micro_batch in micro_batches:
+        if keys := micro_batch.variant.code.scales:
+            scale = sum(number * micro_batch.batch[key].double().sum() for number, key in enumerate(keys, 1))
             moments[0] += scale
             moments[1] += scale * scale
     return moments
@@ -132,8 +146,8 @@ def _fillers(
     missing = 0 if peers.size == 1 else _most(len(micro_batches), peers, mesh.device) - len(micro_batches)
     if not missing:
         return []
-    batch = micro_batches[-1][1] if micro_batches else on_device(example_like(code), mesh.device)
-    return [(module.variant(batch, training=False), batch)] * missing
+    batch = micro_batches[-1].batch if micro_batches else example_like(code)
+    return [MicroBatch(module.variant(batch, training=False), batch)] * missing
 
 
 def _most(count: int, group: Group, device: torch.device) -> int:

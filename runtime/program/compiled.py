@@ -103,9 +103,9 @@ class CompiledProgram:
         return self.manifest.training if training else self.manifest.evaluation
 
     def flops(self, batch: Mapping[str, Tensor]) -> float:
-        """The FLOPs of the matmuls in training on `batch`, forwards and backwards, over all ranks."""
-        code = self.find(batch, training=True) or self.manifest.training[0]
-        return float(self.names(code)["flops"](batch))
+        """The FLOPs of the matmuls in training on every place of `batch`, forwards and backwards, over all ranks."""
+        names = self.names(self.find(batch, training=True) or self.manifest.training[0])
+        return float(names["flops"](batch, None) if "Liveness" in names else names["flops"](batch))
 
     def covering(self, batch: Mapping[str, Tensor], *, training: bool = True, announce: bool = True) -> Self:
         """This program, with more code for the same layouts if it has none for `batch`.

@@ -1,8 +1,7 @@
 """A rank's share of a program, as the module that DeepSpeed trains."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -16,6 +15,7 @@ from dscc.runtime.program.changes import require_no_effect
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.block import Block
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.micro_batch import Batch, MicroBatch, Variant
 from dscc.runtime.rank.own_code.originals import Originals
 from dscc.runtime.rank.own_code.true_gradients import Scaling, as_totals, refusal_of_parts
 from dscc.runtime.rank.parameter_hooks import adopt_hooks
@@ -28,17 +28,6 @@ from dscc.runtime.spec.layout import Layout
 from dscc.runtime.spec.manifest.manifest import Code
 from dscc.runtime.spec.topology import DATA
 from dscc.runtime.tensors.dtypes import dtype_of
-
-Batch = Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One source file, bound to this rank's tensors."""
-
-    code: Code
-    prelude: Block
-    stage: Block
 
 
 class RankModule(nn.Module):
@@ -66,6 +55,7 @@ class RankModule(nn.Module):
         # Buffers reach the device when some code reads them.
         self.buffer_values = {layout.name: weights[layout.name] for layout in manifest.buffers}
         self._placed: set[str] = set()
+        self._host_copies: dict[str, Tensor] = {}
         self._variants: dict[tuple[str, str], Variant] = {}
         self.originals = Originals(manifest, mesh)
         self.usage = Usage()
@@ -76,7 +66,7 @@ class RankModule(nn.Module):
         self.tally = Tally(manifest.training[0].experts, mesh.device)
         self.model: nn.Module = self.bind(program, manifest.training[0]).stage
         self.spares = nn.ParameterList()
-        self._queue = deque[tuple[Variant, Batch]]()
+        self._queue = deque[MicroBatch]()
         self._totals: Sequence[Tensor] = ()
         self._scale, self._fillers = 1, 0
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
@@ -114,7 +104,7 @@ class RankModule(nn.Module):
             return self.store.gathered(self.held[layout.name])
         return self.buffer_values[layout.name]
 
-    def load(self, batches: Sequence[tuple[Variant, Batch]], totals: Tensor, scale: int, fillers: int = 0) -> None:
+    def load(self, batches: Sequence[MicroBatch], totals: Tensor, scale: int, fillers: int = 0) -> None:
         """Queue a step's micro-batches. The losses that DeepSpeed gets are multiplied by `scale`.
 
         The last `fillers` of them only keep this rank's collectives in step with the others, and count for nothing.
@@ -127,13 +117,15 @@ class RankModule(nn.Module):
 
     def forward(self, received: Tensor | tuple[Tensor, ...] | None = None) -> Any:
         """The loss, or what goes to the next stage."""
-        variant, batch = self._queue.popleft()
+        micro_batch, device = self._queue.popleft(), self._mesh.device
+        variant, live = micro_batch.variant, micro_batch.live
+        lists = [live.to(device)] if live else []
         self.tally.passage = passage = Passage(variant.code.gates)
         if torch.is_grad_enabled() and not is_receiving():  # Else it is up to the caller what backward starts from.
             passage.report(result_gate(LOSS), True)
             self.usage.add(passage)
         with self.store.running():
-            result = variant.stage(batch, self._totals, received)
+            result = variant.stage(micro_batch.on(device), self._totals, received, *lists)
         if self._mesh.is_last_stage:
             is_filler = len(self._queue) < self._fillers
             if not is_filler:
@@ -154,6 +146,11 @@ class RankModule(nn.Module):
                 buffer.div_(replicas.size)
         equalize(updated, mesh)
         self.originals.settle(updated)
+
+    def refresh_host_copies(self) -> None:
+        """Call it after the buffers have been given other values."""
+        for name, copy in self._host_copies.items():
+            copy.copy_(self.buffer_values[name])
 
     def spare(self) -> nn.Parameter:
         """A new parameter that nothing uses."""
@@ -181,7 +178,8 @@ class RankModule(nn.Module):
 
     def _bind(self, program: CompiledProgram, code: Code) -> Variant:
         names, mesh = program.names(code), self._mesh
-        stage, prelude = (names[kind](mesh, self.tally, store=self.store) for kind in (f"Stage{mesh.stage}", "Prelude"))
+        stage = names[f"Stage{mesh.stage}"](mesh, self.tally, store=self.store)
+        on_host = {kind: names[kind](mesh, self.tally) for kind in ("Prelude", "Liveness") if kind in names}
         for path, kind in sorted(code.blocks[mesh.stage].items()):
             *parents, name = path.split(".")
             _block_at(stage, parents).child(name, names[kind])
@@ -196,11 +194,20 @@ class RankModule(nn.Module):
                 if layout.name not in self._placed:
                     self._placed.add(layout.name)
                     self.buffer_values[layout.name] = part_of(layout, self.buffer_values[layout.name], mesh)
-                for root in (stage, prelude):
-                    for alias in layout.names_in_code:
-                        _attach(root, alias, self.buffer_values[layout.name])
+                for alias in layout.names_in_code:
+                    _attach(stage, alias, self.buffer_values[layout.name])
+                if code.host_buffers is None or layout.name in code.host_buffers:
+                    self._lend_to_host(layout, on_host.values())
         self.originals.track({name: self.buffer_values[name] for name in self._placed})
-        return Variant(code, prelude, stage)
+        return Variant(code, on_host["Prelude"], on_host.get("Liveness"), stage, names["flops"])
+
+    def _lend_to_host(self, layout: Layout, roots: Iterable[Block]) -> None:
+        value = self.buffer_values[layout.name]
+        if not value.is_cpu:
+            value = self._host_copies.setdefault(layout.name, value.cpu())
+        for root in roots:
+            for alias in layout.names_in_code:
+                _attach(root, alias, value)
 
 
 def _runs(layouts: Mapping[str, Layout], neighbours: Sequence[Sequence[str]]) -> Iterator[list[Layout]]:

@@ -16,6 +16,10 @@ class Rewrite(StrEnum):
     SHARING = "sharing"
     ATTENTION = "attention"
     HEAD = "head"
+    LABELS = "labels"
+    PADDING = "padding"
+    PREFIXES = "prefixes"
+    BALANCE = "balance"
     ROUTES = "routes"
     NORMS = "norms"
     ROTARY = "rotary"
@@ -31,6 +35,10 @@ class Rewrite(StrEnum):
     def at_run_time(self) -> bool:
         """Whether it acts on a program whose source it leaves as it is."""
         return self in (Rewrite.ACCUMULATION, Rewrite.SHARED_MEMORY)
+
+
+TOKEN_REWRITES = Rewrite.LABELS, Rewrite.PADDING, Rewrite.PREFIXES, Rewrite.BALANCE
+"""Those that spare the work that the loss does not need."""
 
 
 class Recompute(StrEnum):

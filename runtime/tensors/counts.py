@@ -19,12 +19,14 @@ def on_host(counts: Tensor) -> list[int]:
 
 @_disable_dynamo
 def on_device(values: Sequence[int], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A copy from pinned memory is queued like a kernel, where `torch.tensor` would wait for those before it."""
-    counts = torch.tensor(values, dtype=dtype)
-    if device.type != "cpu":
-        counts = counts.pin_memory().to(device, non_blocking=True)
+    counts = queued_copy(torch.tensor(values, dtype=dtype), device)
     remember(counts, values)
     return counts
+
+
+def queued_copy(x: Tensor, device: torch.device) -> Tensor:
+    """A copy from pinned memory is queued like a kernel, where any other would wait for the kernels before it."""
+    return x if device.type == "cpu" else x.pin_memory().to(device, non_blocking=True)
 
 
 @_disable_dynamo

@@ -10,6 +10,7 @@ import dscc
 from dscc.compiler.capture.calling import loss_of
 from dscc.models.live import LiveModel
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.micro_batch import MicroBatch
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.weights import checked_weights
 from tests.support.harness import Step, assert_close, assert_same_tensors, sgd_config, share
@@ -24,10 +25,10 @@ def original_step(model, batch, loss=None):
 
 def lone_step(program, model, batch):
     """Without DeepSpeed, so that one rank can try many programs."""
-    program, batch = program.for_device(), {key: x.cuda() for key, x in batch.items()}
+    program = program.for_device()
     module = RankModule(program, checked_weights(program, model.state_dict()), Mesh.alone(torch.device("cuda", 0)))
-    variant = module.variant(batch, training=True)
-    module.load([(variant, batch)], torch.tensor([*map(float, variant.prelude(batch))], device="cuda"), 1)
+    micro_batch = MicroBatch(module.variant(batch, training=True), batch)
+    module.load([micro_batch], micro_batch.counts().float().cuda(), 1)
     value = module()
     value.backward()
     return Step(value.item(), 0.0, _gradients(module.held.items()))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dscc
+from dscc.runtime.rank.micro_batch import MicroBatch
 from tests.models.tiny import LM, VOCAB, Logits
 from tests.support.harness import (
     assert_close,
@@ -157,9 +158,8 @@ def in_micro_batches(loss, rows):
     program = compiled(Logits, "tp1", loss=loss)
     module = lone_rank(program, model.state_dict())
     parts = [{key: value[start : start + rows] for key, value in batch.items()} for start in range(0, 6, rows)]
-    work = [(module.variant(part, training=True), part) for part in parts]
-    totals = sum(torch.tensor([float(count) for count in variant.prelude(part)]) for variant, part in work)
-    module.load(work, totals, 1)
+    work = [MicroBatch(module.variant(part, training=True), part) for part in parts]
+    module.load(work, sum(part.counts() for part in work).float(), 1)
     got, want = sum(module() for _ in work), loss(model(batch["input_ids"]), batch)
     (got + want).backward()
     assert_close(got.item(), want.item(), "the loss")

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import dscc
+from dscc.runtime.rank.micro_batch import MicroBatch
 from dscc.runtime.rank.own_code.true_gradients import Scaling
 from tests.models.routed import Indexed
 from tests.models.tiny import LM, MLP
@@ -180,8 +181,8 @@ def gradients_in_parts(build, batch, sizes, loss_scale=1.0):
     module.parts, module.scaling = ranks, Scaling(ranks, loss_scale, 1.0)
     object.__setattr__(module._mesh.replicas, "size", ranks)
     parts = [dict(zip(batch, x, strict=True)) for x in zip(*(x.split(sizes) for x in batch.values()), strict=True)]
-    work = [(module.variant(x, training=True), x) for x in parts]
-    module.load(work, sum(torch.tensor([*map(float, code.prelude(x))]) for code, x in work), ranks * loss_scale)
+    work = [MicroBatch(module.variant(x, training=True), x) for x in parts]
+    module.load(work, sum(part.counts() for part in work).float(), ranks * loss_scale)
     for _ in work:
         module().backward()
     return {name: x.grad / (ranks * loss_scale) for name, x in module.held.items()}, program

@@ -17,6 +17,7 @@ from dscc.models.opening import open_source
 from dscc.runtime.data.batches import micro_batches
 from dscc.runtime.launch import local
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.micro_batch import MicroBatch
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.weights import checked_weights
 from dscc.schedules.new_experts import with_deepspeed_layers
@@ -238,8 +239,8 @@ def lone_rank(program, weights):
 
 def lone_loss(module, batch, *, training=True):
     """The loss of a step that has one micro-batch."""
-    variant = module.variant(batch, training=training)
-    module.load([(variant, batch)], torch.tensor([float(count) for count in variant.prelude(batch)]), 1)
+    micro_batch = MicroBatch(module.variant(batch, training=training), batch)
+    module.load([micro_batch], micro_batch.counts().float(), 1)
     return module()
 
 

@@ -79,6 +79,8 @@ class OpInfo:
 
     projection: Callable[[Node], Projection | None] | None = None
     convolution: bool = False
+    causal: bool = False
+    """It mixes the places of a row, and none reads a later one."""
     attention: bool = False
     """Its parameters begin with the query, the key, the value, the mask and the dropout."""
     vocabulary: bool = False
@@ -93,6 +95,8 @@ class OpInfo:
 
     # What it does beside computing its result
 
+    reads_batch: bool = False
+    """It depends on the batch, whatever its operands are."""
     random: bool = False
     """It draws from the RNG. Torch's tag sets it."""
     random_if: str | None = None

@@ -23,11 +23,15 @@ from dscc.compiler.ir.ops.records import (
     reductions,
     rng,
     shapes,
+    tokens,
 )
 from dscc.runtime.ops.autocast import UnderAutocast
 from dscc.runtime.spec.errors import DsccError
 
-_FAMILIES = attention, collectives, experts, indexing, layers, losses, pointwise, program, reductions, rng, shapes
+_FAMILIES = (
+    *(attention, collectives, experts, indexing, layers, losses),
+    *(pointwise, program, reductions, rng, shapes, tokens),
+)
 _NO_OP = OpInfo(())
 """The record of an input, a stored tensor and the output."""
 _TERM = r"[a-zA-Z_ ]*(\.\.\.)?[a-zA-Z_ ]*"

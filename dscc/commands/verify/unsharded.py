@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dscc.runtime.engine.program import Program
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.micro_batch import MicroBatch, on_host
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.weights import checked_weights
 
@@ -19,9 +20,8 @@ class Unsharded:
 
     def loss(self, batch: Mapping[str, Tensor], *, training: bool) -> Tensor:
         """The loss of a step that has only `batch`."""
-        variant = self._module.variant(batch, training=training)
-        totals = torch.tensor([*map(float, variant.prelude(batch))], device=self._device)
-        self._module.load([(variant, batch)], totals, 1)
+        micro_batch = MicroBatch(self._module.variant(batch, training=training), *on_host([batch]))
+        self._module.load([micro_batch], micro_batch.counts().to(self._device, torch.float32), 1)
         loss: Tensor = self._module()
         return loss
 

@@ -82,7 +82,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 class _Search:
     def __init__(self, trace: Trace) -> None:
         flow = analyse(trace)
-        self._activations, self._sizes = flow.from_batch & flow.from_weights, trace.hints.keys()
+        self._activations, self._sizes = flow.from_batch & flow.from_weights, trace.known_sizes
         self.seen = set[Node]()
 
     def sequence_of(self, total: Node) -> Along | None:

@@ -24,6 +24,14 @@ def suits_flash(
     return dtype in (torch.bfloat16, torch.float16) and not masked and width == value_width and width <= widest
 
 
+def takes_varying_lengths(query: Tensor, value: Tensor) -> bool:
+    """Whether the flash kernel takes these as lists of tokens, for which nothing pads the width."""
+    if not query.is_cuda or query.size(-1) % _ALIGNMENT:
+        return False
+    widest = _widest_flash_head(query.device)
+    return suits_flash(query.dtype, query.size(-1), value.size(-1), masked=False, widest=widest)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -71,6 +71,10 @@ class Code:
     """For each parameter that may get no gradient, and each gate, the gates that a gradient reaches it through."""
     needs_whole_step: str | None = None
     """What in the model's own backward code would act differently on each part of a step, if anything."""
+    host_buffers: tuple[str, ...] | None = None
+    """The buffers that the host reads before a step. Format 1 does not say."""
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """For a rewrite that saves work on tokens, what kept it from some or all of the model."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from dscc.compiler.capture.calling import loss_of
 from dscc.passes.analysis.rows.trial import Trials
+from dscc.runtime.rank.micro_batch import MicroBatch
 from tests.models import routed
 from tests.models.tiny import VOCAB, WIDTH
 from tests.support.harness import assert_same_tensors, compiled, lone_rank, noisy, tokens
@@ -221,8 +222,8 @@ def test_a_statistic_of_a_micro_batch_has_that_ones_count(between):
     model, parts = noisy(case(between)), [tokens(3, seed=seed) for seed in range(2)]
     parts = [part | {"labels": part["input_ids"]} for part in parts]
     module = lone_rank(compiled(case(between), "tp1"), model.state_dict())
-    work = [(module.variant(part, training=True), part) for part in parts]
-    module.load(work, sum(torch.tensor([float(n) for n in variant.prelude(part)]) for variant, part in work), 1)
+    work = [MicroBatch(module.variant(part, training=True), part) for part in parts]
+    module.load(work, sum(part.counts() for part in work).float(), 1)
     for part in parts:
         (module() + loss_of(model, part, None) / 2).backward()
     gradients = ({name: x.grad for name, x in named} for named in (module.held.items(), model.named_parameters()))

@@ -55,7 +55,7 @@ def test_a_checksum_tells_orders_keys_and_last_bits():
         image[0, 0, 0, 0],
     ]
     batches = [{"x": image}, {"y": image}, *({"x": x} for x in others)]
-    sums = [checksum([batch], 0, image.device).item() for batch in (*batches, {"x": image.mT.contiguous().mT})]
+    sums = [checksum([batch], 0) for batch in (*batches, {"x": image.mT.contiguous().mT})]
     assert len(set(sums)) == len(batches) and sums[-1] == sums[0]
 
 

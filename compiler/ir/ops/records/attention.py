@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import arguments_named
-from dscc.compiler.ir.graph import Opaque, arguments, aten, info, shape
+from dscc.compiler.ir.graph import SPAN, Opaque, arguments, aten, info, shape
 from dscc.compiler.ir.ops.costs import Footprint, Setting, Sizes
 from dscc.compiler.ir.ops.labels import GROUPS, Labels, along_last
 from dscc.compiler.ir.ops.record import OpInfo
@@ -15,12 +15,13 @@ from dscc.runtime.ops.attention.masked import attend, hides_a_row, is_causal
 from dscc.runtime.ops.attention.sdpa import scaled_dot_product_attention, suits_flash
 from dscc.runtime.ops.device_kernels import CausalConvolution, ChunkScan, GatedDeltaRule, KimiDeltaRule, SelectiveScan
 from dscc.runtime.ops.norms_rotary import rotate
+from dscc.runtime.ops.tokens.attention import attend_tokens
 
 
 def _flops(node: Node, sizes: Sizes) -> Any:
     """The scores, and the sum of the values by them."""
     query, key = arguments_named(node, "query", "key")
-    keys = sizes.size(shape(key)[-2])
+    keys = sizes.size(SPAN if node.target is attend_tokens else shape(key)[-2])
     return 2 * (sizes.elements(query) + sizes.elements(node)) * keys
 
 
@@ -49,7 +50,8 @@ def _footprint(node: Node, setting: Setting) -> Footprint | None:
 def _repeated_operands(node: Node, setting: Setting) -> tuple[Node, ...]:
     """The keys and values, if the kernel that they get needs them repeated for each query head."""
     query, key, value, mask, *_ = arguments(node)
-    masked = mask is not None and "causal" not in node.kwargs  # A mask that may be causal mostly is.
+    # A mask that may be causal mostly is.
+    masked = mask is not None and "causal" not in node.kwargs and node.target is not attend_tokens
     flash = suits_flash(info(query).dtype, setting.shape(query)[-1], setting.shape(value)[-1], masked=masked)
     grouped = setting.shape(key)[1] != setting.shape(query)[1]
     return (key, value) if setting.accelerator and grouped and not flash else ()
@@ -82,13 +84,14 @@ RECORDS = [
         random_if="dropout_p",
         spelling=Function(scaled_dot_product_attention, keywords_from="attn_mask"),
     ),
-    replace(_ATTENTION, targets=attend, random_if="dropout"),
+    replace(_ATTENTION, targets=(attend, attend_tokens), random_if="dropout"),
     OpInfo(is_causal, result_name="causal"),
     OpInfo(hides_a_row, result_name="by_hand"),
     OpInfo(rotate, labels=along_last(1), saves_activations=False, recomputable=True, result_name="rotated"),
     OpInfo(
         (CausalConvolution, ChunkScan, GatedDeltaRule, KimiDeltaRule, SelectiveScan),
         labels=_kernel_labels,
+        causal=True,
         mixes=lambda node, x: range(1, len(shape(x))),
     ),
 ]

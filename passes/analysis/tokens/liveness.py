@@ -1,0 +1,199 @@
+"""Decides for each op whether it runs on rows, on the live tokens, or on the labelled ones alone.
+
+Token-wise ops go on a list, and so does attention under a mask of known structure. Any other mixer gets its operands
+back in rows. Where it cannot be shown what an op needs, it stays on rows with all that comes before it.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from torch.fx import Node
+
+from dscc.compiler.ir.arguments import producer
+from dscc.compiler.ir.dataflow import Dataflow, analyse
+from dscc.compiler.ir.graph import Trace, info, shape, symbols
+from dscc.compiler.ir.ops.queries import is_view
+from dscc.compiler.ir.ops.table import op_info
+from dscc.passes.analysis.tokens.forms import Forms, places_of
+from dscc.passes.analysis.tokens.host import HostGraph
+from dscc.passes.analysis.tokens.masks import Structure
+from dscc.passes.analysis.tokens.mixers import Mixer, Mixers, Obstacle
+from dscc.passes.analysis.tokens.needs import Needs, scored_by, token_dims
+
+
+class Level(IntEnum):
+    """The places that an op runs on. No op runs on more of them than its operands did."""
+
+    ALL = 0
+    LIVE = 1
+    LABELLED = 2
+
+
+@dataclass(frozen=True)
+class Liveness:
+    flow: Dataflow
+    forms: Forms
+    host: HostGraph
+    levels: dict[Node, Level]
+    """Of the ops that run on a list, in order."""
+    losses: list[Node]
+    """The losses over classes, which can run on the labelled places whatever comes before them."""
+    attention: dict[Node, Structure]
+    """Those of `levels` that are attention."""
+    mixers: dict[Node, Mixer]
+    """What stays on rows between the ops of `levels`, by its result."""
+    labelled: list[Node]
+    wanted: list[Node]
+    """The host's masks of the places that are read off each list. Each is `[rows, length]`."""
+    obstacle: Obstacle | None
+    """The last op that keeps others on rows."""
+    mixing: Mixers
+
+
+def find_liveness(trace: Trace) -> Liveness | None:
+    """None for a graph without tokens."""
+    flow = analyse(trace)
+    places = places_of(trace, flow)
+    return places and _Search(trace, flow, Forms(trace, flow, places)).run()
+
+
+class _Search:
+    def __init__(self, trace: Trace, flow: Dataflow, forms: Forms) -> None:
+        self._trace, self._flow, self._forms = trace, flow, forms
+        self._mixers, self._host = Mixers(trace, flow, forms), HostGraph(trace)
+        self._activations = [node for node in trace.graph.nodes if self._flow.is_activation(node)]
+        self._levels: dict[Node, Level] = {}
+        self._attention: dict[Node, Structure] = {}
+        self._losses: list[Node] = []
+        self._obstacles: list[Obstacle] = []
+        self._stopped: list[Node] = []
+
+    def run(self) -> Liveness:
+        self._list_all_that_can_be()
+        needs = Needs(self._trace, self._flow, self._host, self._levels)
+        mixers = {end: self._mixer(end) for end in self._ends_of_mixers()}
+        for x in list(self._levels):
+            for user, need in needs.by_user.get(x, {}).items():
+                if need.mask is None or not self._has_leading_tokens(x):
+                    self._stop(x, Obstacle(need.reader if need.mask is None else user, "reads every place"))
+        self._lower([*self._attention, *mixers], Level.LIVE)
+        self._settle()
+
+        labelled, wanted, places = list[Node](), list[Node](), self._forms.places
+        for x, users in needs.by_user.items():
+            for user, need in users.items():
+                level = Level.LABELLED if user in self._losses else self._levels.get(x)
+                if level and need.mask:
+                    mask = self._host.reshaped(need.mask, (places.rows, places.length))
+                    (labelled if level is Level.LABELLED else wanted).append(mask)
+        return Liveness(
+            self._flow,
+            self._forms,
+            self._host,
+            self._levels,
+            self._losses,
+            {node: found for node, found in self._attention.items() if node in self._levels},
+            {end: mixer for end, mixer in mixers.items() if mixer and self._reads_a_list(end)},
+            labelled,
+            wanted,
+            max(self._obstacles, key=lambda obstacle: obstacle.node, default=None),
+            self._mixers,
+        )
+
+    def _list_all_that_can_be(self) -> None:
+        """What a mixer gives stays on rows until it meets a weight or a list, so that it is not moved to and fro."""
+        after_loss = set[Node]()
+        for node in self._activations:
+            activations = [*filter(self._flow.is_activation, node.all_input_nodes)]
+            meets_list = not activations or any(x in self._levels for x in activations)
+            scored = scored_by(node, self._flow)
+            if not after_loss.isdisjoint(activations):
+                after_loss.add(node)
+            elif scored and self._has_leading_tokens(scored[0]):
+                self._losses.append(node)
+                after_loss.add(node)
+            elif structure := self._mixers.on_list(node):
+                self._attention[node] = structure
+                self._levels[node] = Level.LIVE
+            elif (meets_list or op_info(node).flops) and self._can_be_listed(node):
+                self._levels[node] = Level.LABELLED
+
+    def _can_be_listed(self, node: Node) -> bool:
+        forms, results = self._forms, [node] if info(node).dtype else node.users
+        return node in forms.counts or (forms.is_token_wise(node) and all(map(forms.has_every_token, results)))
+
+    def _has_leading_tokens(self, x: Node) -> bool:
+        places = self._forms.places
+        return self._forms.can_move(x) and token_dims(x) in ((places.rows, places.length), (places.count,))
+
+    def _ends_of_mixers(self) -> list[Node]:
+        """The activations on rows that ops on a list read."""
+        read = (x for node in (*self._levels, *self._losses) for x in node.all_input_nodes)
+        ends = (self._forms.unflattened(x) for x in read if self._flow.is_activation(x) and x not in self._levels)
+        return list(dict.fromkeys(ends))
+
+    def _stretch(self, end: Node) -> Iterator[Node]:
+        """`end` and the activations that it is made of, as far back as the first on a list."""
+        seen, pending = {end}, [end]
+        while pending:
+            yield (node := pending.pop())
+            if node not in self._levels:
+                fresh = [x for x in node.all_input_nodes if x not in seen and self._flow.is_activation(x)]
+                seen.update(fresh)
+                pending += fresh
+
+    def _reads_a_list(self, end: Node) -> bool:
+        return any(node in self._levels for node in self._stretch(end))
+
+    def _mixer(self, end: Node) -> Mixer | None:
+        if not self._reads_a_list(end):
+            return None
+        found = self._mixers.between(sorted(node for node in self._stretch(end) if node not in self._levels))
+        if isinstance(found, Obstacle):
+            self._stop(end, found)
+            return None
+        return found
+
+    def _stop(self, node: Node, obstacle: Obstacle) -> None:
+        self._obstacles.append(obstacle)
+        self._stopped.append(node)
+
+    def _lower(self, nodes: Iterable[Node], level: Level) -> None:
+        """`nodes`, and all that they are made of, run on no fewer places than `level`."""
+        seen, pending = set[Node](), list(nodes)
+        while pending:
+            if (node := pending.pop()) not in seen and node not in self._losses:
+                seen.add(node)
+                pending += filter(self._flow.is_activation, node.all_input_nodes)
+        for node in seen & self._levels.keys():
+            if level is Level.ALL:
+                del self._levels[node]
+            else:
+                self._levels[node] = min(self._levels[node], level)
+
+    def _settle(self) -> None:
+        """Lowers ops until every value that changes its list is one that can."""
+        self._lower(self._stopped, Level.ALL)
+        while lowered := [*self._mismatches()]:
+            for level in (Level.ALL, Level.LIVE):
+                self._lower((node for node, wanted in lowered if wanted is level), level)
+        for node, level in self._levels.items():  # A view is made before its tokens are picked, as that copies.
+            source = node.all_input_nodes[0]
+            is_free = is_view(node) and self._forms.can_move(node) and self._levels.get(source) is Level.LIVE
+            if level is Level.LABELLED and is_free:
+                self._levels[node] = Level.LIVE
+
+    def _mismatches(self) -> Iterator[tuple[Node, Level]]:
+        for user in self._activations:
+            if user in self._losses:
+                continue
+            for x in filter(self._flow.is_activation, user.all_input_nodes):
+                given, taken = self._levels.get(x, Level.ALL), self._levels.get(user, Level.ALL)
+                has_tokens = x in self._forms.counts or producer(user) is x or symbols(shape(x))
+                is_bound = not self._forms.can_move(x) or user in self._forms.counts
+                if given is not taken and has_tokens and is_bound:
+                    if given > taken:
+                        reason = "is left out if no token, padding included, reaches it"
+                        self._obstacles.append(Obstacle(user, reason if info(user).skippable else "reads every place"))
+                    yield (x, taken) if given > taken else (user, given)

@@ -1,0 +1,36 @@
+"""Lets the runtime regroup a step's rows by their cost, and tells it what a token costs."""
+
+import sympy
+
+from dscc.compiler.ir.graph import LABELLED, SPAN, TOKENS, Trace, shape, symbols
+from dscc.compiler.ir.ops.queries import written
+from dscc.passes.analysis.batch_counts import rows_of
+from dscc.passes.analysis.cost import training_flops
+from dscc.passes.tokens.lists import Lists
+from dscc.runtime.spec.tuning import Rewrite
+
+
+def weigh_tokens(trace: Trace, lists: Lists) -> None:
+    if not lists.is_used:
+        return
+    if obstacle := _obstacle(trace):
+        trace.obstacles[Rewrite.BALANCE] = obstacle
+        return
+    flops = sympy.sympify(training_flops(trace)).xreplace(trace.hints)
+    per_token = flops.coeff(TOKENS)
+    terms = {"token": per_token.coeff(SPAN, 0), "label": flops.coeff(LABELLED), "pair": per_token.coeff(SPAN)}
+    lists.flops = {name: int(term) for name, term in terms.items()}
+
+
+def _obstacle(trace: Trace) -> str | None:
+    """Why a step's result would depend on which rows meet in a micro-batch."""
+    if trace.pools or trace.needs_whole_step:
+        return trace.mixing or trace.needs_whole_step or "a router's term or capacity is taken over each micro-batch"
+    if buffer := next((buffer for node in trace.graph.nodes for buffer in written(node)), None):
+        return f"the buffer {buffer.target} changes in each call"
+    rows = rows_of(trace)
+    for entry in trace.graph.find_nodes(op="placeholder"):
+        has_rows_first = shape(entry)[:1] == (rows,) and rows not in symbols(shape(entry)[1:])
+        if not has_rows_first and entry.target not in trace.scales:
+            return f"the batch's {entry.target} has no entry for each row"
+    return None

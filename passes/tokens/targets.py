@@ -1,0 +1,81 @@
+"""Puts each label at the place that predicts it, where a model instead cuts or picks the places to match the labels."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from dscc.compiler.ir.arguments import argument, first_operand, set_argument
+from dscc.compiler.ir.dataflow import Dataflow, analyse, remove_dead
+from dscc.compiler.ir.graph import Ambient, Trace, annotate, arguments, aten, info, insert, shape, wrap
+from dscc.passes.analysis.tokens.forms import Places, places_of
+from dscc.passes.analysis.tokens.needs import scored_by, token_dims
+from dscc.runtime.ops.head import linear_cross_entropy
+
+
+def align_targets(trace: Trace) -> None:
+    flow = analyse(trace)
+    if places := places_of(trace, flow):
+        for loss in list(trace.graph.nodes):
+            if (scored := scored_by(loss, flow)) and (moves := _moves(scored[0], flow, places)):
+                _align(loss, scored[1], moves, places)
+        remove_dead(trace.graph)
+
+
+def _moves(x: Node, flow: Dataflow, places: Places) -> list[Node]:
+    """The ops that lead to `x` from a value with all places, last first. None of them takes a place twice."""
+    moves = []
+    while token_dims(x) not in ((places.rows, places.length), (places.count,)):
+        if not _is_move(x, flow):
+            return []
+        moves.append(x)
+        x = first_operand(x)
+    return moves
+
+
+def _is_move(node: Node, flow: Dataflow) -> bool:
+    if node.target not in (aten.reshape.default, aten.slice.Tensor, aten.transpose.int, aten.index.Tensor):
+        return False
+    x, *rest = arguments(node)
+    if shape(x)[-1] != shape(node)[-1] or token_dims(x) != shape(x)[:-1]:
+        return False
+    if node.target is aten.index.Tensor:
+        (mask, *others), *_ = rest
+        return not others and info(mask).dtype is torch.bool and flow.is_fixed(mask) and shape(mask) == shape(x)[:-1]
+    return True
+
+
+def _align(loss: Node, target: Node, moves: list[Node], places: Places) -> None:
+    ignored, x = argument(loss, "ignore_index"), first_operand(moves[-1])
+    for move in moves:
+        target = _undone(loss, move, target, ignored)
+    sizes = shape(target)
+    if loss.target is not linear_cross_entropy:  # It takes one dim of tokens.
+        flat = places.count, shape(x)[-1]
+        x = insert(loss, aten.reshape.default, x, list(flat), like=x, shape=flat)
+        target = insert(loss, aten.reshape.default, target, [places.count], like=target, shape=flat[:1])
+    set_argument(loss, "hidden" if loss.target is linear_cross_entropy else "self", x)
+    set_argument(loss, "target", target)
+    if shape(loss):
+        result = wrap(loss, aten.reshape.default, loss, list(sizes), shape=sizes)
+        annotate(loss, shape=shape(target))
+        for move in reversed(moves):
+            _, *rest = arguments(move)
+            rest = [list(shape(move)[:-1])] if move.target is aten.reshape.default else rest
+            result = wrap(result, move.target, result, *rest, shape=shape(move)[:-1])  # type: ignore[arg-type]
+
+
+def _undone(loss: Node, move: Node, target: Node, ignored: int) -> Node:
+    """The labels of the places that `move` takes from."""
+    sizes = shape(first_operand(move))[:-1]
+    like: dict[str, Any] = {"like": target, "shape": sizes}
+    _, *rest = arguments(move)
+    if move.target is aten.reshape.default:
+        return insert(loss, aten.reshape.default, target, list(sizes), **like)
+    if move.target is aten.transpose.int:
+        return insert(loss, aten.transpose.int, target, *rest, **like)
+    options = {"dtype": torch.int64, "device": Ambient.DEVICE}
+    unlabelled = insert(loss, aten.full.default, list(sizes), ignored, kwargs=options, **like)
+    if move.target is aten.slice.Tensor:
+        return insert(loss, aten.slice_scatter.default, unlabelled, target, *rest, **like)
+    return insert(loss, aten.index_put.default, unlabelled, *rest, target, False, **like)

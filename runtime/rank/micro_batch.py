@@ -1,0 +1,67 @@
+"""A micro-batch with the code for it, and what the host works out from it before the step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from dscc.runtime.ops.tokens.live import LiveTokens
+from dscc.runtime.rank.block import Block
+from dscc.runtime.spec.manifest.manifest import Code
+from dscc.runtime.tensors.counts import queued_copy
+
+Batch = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One source file, bound to this rank's tensors."""
+
+    code: Code
+    prelude: Block
+    liveness: Block | None
+    """None for code that runs on all places."""
+    stage: Block
+    flops: Callable[..., float]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    variant: Variant
+    batch: Batch
+    """On the host."""
+    given: Batch | None = None
+    """The same where the user has it, which may be on the device already."""
+
+    def on(self, device: torch.device) -> Batch:
+        entries = (self.given or self.batch).items()
+        return {key: queued_copy(x, device) if x.is_cpu else x.to(device) for key, x in entries}
+
+    @torch.no_grad()
+    def counts(self) -> Tensor:
+        """What it adds to the step's totals. This also refuses a batch whose indices are out of range."""
+        return torch.tensor([*map(float, self.variant.prelude(self.batch))], dtype=torch.float64)
+
+    @cached_property
+    def live(self) -> LiveTokens | None:
+        with torch.no_grad():
+            return self.variant.liveness(self.batch) if self.variant.liveness else None
+
+    def flops(self) -> tuple[float, float]:
+        """Those of training on it, over all ranks, and those that all of its places would take."""
+        if self.live is None:
+            return (float(self.variant.flops(self.batch)),) * 2
+        return float(self.variant.flops(self.batch, self.live)), float(self.variant.flops(self.batch, None))
+
+
+def on_host(batches: Sequence[Batch]) -> list[Batch]:
+    """The host waits once for all that are on a device."""
+    devices = {x.device for batch in batches for x in batch.values() if not x.is_cpu}
+    copies: list[Batch] = [
+        {key: x.detach().to("cpu", non_blocking=True) for key, x in batch.items()} for batch in batches
+    ]
+    for device in devices:
+        torch.accelerator.current_stream(device).synchronize()
+    return copies
