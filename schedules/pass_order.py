@@ -38,6 +38,7 @@ from dscc.passes.sharding.derive import Constraints, Split
 from dscc.passes.sharding.rewrite import Assignments, shard
 from dscc.passes.sharding.sequence.rewrite import slice_sequence
 from dscc.passes.tokens.balance import weigh_tokens
+from dscc.passes.tokens.grids import keep_grids
 from dscc.passes.tokens.labels import skip_unlabelled
 from dscc.passes.tokens.lists import Lists, host_graph
 from dscc.passes.tokens.padding import skip_padding
@@ -46,7 +47,7 @@ from dscc.passes.tokens.targets import align_targets
 from dscc.passes.user.probes import Probe, add_probes
 from dscc.runtime.ops.experts.parallel import OwnDispatch
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.spec.tuning import Recompute, Rewrite, Tuning
+from dscc.runtime.spec.tuning import TOKEN_REWRITES, Recompute, Rewrite, Tuning
 from dscc.schedules import constraints
 from dscc.schedules.pass_manager import Pass, Result, Unit
 
@@ -92,6 +93,8 @@ def _head(unit: Unit) -> None:
 
 def _lists(unit: Unit) -> Lists | None:
     liveness = find_liveness(unit.trace)
+    if liveness is None:
+        unit.trace.obstacles |= dict.fromkeys(TOKEN_REWRITES, "no layer runs on rows of a free length")
     return liveness and Lists(liveness)
 
 
@@ -186,6 +189,7 @@ PASSES: tuple[Pass[Any], ...] = (
     Pass("sealed-layers", lambda unit: sealed_layers(unit.model), returns=SEALED),
     # Before anything is sharded. These ask whether tp and ep are above 1, and not what they are.
     Pass(Rewrite.HEAD, _head, needs=(CONSTRAINTS, NOTHING_SHARDED, TOTALS_AS_INPUTS)),
+    Pass("grids", lambda unit: keep_grids(unit.trace), when=_lists_tokens, needs=(NOTHING_SHARDED,)),
     Pass("targets", lambda unit: align_targets(unit.trace), when=_lists_tokens, needs=(TOTALS_AS_INPUTS,)),
     Pass("liveness", _lists, when=_lists_tokens, needs=(NOTHING_SHARDED, TOTALS_AS_INPUTS), returns=LISTS),
     _token_pass(Rewrite.LABELS, skip_unlabelled),

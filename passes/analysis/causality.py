@@ -45,7 +45,7 @@ class Triangle:
 
 
 Abstract = Uniform | Ramp | Slope | Triangle | None
-_COMPARISONS = {aten.le: operator.le, aten.lt: operator.lt, aten.ge: operator.ge, aten.gt: operator.gt}
+COMPARISONS = {aten.le: operator.le, aten.lt: operator.lt, aten.ge: operator.ge, aten.gt: operator.gt}
 
 
 class Causality:
@@ -63,18 +63,6 @@ class Causality:
             return False
         self._trace.assumed.update(self._buffers(mask))
         return True
-
-    def half_plane(self, node: Node) -> tuple[int, int] | None:
-        """For a comparison that holds where `sign * (column - row) <= bound`: the sign and the bound."""
-        kind = getattr(node.target, "overloadpacket", None)
-        if kind not in _COMPARISONS or not (sides := _as_slope(*map(self.value, node.args))):
-            return None
-        slope, limit = sides
-        if not isinstance(bound := limit.value - slope.offset, int):
-            return None
-        if kind in (aten.le, aten.lt):
-            return slope.sign, bound - (kind is aten.lt)
-        return -slope.sign, -bound - (kind is aten.gt)
 
     def _buffers(self, node: Node) -> set[str]:
         own = {str(node.target)} if node.op == "get_attr" else set()
@@ -147,11 +135,24 @@ class Causality:
         if not (sides := _as_slope(left, right)):
             return None
         slope, limit = sides
-        if kind in _COMPARISONS:
+        if kind in COMPARISONS:
             # It is monotonic, so the diagonal and the element right of it decide the rest.
-            past, future = (_COMPARISONS[kind](slope.offset + step * slope.sign, limit.value) for step in (0, 1))
+            past, future = (COMPARISONS[kind](slope.offset + step * slope.sign, limit.value) for step in (0, 1))
             return Triangle(past, future) if past != future else None
         return slope if kind is aten.sub and isinstance(left, Ramp) else None
+
+
+def half_plane(node: Node, left: Abstract, right: Abstract) -> tuple[int, int] | None:
+    """For a comparison of these that holds where `sign * (column - row) <= bound`: the sign and the bound."""
+    kind = getattr(node.target, "overloadpacket", None)
+    if not (sides := _as_slope(left, right)):
+        return None
+    slope, limit = sides
+    if not isinstance(bound := limit.value - slope.offset, int):
+        return None
+    if kind in (aten.le, aten.lt):
+        return slope.sign, bound - (kind is aten.lt)
+    return -slope.sign, -bound - (kind is aten.gt)
 
 
 def _as_slope(left: Abstract, right: Abstract) -> tuple[Slope, Uniform] | None:

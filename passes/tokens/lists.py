@@ -74,6 +74,8 @@ def _reach(found: Liveness, structure: Structure) -> Node:
         options["keys"] = host.joined(aten.__and__.Tensor, masks)
     if structure.documents:
         options["documents"] = [*map(host.copy, structure.documents)]
+    if structure.positions:
+        options["positions"] = host.copy(structure.positions)
     options["leaks"] = structure.is_soft and structure.can_leave_nothing
     return host.call(reach, places.rows, places.length, **options)
 

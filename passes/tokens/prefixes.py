@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from dscc.compiler.ir.graph import TOKENS, Trace, aten, info, shape, symbols
-from dscc.compiler.ir.ops.queries import is_random
+from dscc.compiler.ir.ops.queries import is_pointwise, is_random
 from dscc.passes.analysis.tokens.forms import Grid
 from dscc.passes.analysis.tokens.liveness import Liveness
 from dscc.passes.analysis.tokens.mixers import Obstacle
@@ -47,8 +47,9 @@ def _sources(found: Liveness, x: Node) -> Iterator[Node]:
         if node in seen or (node not in found.flow.from_batch and rows not in symbols(shape(node))):
             continue
         seen.add(node)
-        is_derived = found.forms.is_token_wise(node) and not found.flow.is_activation(node) and not is_random(node)
-        if is_derived:
+        is_constant = node not in found.flow.from_batch and (is_pointwise(node) or node.target is aten.full.default)
+        is_derived = is_constant or (found.forms.is_token_wise(node) and not found.flow.is_activation(node))
+        if is_derived and not is_random(node):
             pending += node.all_input_nodes
         elif symbols(shape(node)) or not found.flow.is_fixed(node):
             yield node
@@ -65,7 +66,7 @@ def _obstacles(trace: Trace, lists: Lists, sources: list[Node]) -> Iterator[str]
         yield str(Obstacle(node, "draws random numbers for each row"))
     for x in sources:
         form, width = found.forms.of(x), math.prod(size for size in shape(x) if isinstance(size, int))
-        if not found.flow.is_fixed(x) or not isinstance(form, Grid) or width > _WIDEST:
+        if not found.host.can_copy(x) or not isinstance(form, Grid) or width > _WIDEST:
             yield str(Obstacle(x, "gives the rows more than the host can compare"))
 
 

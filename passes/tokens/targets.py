@@ -7,10 +7,16 @@ from torch.fx import Node
 
 from dscc.compiler.ir.arguments import argument, first_operand, set_argument
 from dscc.compiler.ir.dataflow import Dataflow, analyse, remove_dead
-from dscc.compiler.ir.graph import Ambient, Trace, annotate, arguments, aten, info, insert, shape, wrap
+from dscc.compiler.ir.graph import Ambient, Shape, Trace, annotate, arguments, aten, info, insert, shape, wrap
+from dscc.compiler.ir.ops.queries import mixed_dims
 from dscc.passes.analysis.tokens.forms import Places, places_of
 from dscc.passes.analysis.tokens.needs import scored_by, token_dims
 from dscc.runtime.ops.head import linear_cross_entropy
+
+_SCORING = (
+    *(aten.to.dtype, aten.div.Tensor, aten.mul.Tensor),
+    *(aten.log_softmax.int, aten.softmax.int, aten.logsumexp.default, aten.gather.default),
+)
 
 
 def align_targets(trace: Trace) -> None:
@@ -19,7 +25,47 @@ def align_targets(trace: Trace) -> None:
         for loss in list(trace.graph.nodes):
             if (scored := scored_by(loss, flow)) and (moves := _moves(scored[0], flow, places)):
                 _align(loss, scored[1], moves, places)
+        pending = trace.graph.find_nodes(op="call_function", target=aten.slice.Tensor)
+        while pending:
+            if _is_shift(cut := pending.pop(), flow, places):
+                pending += (_cut_later(cut, user) for user in list(cut.users) if _scores_tokens(user, cut))
         remove_dead(trace.graph)
+
+
+def _is_shift(node: Node, flow: Dataflow, places: Places) -> bool:
+    """Whether it cuts a few places off each row of an activation."""
+    x, dim, *_, step = arguments(node)
+    is_grid = token_dims(x) == (places.rows, places.length) and len(token_dims(node)) == 2
+    return bool(is_grid and not flow.is_fixed(x) and (dim, step) == (1, 1))
+
+
+def _scores_tokens(user: Node, cut: Node) -> bool:
+    """Whether it is a step from logits to a token's log-probability, and finite at the places that are cut off too."""
+    if user.target not in _SCORING or first_operand(user) is not cut or token_dims(user) != token_dims(cut):
+        return False
+    if user.target is aten.gather.default:
+        return bool(argument(user, "dim") % len(shape(cut)) > 1)
+    mixed = mixed_dims(user, cut)
+    return len(user.all_input_nodes) == 1 and mixed is not None and min(mixed, default=2) > 1
+
+
+def _cut_later(cut: Node, user: Node) -> Node:
+    """Runs `user` on all places, and returns the slice of its result that takes its place."""
+    x, *bounds = arguments(cut)
+
+    def uncut(node: Node) -> Shape:
+        return *shape(x)[:2], *shape(node)[2:]
+
+    if user.target is aten.gather.default:
+        index = argument(user, "index")
+        like: dict[str, Any] = {"like": index, "shape": uncut(index)}
+        options = {"dtype": info(index).dtype, "device": Ambient.DEVICE}
+        zeros = insert(user, aten.full.default, list(uncut(index)), 0, kwargs=options, **like)
+        set_argument(user, "index", insert(user, aten.slice_scatter.default, zeros, index, *bounds, **like))
+    user.replace_input_with(cut, x)
+    result = wrap(user, aten.slice.Tensor, user, *bounds)
+    annotate(user, shape=uncut(user))
+    return result
 
 
 def _moves(x: Node, flow: Dataflow, places: Places) -> list[Node]:

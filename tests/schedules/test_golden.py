@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import dscc
 from dscc.testing import assert_golden
 from examples import llama_schedule
-from tests.models import routed, tiny
+from tests.models import ragged, routed, tiny
 from tests.support.harness import tokens
 from tests.support.paths import TESTS
 from tests.support.versions import unpinned
@@ -75,6 +75,13 @@ def test_recomputed_compiled_and_replaced_parts(check):
     sch.fuse(sch.find(lambda x: x * torch.sigmoid(1.702 * x)))
     sch.checkpoint("attention")
     check("marked", sch, "tp2", first="sharding")
+
+
+def test_live_tokens_around_attention_and_a_convolution(check):
+    sch = dscc.create_schedule(
+        lambda: ragged.LM(ragged.Windowed, ragged.Convolution), example=ragged.rows_of("abC.", "aBCD")
+    )
+    check("tokens", sch, "tp1", first="targets")
 
 
 def test_stacked_experts(check):

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import argument, arguments_named, dim_argument
-from dscc.compiler.ir.graph import arguments, aten, operands, settle, shape, symbols
+from dscc.compiler.ir.graph import arguments, aten, is_data_dependent, operands, settle, shape, symbols
 from dscc.compiler.ir.ops.queries import is_pointwise, is_view, mixed_dims
 from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.rows import indexing
@@ -61,6 +61,8 @@ def _kept(op: Op) -> Owned | Failure:
             return Failure.MIXES
     if not is_view(node) and not symbols((node.args, node.kwargs)).isdisjoint(symbols(op.rows.count)):
         return Failure.MIXES if is_pointwise(node) else Failure.UNKNOWN
+    if is_pointwise(node) and any(map(is_data_dependent, symbols(node.args))):  # It counts what all rows selected.
+        return Failure.MIXES
     pointers = [fact.pointer for fact in op.owned.values() if fact.pointer]
     if any(op.size_of(x) != op.size for x in op.owned) and not indexing.are_selections(op.owned.values()):
         raise Unproven

@@ -5,6 +5,7 @@ Such an op computes the same for a token in any company. So it can run as it is 
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,6 +36,7 @@ from dscc.passes.analysis.cost import Cost
 from dscc.passes.analysis.rows.facts import Axis, Op, Owned, quotient
 from dscc.passes.analysis.rows.indexing import TAKE_COUNTS
 from dscc.passes.analysis.rows.rules import followed
+from dscc.passes.analysis.tokens.functions import treats_tokens_alone
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ def places_of(trace: Trace, flow: Dataflow) -> Places | None:
     if not isinstance(rows, sympy.Symbol):
         return None
     for node in trace.graph.nodes:
-        if op_info(node).flops and any(map(flow.is_weight, node.all_input_nodes)):
+        if op_info(node).flops and not op_info(node).convolution and any(map(flow.is_weight, node.all_input_nodes)):
             free = [size for size in shape(node.all_input_nodes[0]) if not isinstance(size, int)]
             if len(free) == 2 and rows in free:
                 free.remove(rows)
@@ -148,6 +150,12 @@ class Forms:
     def can_move(self, node: Node) -> bool:
         return node not in self.counts and self.places.is_plain(self.of(node))
 
+    def leading_dims(self, node: Node) -> int:
+        """How many dims count its tokens, if those are its first and have the tokens row by row. Else 0."""
+        places, sizes = self.places, shape(node)
+        count = 1 if sizes[:1] == (places.count,) else 2 if sizes[:2] == (places.rows, places.length) else 0
+        return count if self.can_move(node) else 0
+
     def unflattened(self, node: Node) -> Node:
         """The grid that `node` only reshapes, if it does; else itself."""
         is_reshape = node.target is aten.reshape.default and node in self._forms
@@ -158,17 +166,23 @@ class Forms:
         record = op_info(op)
         is_noise = is_random(op) and op not in self._flow.from_weights  # It is drawn once, for all of its users.
         counts_tokens = op.target is aten.embedding.default and argument(op, "scale_grad_by_freq")
-        if record.attention or has_effect(op) or (record.opaque and not labels(op)) or is_noise or counts_tokens:
+        if record.attention or has_effect(op) or is_noise or counts_tokens:
             return None
         forms = {x: self.of(x) for x in op.all_input_nodes if symbols(shape(x))}
         if info(op).skippable or None in forms.values():
             return None
+        if record.opaque and not labels(op):
+            return self._of_function(node, forms)
         if op.target is aten.reshape.default and (form := self._reshaped(op)):
             return form
         if grid := self.places.grid(tuple(shape(node))):
             keeps_all = all(self._keeps(op, x, form, grid) for x, form in forms.items())
             return grid if keeps_all and not sizes_in_arguments(op) else None
         return self._flat(op, node, forms)
+
+    def _of_function(self, node: Node, operands: Iterable[Node]) -> Form | None:
+        leading = {x: self.leading_dims(x) for x in (node, *operands)}
+        return self.of(node) if all(leading.values()) and treats_tokens_alone(node, leading) else None
 
     def _keeps(self, op: Node, x: Node, form: Form | None, result: Grid) -> bool:
         """Whether each token of the result reads only its own part of `x`."""
@@ -215,7 +229,11 @@ class Forms:
         if is_selection and any(map(self._flow.is_fixed, masks)):  # No router: a loss that picks its places.
             return None
         fact = followed(Op(op, node, dim, owned, self.places.in_order))
-        return fact if isinstance(fact, Owned) else None
+        if not isinstance(fact, Owned):
+            return None
+        # An order that follows from the batch alone is computed on rows, and so are the counts that go with it.
+        is_reordered = fact.axis is not None and fact.axis.items is not None
+        return None if is_reordered and not self._flow.is_activation(node) else fact
 
     def _counts_tokens(self, size: sympy.Expr) -> bool:
         is_part = size in (self.places.rows, self.places.length)

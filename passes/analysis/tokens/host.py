@@ -7,14 +7,25 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from dscc.compiler.ir.dataflow import ancestors
+from dscc.compiler.ir.dataflow import Dataflow, ancestors
 from dscc.compiler.ir.graph import Ambient, Info, Shape, Target, Trace, annotate, aten, info, shape
 
 
 class HostGraph:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, flow: Dataflow) -> None:
         self.graph = Graph()
         self._copies = {x: self.graph.node_copy(x) for x in trace.graph.find_nodes(op="placeholder")}
+        self._flow, self._from_totals = flow, set[Node]()
+        for node in trace.graph.nodes:
+            if (node.args and node.args[0] is Ambient.TOTALS) or not self._from_totals.isdisjoint(node.all_input_nodes):
+                self._from_totals.add(node)
+
+    def can_copy(self, node: Node) -> bool:
+        """The step's totals are not known yet when the host lists a micro-batch's tokens."""
+        return self._flow.is_fixed(node) and node not in self._from_totals
+
+    def is_mask(self, node: Node) -> bool:
+        return self.can_copy(node) and node in self._flow.from_batch
 
     def copy(self, node: Node) -> Node:
         """A value of the model's that depends on the batch alone."""

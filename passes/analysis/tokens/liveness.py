@@ -8,18 +8,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
+import sympy
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import producer
 from dscc.compiler.ir.dataflow import Dataflow, analyse
-from dscc.compiler.ir.graph import Trace, info, shape, symbols
+from dscc.compiler.ir.graph import Trace, info, is_data_dependent, shape, symbols
 from dscc.compiler.ir.ops.queries import is_view
 from dscc.compiler.ir.ops.table import op_info
+from dscc.compiler.ir.ops.unrolled import sizes_in_arguments
 from dscc.passes.analysis.tokens.forms import Forms, places_of
 from dscc.passes.analysis.tokens.host import HostGraph
 from dscc.passes.analysis.tokens.masks import Structure
 from dscc.passes.analysis.tokens.mixers import Mixer, Mixers, Obstacle
-from dscc.passes.analysis.tokens.needs import Needs, scored_by, token_dims
+from dscc.passes.analysis.tokens.needs import Needs, masking, scored_by
 
 
 class Level(IntEnum):
@@ -61,7 +63,7 @@ def find_liveness(trace: Trace) -> Liveness | None:
 class _Search:
     def __init__(self, trace: Trace, flow: Dataflow, forms: Forms) -> None:
         self._trace, self._flow, self._forms = trace, flow, forms
-        self._mixers, self._host = Mixers(trace, flow, forms), HostGraph(trace)
+        self._mixers, self._host = Mixers(trace, flow, forms), HostGraph(trace, flow)
         self._activations = [node for node in trace.graph.nodes if self._flow.is_activation(node)]
         self._levels: dict[Node, Level] = {}
         self._attention: dict[Node, Structure] = {}
@@ -71,12 +73,14 @@ class _Search:
 
     def run(self) -> Liveness:
         self._list_all_that_can_be()
-        needs = Needs(self._trace, self._flow, self._host, self._levels)
+        needs = Needs(self._trace, self._flow, self._host, self._levels, self._losses)
         mixers = {end: self._mixer(end) for end in self._ends_of_mixers()}
         for x in list(self._levels):
             for user, need in needs.by_user.get(x, {}).items():
-                if need.mask is None or not self._has_leading_tokens(x):
+                if need.mask is None or not self._forms.leading_dims(x):
                     self._stop(x, Obstacle(need.reader if need.mask is None else user, "reads every place"))
+        for selection, reader in list(self._readers_of_counts()):
+            self._stop(selection, Obstacle(reader, "counts tokens, padding included"))
         self._lower([*self._attention, *mixers], Level.LIVE)
         self._settle()
 
@@ -103,29 +107,46 @@ class _Search:
 
     def _list_all_that_can_be(self) -> None:
         """What a mixer gives stays on rows until it meets a weight or a list, so that it is not moved to and fro."""
-        after_loss = set[Node]()
+        after_loss, maskings = set[Node](), self._last_maskings()
         for node in self._activations:
             activations = [*filter(self._flow.is_activation, node.all_input_nodes)]
             meets_list = not activations or any(x in self._levels for x in activations)
             scored = scored_by(node, self._flow)
             if not after_loss.isdisjoint(activations):
                 after_loss.add(node)
-            elif scored and self._has_leading_tokens(scored[0]):
+            elif scored and self._forms.leading_dims(scored[0]):
                 self._losses.append(node)
                 after_loss.add(node)
             elif structure := self._mixers.on_list(node):
                 self._attention[node] = structure
                 self._levels[node] = Level.LIVE
-            elif (meets_list or op_info(node).flops) and self._can_be_listed(node):
+            elif (meets_list or op_info(node).flops) and node not in maskings and self._can_be_listed(node):
                 self._levels[node] = Level.LABELLED
 
     def _can_be_listed(self, node: Node) -> bool:
         forms, results = self._forms, [node] if info(node).dtype else node.users
         return node in forms.counts or (forms.is_token_wise(node) and all(map(forms.has_every_token, results)))
 
-    def _has_leading_tokens(self, x: Node) -> bool:
-        places = self._forms.places
-        return self._forms.can_move(x) and token_dims(x) in ((places.rows, places.length), (places.count,))
+    def _last_maskings(self) -> set[Node]:
+        """The ops that erase places after the last layer. Only on rows can they show which places are needed."""
+        feeding = set[Node]()
+        for node in reversed(self._activations):
+            is_layer = op_info(node).flops and any(map(self._forms.has_every_token, node.all_input_nodes))
+            if is_layer or not feeding.isdisjoint(node.users):
+                feeding.add(node)
+        late = (node for node in self._activations if node not in feeding)
+        return {node for node in late if any(masking(self._host, node, x) for x in node.all_input_nodes)}
+
+    def _readers_of_counts(self) -> Iterator[tuple[Node, Node]]:
+        """Each op that computes with how many tokens an op on the list selects, after that op."""
+        selecting: dict[sympy.Symbol, Node] = {}
+        for node in self._trace.graph.nodes:
+            for size in filter(is_data_dependent, symbols(shape(node))):
+                selecting.setdefault(size, node)
+            if selecting:
+                is_handed_on = node in self._levels or all(user in self._levels for user in node.users)
+                named = sizes_in_arguments(node) if is_handed_on else symbols((node.args, node.kwargs))
+                yield from ((selecting[size], node) for size in named if selecting.get(size) in self._levels)
 
     def _ends_of_mixers(self) -> list[Node]:
         """The activations on rows that ops on a list read."""
@@ -194,6 +215,5 @@ class _Search:
                 is_bound = not self._forms.can_move(x) or user in self._forms.counts
                 if given is not taken and has_tokens and is_bound:
                     if given > taken:
-                        reason = "is left out if no token, padding included, reaches it"
-                        self._obstacles.append(Obstacle(user, reason if info(user).skippable else "reads every place"))
+                        self._obstacles.append(Obstacle(user, "reads every place"))
                     yield (x, taken) if given > taken else (user, given)

@@ -93,13 +93,13 @@ class Mixers:
             node.kwargs.get("causal") is True if node.target is attend else arguments_named(node, "is_causal")[0]
         )
         found = Structure(ahead=0 if is_causal else None) & (self._masks.of(mask) if mask else Structure())
-        is_added = mask is not None and info(mask).dtype.is_floating_point  # type: ignore[union-attr]
+        is_added = mask is not None and _is_float(mask)
         return None if is_added and found.may_blind else found
 
     def _mask_use(self, node: Node) -> MaskUse | None:
         if op_info(node).attention:
             _query, _key, _value, mask, *_ = arguments(node)
-            shows = None if mask is None or info(mask).dtype.is_floating_point else True  # type: ignore[union-attr]
+            shows = None if mask is None or _is_float(mask) else True
             return MaskUse(mask, self._masks.of(mask), shows) if mask and not self._flow.is_activation(mask) else None
         if sum(bool(symbols(size)) for size in shape(node)[-2:]) < 2:
             return None
@@ -133,28 +133,43 @@ class Mixers:
         if not outcome.is_causal and not obeyed:
             return Obstacle(first, "is not shown to be causal, or to obey a mask")
         bound = Structure(ahead=0 if outcome.is_causal else None, keys=obeyed)
-        # A softmax that is spelled out reads every key if all are hidden.
+        # A softmax that is spelled out reads every key if all are hidden, and positions may not be in order.
         leaks = (
-            Structure(ahead=bound.ahead, keys=found.keys | obeyed, documents=found.documents, is_soft=True)
+            replace(found, ahead=bound.ahead, keys=found.keys | obeyed, is_soft=True)
             for found in structures
-            if found.can_leave_nothing
+            if found.can_leave_nothing or found.positions
         )
         return bound, *leaks
 
     def _spoils_trial(self, node: Node, use: MaskUse | None) -> Obstacle | None:
         """A trial sees how values change with made-up ones, and so only what is smooth and in the graph."""
-        op, dtype = op_info(node), info(node).dtype
+        op = op_info(node)
         is_loop = isinstance(node.target, Opaque) and node.target.function is Looping
-        if (op.opaque and not is_loop) or has_effect(node) or "kernel" in node.kwargs:
+        if (
+            (op.opaque and not is_loop and not self._forms.is_token_wise(node))
+            or has_effect(node)
+            or "kernel" in node.kwargs
+        ):
             return Obstacle(node, "runs code that may need every place")
-        is_discrete = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
-        if not self._forms.is_token_wise(node) and (is_discrete or op.stepwise or op.chooses):
+        if info(node).skippable:
+            return Obstacle(node, "is left out if no token, padding included, reaches it")
+        is_discrete = not _is_float(node)
+        if not self._forms.is_token_wise(node) and (is_discrete or op.stepwise or (op.chooses and not op.pointwise)):
             return Obstacle(node, "chooses among places by their values")
+        indices = (x for x in node.all_input_nodes if x in self._flow.from_batch and not _is_float(x))
+        may_index = not (self._forms.is_token_wise(node) or op.pointwise or op.attention or is_loop)
+        if may_index and any(indices):
+            return Obstacle(node, "picks places as the batch says")
         if node.target is aten.detach.default:
             return Obstacle(node, "may pass a gradient that its value does not show")
         if use and use.structure.may_blind:
             return Obstacle(node, "has a mask that is not made of a band, padding and documents")
         return None
+
+
+def _is_float(node: Node) -> bool:
+    dtype = info(node).dtype
+    return dtype is None or dtype.is_floating_point or dtype.is_complex
 
 
 def _is_plain_attention(kernel: Kernel) -> bool:

@@ -20,6 +20,8 @@ from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.tokens.host import HostGraph
 from dscc.runtime.ops.head import linear_cross_entropy
 
+_PICKS = (aten.index.Tensor, aten.gather.default)
+
 
 @dataclass(frozen=True)
 class Need:
@@ -47,22 +49,24 @@ def scored_by(node: Node, flow: Dataflow) -> tuple[Node, Node] | None:
 
 
 class Needs:
-    def __init__(self, trace: Trace, flow: Dataflow, host: HostGraph, listed: Collection[Node]) -> None:
-        """What `listed` ops read does not count: the reaches of the mixers stand for that."""
+    def __init__(
+        self, trace: Trace, flow: Dataflow, host: HostGraph, listed: Collection[Node], losses: Collection[Node]
+    ) -> None:
+        """It goes back no further than to `listed` ops and `losses`. Before those, the mixers' reaches tell."""
         self._flow, self._host = flow, host
         self.by_user = defaultdict[Node, dict[Node, Need]](dict)
         """For each value, what each of its users needs of it."""
         for node in reversed(trace.graph.nodes):
             is_end = node.op == "output" or has_effect(node)
-            if node in listed or not (is_end or node in self.by_user):
+            needs = [need for user, need in self.by_user.get(node, {}).items() if user not in losses]
+            if node in listed or not (is_end or needs):
                 continue
-            need = Need(None, node) if is_end else self._union(node)
+            need = Need(None, node) if is_end else self._union(node, needs)
             for x in node.all_input_nodes:
                 if flow.is_activation(x):
                     self.by_user[x][node] = self._of_operand(node, need, x)
 
-    def _union(self, node: Node) -> Need:
-        needs = list(self.by_user[node].values())
+    def _union(self, node: Node, needs: list[Need]) -> Need:
         masks = [need.mask for need in needs if need.mask]
         if len(masks) < len(needs):
             return next(need for need in needs if need.mask is None)
@@ -90,42 +94,42 @@ class Needs:
         return host.joined(aten.__and__.Tensor, masks) if masks else None
 
     def _kept_where(self, user: Node, x: Node) -> Node | None:
-        """The places of `x` that a mask of the batch's lets through."""
-        kind = getattr(user.target, "overloadpacket", None)
-        masks = [item for item in user.all_input_nodes if self._flow.is_fixed(item) and item in self._flow.from_batch]
-        if kind not in (aten.mul, aten.masked_fill, aten.where) or not masks or user.args.count(x) > 1:
+        found = masking(self._host, user, x)
+        return found and self._host.reshaped(self._host.truth(*found), token_dims(x))
+
+    def _picked(self, user: Node, mask: Node | None, x: Node) -> Node | None:
+        """For an op that takes places by their indices."""
+        host, sizes = self._host, token_dims(x)
+        if not all(map(host.can_copy, user.all_input_nodes[1:])):
             return None
-        mask, sizes = masks[0], token_dims(x)
-        if shape(mask) != (*sizes, *[1] * (len(shape(user)) - len(sizes))):
+        if user.target is aten.gather.default:
+            _, dim, index, *_ = arguments(user)
+            if (dim, len(sizes), token_dims(index)) != (1, 2, sizes[:1]):
+                return None
+            by_row = host.reshaped(host.copy(index), (sizes[0], math.prod(shape(index)[1:])))
+            return host.mask(aten.scatter.value, host.filled(sizes, False), 1, by_row, True)
+        indices = argument(user, "indices")
+        spans = [len(shape(index)) if index and info(index).dtype is torch.bool else 1 for index in indices]
+        if None in indices or sum(spans) != len(sizes):
             return None
-        if kind is not aten.mul and mask is not argument(user, "mask" if kind is aten.masked_fill else "condition"):
-            return None
-        is_kept_if = kind is aten.mul or (kind is aten.where and user.args[1] is x)
-        return self._host.reshaped(self._host.truth(mask, is_kept_if), sizes)
+        fits = mask is not None and len(shape(mask)) == len(shape(user)) - len(shape(x)) + len(sizes)
+        read = mask if fits else host.filled((), True)
+        return host.mask(aten.index_put.default, host.filled(sizes, False), [*map(host.copy, indices)], read, True)
 
     def _moved_back(self, user: Node, mask: Node | None, x: Node) -> Node | None:
         host, sizes = self._host, token_dims(x)
-        if user.target is aten.index.Tensor:
-            indices = argument(user, "indices")
-            spans = [len(shape(index)) if index and info(index).dtype is torch.bool else 1 for index in indices]
-            if None in indices or sum(spans) != len(sizes) or not all(map(self._flow.is_fixed, indices)):
-                return None
-            read = mask if mask and len(shape(mask)) == len(shape(user)) - len(shape(x)) + len(sizes) else None
-            places = [*map(host.copy, indices)]
-            return host.mask(
-                aten.index_put.default, host.filled(sizes, False), places, read or host.filled((), True), True
-            )
+        if user.target in _PICKS:
+            return self._picked(user, mask, x)
         if user.target is aten.select.int:
             _, dim, index = arguments(user)
             read = mask or host.filled(token_dims(user), True)
             return host.mask(aten.select_scatter.default, host.filled(sizes, False), read, dim, index)
+        if user.target is aten.slice.Tensor:
+            if len(token_dims(user)) < len(sizes):  # It takes a fixed number of places.
+                mask = host.filled(shape(user)[: len(sizes)], True)
+            return mask and host.mask(aten.slice_scatter.default, host.filled(sizes, False), mask, *user.args[1:])
         if mask is None:
             return None
-        if user.target is aten.slice.Tensor:
-            fits = len(shape(mask)) == len(sizes)
-            return (
-                host.mask(aten.slice_scatter.default, host.filled(sizes, False), mask, *user.args[1:]) if fits else None
-            )
         if user.target is aten.transpose.int and arguments_named(user, "dim0", "dim1") == (0, 1) and len(sizes) == 2:
             return host.mask(aten.transpose.int, mask, 0, 1, shape=sizes)
         is_regrouped = user.target in (aten.reshape.default, aten.unsqueeze.default)
@@ -133,10 +137,42 @@ class Needs:
         return host.reshaped(mask, sizes) if is_regrouped and has_same_tokens else None
 
 
+def masking(host: HostGraph, user: Node, x: Node) -> tuple[Node, bool] | None:
+    """For an op that erases places of `x`: a value of the batch's, and what it is as a boolean where they are kept."""
+    kind, sizes = getattr(user.target, "overloadpacket", None), token_dims(x)
+    if kind not in (aten.mul, aten.masked_fill, aten.where) or not sizes or user.args.count(x) > 1:
+        return None
+    if kind is aten.mul:
+        mask, is_kept_if = next((item for item in user.all_input_nodes if item is not x), None), True
+    elif kind is aten.where:
+        mask, is_kept_if = first_operand(user), user.args[1] is x
+    else:
+        mask, is_kept_if = argument(user, "mask"), False
+    wanted = (*sizes, *[1] * (len(shape(user)) - len(sizes)))
+    while mask and tuple(shape(mask)) != wanted:
+        mask = _before_scaling(mask) if kind is aten.mul else _before_expansion(mask)
+    while mask and not host.is_mask(mask):
+        source = first_operand(mask) if mask.target is aten.reshape.default else _before_scaling(mask)
+        has_same_places = source is not None and settle(math.prod(shape(source))) == settle(math.prod(sizes))
+        mask = source if kind is aten.mul and has_same_places else None
+    return (mask, is_kept_if) if mask else None
+
+
+def _before_expansion(node: Node) -> Node | None:
+    return first_operand(node) if node.target is aten.expand.default else None
+
+
+def _before_scaling(node: Node) -> Node | None:
+    """A value of the same tokens that is zero only where `node` is."""
+    is_scaled = node.target in (aten.div.Tensor, aten.mul.Tensor) and isinstance(node.args[0], Node)
+    return first_operand(node) if is_scaled or node.target is aten.to.dtype else _before_expansion(node)
+
+
 def _moves_tokens(user: Node, x: Node) -> bool:
     if user.target in (aten.slice.Tensor, aten.select.int):
         return bool(argument(user, "dim") < len(token_dims(x)))
-    is_index = user.target is aten.index.Tensor and first_operand(user) is x
+    along_tokens = user.target is not aten.gather.default or argument(user, "dim") % len(shape(x)) < len(token_dims(x))
+    is_index = user.target in _PICKS and first_operand(user) is x and along_tokens
     return is_index or (is_view(user) and user.target is not aten.expand.default)
 
 

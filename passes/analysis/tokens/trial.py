@@ -16,17 +16,20 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from dscc.compiler.deferred.skeleton import seeded
-from dscc.compiler.ir.arguments import argument, first_operand
+from dscc.compiler.ir.arguments import arguments_named, first_operand
 from dscc.compiler.ir.dataflow import Dataflow, ancestors
 from dscc.compiler.ir.graph import Trace, aten, form, info, nameless, shape, symbols
+from dscc.compiler.ir.ops.queries import is_view, mixed_dims
 from dscc.compiler.ir.ops.table import op_info
+from dscc.passes.analysis.causality import Causality
 from dscc.passes.analysis.places.sample import Sample, made_up_tensor
 from dscc.passes.analysis.tokens.forms import Form, Grid, Places
 from dscc.passes.analysis.tokens.masks import Structure
+from dscc.runtime.ops.attention.masked import HIDDEN
 
 _SHORT, _LONGEST = 11, 600
 _SATURATING = (aten.relu, aten.relu6, aten.hardtanh, aten.clamp, aten.clamp_min, aten.clamp_max, aten.threshold)
-_SKIPPED = (*_SATURATING, aten.maximum, aten.minimum, aten.dropout)
+_SKIPPED = (*_SATURATING, aten.maximum, aten.minimum, aten.max, aten.min, aten.dropout)
 """They could hide a change, and are left out."""
 
 
@@ -64,6 +67,7 @@ class Trials:
 
     def __init__(self, trace: Trace, flow: Dataflow, places: Places) -> None:
         self._trace, self._flow, self._places = trace, flow, places
+        self._causality = Causality(trace, flow)
         self._outcomes: dict[Hashable, Outcome] = {}
 
     def outcome(self, stretch: Stretch) -> Outcome:
@@ -123,10 +127,15 @@ class Trials:
             map_aggregate((shape(node), node.args, node.kwargs), given.append)
             for size in (item for item in given if isinstance(item, sympy.Expr)):
                 yield from (abs(int(atom)) for atom in size.atoms(sympy.Integer) if _is_about_places(size, atom))
-            if self._counts_places(node):
+            if op_info(node).convolution:
+                weight, *options = arguments_named(node, "weight", "stride", "padding", "dilation")
+                strides, padding, dilations = ([1] if isinstance(x, str) else x for x in options)
+                yield max(shape(weight)[2:]) * max(dilations) + max(strides) + max(padding)
+            elif self._counts_places(node):
                 numbers: list[Any] = []
                 map_aggregate(node.args, numbers.append)
-                yield from (abs(int(x)) for x in numbers if isinstance(x, int | float) and abs(x) < float("inf"))
+                # A float as large as a mask's filler is no place.
+                yield from (abs(int(x)) for x in numbers if type(x) is int or (type(x) is float and abs(x) < -HIDDEN))
             if op_info(node).lookups and self._is_table(first_operand(node), node):
                 yield max(shape(first_operand(node)))
 
@@ -134,16 +143,19 @@ class Trials:
         """Whether the numbers among its arguments may be places or distances."""
         if not symbols([shape(x) for x in (node, *node.all_input_nodes)]) or op_info(node).shape_parameter:
             return False
-        if node.target in (aten.slice.Tensor, aten.select.int, aten.slice_scatter.default, aten.select_scatter.default):
-            return bool(symbols(shape(first_operand(node))[argument(node, "dim")]))
-        dtype = info(node).dtype
-        is_discrete = dtype is not None and not dtype.is_floating_point
-        return is_discrete or node.target in (aten.roll.default, aten.tril.default, aten.triu.default)
+        if self._flow.is_fixed(node) and not is_view(node):
+            return True
+        for x in node.all_input_nodes:
+            mixed = mixed_dims(node, x)
+            if symbols(shape(x) if mixed is None else [shape(x)[dim] for dim in mixed]):
+                return True
+        return False
 
     def _is_table(self, x: Node, user: Node) -> bool:
         """Whether it is a buffer of which the places pick a part. The rest of it may be anything."""
         is_buffer = self._flow.is_fixed(x) and any(source.op == "get_attr" for source in ancestors([x]))
-        return is_buffer and not symbols(shape(x)) and bool(symbols(shape(user)))
+        is_picked = is_buffer and not symbols(shape(x)) and bool(symbols(shape(user)))
+        return is_picked and self._causality.value(x) is None
 
     def _sizes_near(self, length: int) -> dict[sympy.Symbol, int]:
         """The least sizes for which the graph is valid and a row is that long; else the longest, below those."""

@@ -127,12 +127,16 @@ def _unshared(live: Tensor) -> tuple[Row, ...]:
 
 def _order(live: Tensor, reaches: Sequence[Reach], inputs: Sequence[Tensor] | None) -> tuple[Row, ...]:
     """The rows as they are listed, each with the prefix that it shares."""
-    if inputs is None or len(live) == 1 or any(mixer.leaking_rows(live).any() for mixer in reaches):
+    if inputs is None or len(live) == 1 or not all(_reads_only_earlier(mixer, live) for mixer in reaches):
         return _unshared(live)
     by_place = [x.expand(*live.shape, *x.shape[2:]) for x in inputs]
     order = rows_by_prefix([*by_place, *(x for mixer in reaches for x in mixer.tensors), live])
     own = sum(int(live[row.number, row.shared :].sum()) for row in order)
     return _unshared(live) if _is_nearly(own, int(live.sum())) else tuple(order)
+
+
+def _reads_only_earlier(mixer: Reach, live: Tensor) -> bool:
+    return mixer.is_causal and not mixer.leaking_rows(live).any()
 
 
 def _listed(live: NDArray[np.bool_], order: Sequence[Row]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

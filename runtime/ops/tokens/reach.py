@@ -18,8 +18,14 @@ class Reach:
     """The places that can be read at all."""
     documents: tuple[Tensor, Tensor] | None
     """A number for each place as a query, and one as a key. The two must be equal."""
+    positions: Tensor | None
+    """What `behind` and `ahead` are measured in, if that gives another mask than the places' own order does."""
     leaks: bool
     """Whether a place that is left nothing to read reads its entire row, as under a finite additive mask."""
+
+    @property
+    def is_causal(self) -> bool:
+        return self.ahead == 0 and self.positions is None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -27,7 +33,7 @@ class Reach:
 
     def read_by(self, places: Tensor) -> Tensor:
         """At least all that `places` read."""
-        if self.ahead == 0:
+        if self.is_causal:
             read = places.flip(1).cummax(1).values.flip(1)
         else:
             read = places.any(1, keepdim=True).expand_as(places)
@@ -53,6 +59,7 @@ def reach(
     ahead: int | None = None,
     keys: Tensor | None = None,
     documents: Sequence[Tensor] | None = None,
+    positions: Tensor | None = None,
     leaks: bool = False,
 ) -> Reach:
     """A `Reach`. The tensors may have further dims of size 1, and may have one row for all."""
@@ -61,7 +68,17 @@ def reach(
         return x.reshape(-1, length).expand(rows, length)
 
     numbers = (by_place(documents[0]), by_place(documents[1])) if documents else None
-    return Reach(behind, ahead, None if keys is None else by_place(keys), numbers, leaks)
+    if positions is not None:
+        positions = None if _run_as_places(by_place(positions), numbers) else by_place(positions)
+    return Reach(behind, ahead, None if keys is None else by_place(keys), numbers, positions, leaks)
+
+
+def _run_as_places(positions: Tensor, documents: tuple[Tensor, Tensor] | None) -> bool:
+    """Whether they rise by one from place to place, but where a document begins that the row has not had."""
+    is_next = positions.diff() == 1
+    if documents and torch.equal(*documents) and bool(((steps := documents[0].long().diff()) >= 0).all()):
+        is_next |= steps > 0
+    return bool(is_next.all())
 
 
 def live_places(wanted: Tensor, reaches: Sequence[Reach]) -> Tensor:

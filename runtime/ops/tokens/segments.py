@@ -86,7 +86,8 @@ class Segments:
 
     def _segments_of(self, row: Row) -> Iterator[_Segment]:
         places, reach = np.flatnonzero(self.live[row.number]), self.reach
-        parts, is_regular = [places], reach.keys is None or bool(reach.keys[row.number].numpy()[places].all())
+        are_all_keys = reach.keys is None or bool(reach.keys[row.number].numpy()[places].all())
+        parts, is_regular = [places], are_all_keys and reach.positions is None
         if reach.documents:
             of_queries, of_keys = (x[row.number].double().numpy()[places] for x in reach.documents)
             starts = np.flatnonzero(np.diff(of_keys)) + 1
@@ -114,7 +115,7 @@ class Segments:
         def of_segment(x: Tensor) -> Tensor:
             return self._sent(x[segment.row, segment.places])
 
-        places = self._sent(segment.places)
+        places = self._sent(segment.places) if reach.positions is None else of_segment(reach.positions)
         queries = places[first:, None]
         mask = torch.ones(segment.queries, len(places), dtype=torch.bool, device=self.device)
         if reach.ahead is not None:
