@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from dscc.cli.options import DeviceOptions, Json, Length, MicroRows, ModelOptions, PlanText, Rows
+from dscc.cli.options import DataOptions, DeviceOptions, Json, MicroRows, ModelOptions, PlanText, Rows
 
 
 def explain(
     *,
     plan: PlanText = None,
     devices: DeviceOptions,
-    seq_len: Length = None,
+    data: DataOptions,
     batch: Rows = None,
     micro_batch: MicroRows = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page.")] = None,
@@ -22,7 +22,7 @@ def explain(
 ) -> None:
     """Show a plan's layouts and collectives with their reasons, and its predicted memory and time."""
     request = model.request(plan)
-    target = replace(devices.target(), length=seq_len, batch=batch, micro_batch=micro_batch)
+    target = replace(data.target(devices), batch=batch, micro_batch=micro_batch)
     from dscc.commands.explain.run import run
 
     run(request, target, html=html, as_json=as_json)

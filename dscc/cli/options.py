@@ -123,10 +123,18 @@ class DataOptions:
     seq_len: Annotated[
         int | None, data_option("Tokens in a row.", min=1, max=limits.TOKENS, default="whole examples; 128 of a text")
     ] = None
+    pack: Annotated[
+        bool | None, data_option("Fill rows with examples or documents that cannot see each other.", "--pack/--no-pack")
+    ] = None
+
+    def target(self, devices: DeviceOptions) -> Target:
+        return devices.target().on_data(self.settings())
 
     def settings(self) -> Settings:
         data = spelled("--data", self.data)
-        return Settings(data=data, tokenizer=self.tokenizer, chat_template=self.chat_template, length=self.seq_len)
+        return Settings(
+            data=data, tokenizer=self.tokenizer, chat_template=self.chat_template, length=self.seq_len, pack=self.pack
+        )
 
 
 def _joined(settings: list[str] | None) -> str | None:

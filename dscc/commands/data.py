@@ -18,8 +18,8 @@ from dscc.commands.settings import LENGTH, Settings
 from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, is_byte_vocabulary, load_tokenizer, template_source
 from dscc.runtime.data.encoding.tokens import IGNORED, Ids
-from dscc.runtime.data.reading.records import Spelling
-from dscc.runtime.data.rows import Classified, Packed, Padded, Rows, Synthetic
+from dscc.runtime.data.packing import Packed
+from dscc.runtime.data.rows import Classified, Concatenated, Padded, Rows, Synthetic
 from dscc.runtime.data.torch_dataset import ids_and_labels
 from dscc.runtime.engine.program import Program
 from dscc.runtime.program.folder import is_program
@@ -43,51 +43,76 @@ def run(request: Request, settings: Settings, *, rows: int | None, as_json: bool
     with redirect_stdout(sys.stderr if as_json else out):  # The model's file and its libraries may print.
         program = (request if is_program(request.model) else replace(request, plan=Plan.parse("tp1"))).program()
         program = with_tokenizer(program, settings.tokenizer) if settings.tokenizer else program
-        data, format = _opened(program, settings.data, settings.chat_template, settings.length)
+        data, format = _opened(program, settings)
         for note in data.notes:
             say(f"note: {note}")
-        source, is_packed = data.batches.rows, settings.length is not None
+        source, is_cut = data.batches.rows, settings.length is not None
         is_endless = isinstance(source, Synthetic)
         usual = None if as_json and not is_endless else _ROWS
-        shown = islice(_in_order(source, format, is_packed=is_packed), usual if rows is None else rows)
+        shown = islice(_rows(source, format, is_cut=is_cut), usual if rows is None else rows)
         if as_json:
             for row in shown:
-                say(json.dumps({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}), file=out)
+                say(json.dumps(_as_json(row, source)), file=out)
             return
     decoder = _Decoder.of(program, format)
     for number, row in enumerate(shown, 1):
         _show(number, row, decoder, format, source)
     if not is_endless:
-        say(*_summary(data, format, is_packed=is_packed))
+        say(*_summary(data, format, is_cut=is_cut))
 
 
-def _opened(
-    program: Program, spelling: Spelling | None, chat_template: str | None, length: int | None
-) -> tuple[Data, TokenFormat]:
+def _opened(program: Program, settings: Settings) -> tuple[Data, TokenFormat]:
+    spelling, chat_template, length = settings.data, settings.chat_template, settings.length
     templating = Templating(None if chat_template is None else template_source(chat_template))
     # Without a length, documents are shown one by one, so they need not fill a row.
     options: dict[str, Any] = {"usual_length": LENGTH, "templating": templating, "must_fill": length is not None}
+    options["pack"] = bool(settings.pack)
     data = open_data(program, spelling, length, 0, **options) if spelling else own_data(program, length, 0, **options)
     if data is None:
         raise DsccError("there is no data to show", "add --data PATH, or define dataset() in the model's file")
-    rows = data.batches.rows
-    format = rows.format if isinstance(rows, Padded | Packed | Synthetic) else program.manifest.recipe.tokens
+    rows = _unpacked(data.batches.rows)
+    format = rows.format if isinstance(rows, Padded | Concatenated | Synthetic) else program.manifest.recipe.tokens
     if format is None:
         raise DsccError(f"dscc data shows rows of tokens, and {program.manifest.model} takes other tensors")
     return data, format
 
 
-def _in_order(rows: Rows, format: TokenFormat, *, is_packed: bool) -> Iterator[Shown]:
-    """Unpadded, and with each label at the place of its own token."""
+def _unpacked(rows: Rows | Packed) -> Rows:
+    return rows.padded if isinstance(rows, Packed) else rows
+
+
+def _rows(rows: Rows | Packed, format: TokenFormat, *, is_cut: bool) -> Iterator[list[Shown]]:
+    """The examples of each row. Only a packed row has several."""
     if isinstance(rows, Packed):
+        return ([_example(rows.padded, member) for member in rows.members([index])] for index in range(rows.count))
+    return ([row] for row in _in_order(rows, format, is_cut=is_cut))
+
+
+def _example(rows: Padded, index: int) -> Shown:
+    ids, labels = rows.examples.example(index)
+    return Shown(ids, rows.classes.label(labels) if isinstance(rows, Classified) else labels)
+
+
+def _as_json(row: list[Shown], rows: Rows | Packed) -> dict[str, Any]:
+    if not isinstance(rows, Packed):
+        return {"input_ids": row[0].ids.tolist(), "labels": row[0].labels.tolist()}
+    return {
+        "input_ids": np.hstack([example.ids for example in row]).tolist(),
+        "labels": np.hstack([example.labels for example in row]).tolist(),
+        "seq_lengths": [len(example.ids) for example in row],
+    }
+
+
+def _in_order(rows: Rows, format: TokenFormat, *, is_cut: bool) -> Iterator[Shown]:
+    """Unpadded, and with each label at the place of its own token."""
+    if isinstance(rows, Concatenated):
         step = rows.width - format.overlap
-        spans = ((index * step, rows.width) for index in range(rows.count)) if is_packed else rows.corpus.documents()
+        spans = ((index * step, rows.width) for index in range(rows.count)) if is_cut else rows.corpus.documents()
         yield from (Shown(ids, ids) for ids in (rows.corpus.stream(*span) for span in spans))
         return
     for index in range(rows.count):
         if isinstance(rows, Padded):
-            ids, labels = rows.examples.example(index)
-            yield Shown(ids, rows.classes.label(labels) if isinstance(rows, Classified) else labels)
+            yield _example(rows, index)
             continue
         row = rows.row(index, 0)
         ids, labels = ids_and_labels(row, format, format.labels or format.ids)
@@ -123,7 +148,16 @@ class _Decoder:
         return whole.removeprefix(start) if whole.startswith(start) else self.text(ids)
 
 
-def _show(number: int, row: Shown, decoder: _Decoder, format: TokenFormat, rows: Rows) -> None:
+def _show(number: int, row: list[Shown], decoder: _Decoder, format: TokenFormat, rows: Rows | Packed) -> None:
+    console = Console(soft_wrap=True)
+    tokens, labels = _size(row)
+    examples = f", {len(row):,} examples" if len(row) > 1 else ""
+    console.print(Text(f"row {number}: {tokens:,} tokens, {labels:,} labels{examples}", "bold"))
+    for example in row:
+        console.print(_marked(example, decoder, format, _unpacked(rows)), end="\n\n")
+
+
+def _marked(row: Shown, decoder: _Decoder, format: TokenFormat, rows: Rows) -> Text:
     ids, text = row.ids[:_TOKENS_SHOWN].tolist(), Text()
     if format.causal:
         place = 0
@@ -136,28 +170,30 @@ def _show(number: int, row: Shown, decoder: _Decoder, format: TokenFormat, rows:
         label = row.labels.tolist()
         wanted = label if isinstance(rows, Classified) else decoder.text([x for x in label if x != IGNORED])
         text.append(printable(decoder.text(ids)) + "\n").append(printable(f"{_OPEN}{wanted}{_CLOSE}"), "green")
-    console = Console(soft_wrap=True)
-    console.print(Text(f"row {number}: {len(row.ids):,} tokens, {_count(row):,} labels", "bold"))
-    console.print(text + (" ..." if len(row.ids) > _TOKENS_SHOWN else ""), end="\n\n")
+    return text + (" ..." if len(row.ids) > _TOKENS_SHOWN else "")
 
 
-def _count(row: Shown) -> int:
-    return int((row.labels != IGNORED).sum())
+def _size(row: list[Shown]) -> tuple[int, int]:
+    """Its tokens and its labels."""
+    return sum(len(x.ids) for x in row), sum(int((x.labels != IGNORED).sum()) for x in row)
 
 
-def _summary(data: Data, format: TokenFormat, *, is_packed: bool) -> Iterator[str]:
+def _summary(data: Data, format: TokenFormat, *, is_cut: bool) -> Iterator[str]:
     rows = data.batches.rows
-    if isinstance(rows, Packed):
-        lengths = _lengths(rows.corpus) if not is_packed else np.full(rows.count, rows.width)
+    if isinstance(rows, Concatenated):
+        lengths = _lengths(rows.corpus) if not is_cut else np.full(rows.count, rows.width)
         labels = int(lengths.sum())
     else:
-        sizes = ((len(row.ids), _count(row)) for row in _in_order(rows, format, is_packed=True))
+        sizes = map(_size, _rows(rows, format, is_cut=True))
         lengths, counts = np.fromiter(sizes, np.dtype((np.int64, 2)), rows.count).T
         labels = int(counts.sum())
     yield f"{len(lengths):,} rows, {lengths.sum():,} tokens, {labels:,} labels; {_OPEN}these{_CLOSE} are trained"
     least, median, high, higher, most = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
     yield f"tokens in a row: min {least:,}, median {median:,}, 90% {high:,}, 99% {higher:,}, max {most:,}"
-    if isinstance(rows, Packed) and not is_packed:
+    if isinstance(rows, Packed):
+        filled = rows.padded.sizes().sum() / (rows.count * rows.length)
+        yield f"{rows.padded.count:,} examples fill {filled:.1%} of these rows of {rows.length:,} tokens"
+    if isinstance(rows, Concatenated) and not is_cut:
         yield f"these are documents: training joins them into {max(0, rows.count):,} rows of {data.length} tokens"
 
 

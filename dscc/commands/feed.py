@@ -23,9 +23,10 @@ from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, load_tokenizer, pinned_tokenizer
 from dscc.runtime.data.encoding.tokens import LOSS_MASKS, PACKING
 from dscc.runtime.data.encoding.turns import Unobeyable
+from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.reading.records import SYNTHETIC, Row, Source, Spelling, find, rows_of
 from dscc.runtime.data.reading.tables import without_filler
-from dscc.runtime.data.rows import LOSS_MASK, Classified, Packed, Padded, Synthetic, row_width
+from dscc.runtime.data.rows import LOSS_MASK, Classified, Concatenated, Padded, Synthetic, row_width
 from dscc.runtime.data.torch_dataset import Items, aligned
 from dscc.runtime.engine.program import Program
 from dscc.runtime.program.compiled import example_like
@@ -59,6 +60,7 @@ class _Options:
     templating: Templating | None
     must_fill: bool
     resumed: bool
+    pack: bool
 
 
 def with_tokenizer(program: Program, text: str) -> Program:
@@ -91,6 +93,7 @@ def open_data(
     templating: Templating | None = None,
     must_fill: bool = True,
     resumed: bool = False,
+    pack: bool = False,
 ) -> Data:
     """The data that `spelling` names; without one, random tokens, or else the rows of the example batch.
 
@@ -98,7 +101,7 @@ def open_data(
     trained on rows that are refused today, and leaves those out.
     """
     format = program.manifest.recipe.tokens
-    options = _Options(length, seed, usual_length, templating, must_fill, resumed)
+    options = _Options(length, seed, usual_length, templating, must_fill, resumed, pack)
     if format is None:
         if spelling is not None and spelling not in SYNTHETIC:
             classifier = classifier_of(program)
@@ -109,9 +112,11 @@ def open_data(
                 f"--data and --seq-len are for models that take tokens, and {program.manifest.model} takes more",
                 "leave them out, and define dataset() in the model's file",
             )
+        _refuse_packing(options, "the example batch has finished rows")
         return Data(_example_rows(program, seed), None, None)
     if spelling is not None and spelling not in SYNTHETIC:
-        return _tokenised(program, _teaching_format(program, format), find(spelling), options)
+        return _for_program(program, format, find(spelling), options)
+    _refuse_packing(options, "synthetic tokens have none")
     if spelling == "arange":  # In the others, each token is as good a target as the next.
         format = _teaching_format(program, format)
     length = _length(format, length, usual_length)
@@ -127,6 +132,7 @@ def own_data(
     templating: Templating | None = None,
     must_fill: bool = True,
     resumed: bool = False,
+    pack: bool = False,
 ) -> Data | None:
     """What the `dataset()` of the model's file returns, if it has one."""
     origin, format = program.manifest.recipe.origin, program.manifest.recipe.tokens
@@ -137,13 +143,14 @@ def own_data(
         return None
     items, indexed, first = _opened(hook)
     inputs = program.manifest.training[0].inputs
-    options = _Options(length, seed, usual_length, templating, must_fill, resumed)
+    options = _Options(length, seed, usual_length, templating, must_fill, resumed, pack)
     if format and not (indexed and _is_ready(first, inputs)):
-        return _tokenised(program, _teaching_format(program, format), _own_source(hook), options)
+        return _for_program(program, format, _own_source(hook), options)
     is_text = isinstance(first, Mapping) and not inputs.keys() <= first.keys()
     classifier = classifier_of(program) if is_text else None
     if classifier:
         return _classified(program, classifier, _own_source(hook), options)
+    _refuse_packing(options, f"{_HOOK} returns finished tensors")
     if not indexed:
         raise DsccError(f"{_HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
     rows = Items(partial(_reopened, origin), _HOOK, inputs)
@@ -167,23 +174,32 @@ def own_length(hook: Any, example: Mapping[str, Tensor], format: TokenFormat) ->
     return len(Items(lambda: items, _HOOK, inputs).row(0, 0)[format.ids]) if ready else None
 
 
-def longest_example(
+def examples_to_plan_for(
     model: ModelSource,
     format: TokenFormat,
     spelling: Spelling | None,
+    length: int | None,
+    *,
+    usual_length: int,
     tokenizer: str | None,
-    templating: Templating | None = None,
-) -> int | None:
-    """The tokens in the longest row, if `--data`, or else a `dataset()` of rows, has examples. For the planner."""
+    templating: Templating | None,
+    resumed: bool,
+    pack: bool,
+) -> Padded | Packed | None:
+    """The rows of `--data`, or else of a `dataset()` of rows, unless all of their places hold a token and a label."""
+    options = _Options(length, 0, usual_length, templating, False, resumed, pack)
     if spelling in SYNTHETIC or not (spelling or model.dataset):
+        _refuse_packing(options, "synthetic tokens have none")
         return None
     name = model.tokenizer if tokenizer is None else pinned_tokenizer(tokenizer)
     source = find(spelling) if spelling else _own_source(model.dataset)
-    corpus = Corpus.of(source, Encoder(name, format.vocab, format.causal, templating or Templating()))
-    if not corpus.examples:
-        return None
-    examples = corpus.fitting(format.max_length and row_width(format, format.max_length))
-    return examples.width - format.overlap if examples.count else None
+    rows = _tokenised(type(model.module).__name__, name, format, source, options).batches.rows
+    return rows if isinstance(rows, Padded | Packed) else None
+
+
+def _refuse_packing(options: _Options, reason: str) -> None:
+    if options.pack:
+        raise DsccError(f"--pack fills rows with examples or documents, and {reason}", "leave it out, or give --data")
 
 
 def _opened(hook: Any) -> tuple[Any, bool, Any]:
@@ -254,10 +270,15 @@ def _example_rows(program: Program, seed: int) -> Batches:
     return Batches(Items(partial(list, items), "the example batch", inputs), seed, constants=constants)
 
 
-def _tokenised(program: Program, format: TokenFormat, source: Source, options: _Options) -> Data:
+def _for_program(program: Program, format: TokenFormat, source: Source, options: _Options) -> Data:
+    manifest = program.manifest
+    return _tokenised(manifest.model, manifest.recipe.tokenizer, _teaching_format(program, format), source, options)
+
+
+def _tokenised(model: str, tokenizer: str | None, format: TokenFormat, source: Source, options: _Options) -> Data:
     length, templating = _length(format, options.length, options.usual_length), options.templating or Templating()
-    width, model = row_width(format, length), program.manifest.model
-    encoder = Encoder(program.manifest.recipe.tokenizer, format.vocab, format.causal, templating)
+    width = row_width(format, length)
+    encoder = Encoder(tokenizer, format.vocab, format.causal, templating)
     try:
         corpus = Corpus.of(source, encoder)
     except Unobeyable:
@@ -267,8 +288,9 @@ def _tokenised(program: Program, format: TokenFormat, source: Source, options: _
     notes = (*source.notes, *corpus.notes)
     if templating.template and not corpus.templated:
         notes += (f"no row of {source.name} is a conversation, so --chat-template changes none",)
+    can_ignore = format.labels is not None or LOSS_MASK in format.ones
     if corpus.examples:
-        if format.labels is None and LOSS_MASK not in format.ones:
+        if not can_ignore:
             raise DsccError(
                 f"{source.name} says which tokens to predict, and {model} has no way to take that",
                 f"give its batch labels or a {LOSS_MASK}, or train on plain text",
@@ -281,12 +303,29 @@ def _tokenised(program: Program, format: TokenFormat, source: Source, options: _
             "give rows with input_ids and labels",
             "for texts with a label, name a classifier: --arg architectures=BertForSequenceClassification, or the like",
         )
+    if options.pack:
+        if not can_ignore:
+            raise DsccError(
+                f"--pack pads documents, and {model} has no way to keep the padding out of its loss",
+                f"give its batch labels or a {LOSS_MASK}, or leave --pack out",
+            )
+        data = _packed_documents(corpus, format, source.name, length, options.seed)
+        return replace(data, notes=notes + data.notes, plain=corpus.plain)
     if corpus.tokens < width and options.must_fill:
         raise DsccError(
             f"{source.name} has {corpus.tokens} tokens, and one row needs {width}",
             "give a longer text, or a smaller --seq-len",
         )
-    return Data(Batches(Packed(corpus, format, width), options.seed), length, length, notes, corpus.plain)
+    return Data(Batches(Concatenated(corpus, format, width), options.seed), length, length, notes, corpus.plain)
+
+
+def _packed_documents(corpus: Corpus, format: TokenFormat, name: str, length: int, seed: int) -> Data:
+    pieces, short = corpus.pieces(row_width(format, length), format.overlap)
+    if not pieces.count:
+        raise DsccError(f"no row of {name} has a token to predict", "under --pack, a document needs two tokens")
+    rows = Packed.of(Padded(pieces, corpus.digest, format), length)
+    notes = (f"{short:,} of the documents in {name} are left out, as they have no token to predict",) if short else ()
+    return Data(Batches(rows, seed), length, length, notes)
 
 
 def _classified(program: Program, classifier: Classifier, source: Source, options: _Options) -> Data:
@@ -294,14 +333,14 @@ def _classified(program: Program, classifier: Classifier, source: Source, option
     limit = row_width(format, options.length) if options.length else format.max_length
     corpus = Corpus.of(source, Encoder(tokenizer, format.vocab, causal=False, classes=classifier.classes, limit=limit))
     rows = Classified(corpus.fitting(None), corpus.digest, format, classes=classifier.classes)
-    # A model that takes no mask would see how much padding a step has.
-    if not options.length and format.ones:
-        rows = replace(rows, shorter=_lengths_between(options.usual_length, rows.length))
-    return Data(Batches(rows, options.seed), rows.length, options.length, (*source.notes, *corpus.notes), plain=False)
+    if not format.ones:  # A model that takes no mask would see how much padding a step has.
+        _refuse_packing(options, f"{program.manifest.model} takes no attention_mask to hide their padding")
+        rows = replace(rows, lengths=(rows.length,))
+    return replace(_of_examples(rows, options), notes=(*source.notes, *corpus.notes), plain=False)
 
 
 def _examples(corpus: Corpus, format: TokenFormat, name: str, options: _Options) -> Data:
-    """Padded examples. Unless a length was asked for, none is cut, and each step is as long as its own need."""
+    """Unless a length was asked for, only the model's limit cuts an example."""
     asked = options.length
     length = asked or format.max_length
     examples = corpus.fitting(length and row_width(format, length))
@@ -315,20 +354,19 @@ def _examples(corpus: Corpus, format: TokenFormat, name: str, options: _Options)
     if not format.causal:  # Padding is out of sight only for a model that looks backwards.
         format = replace(format, ones=tuple(dict.fromkeys((*format.ones, "attention_mask"))))
     rows = Padded(examples, corpus.digest, format)
-    if not asked:
-        rows = replace(rows, shorter=_lengths_between(options.usual_length, rows.length))
     counts = {
         f"are cut to {length} tokens" + ("" if asked else ", the model's limit"): examples.cut,
         f"are left out, as they have no token to predict{within}": corpus.examples - examples.count,
     }
     notes = (f"{count:,} of {corpus.examples:,} rows of {name} {fate}" for fate, count in counts.items() if count)
-    return Data(Batches(rows, options.seed), rows.length, asked, tuple(notes))
+    return replace(_of_examples(rows, options), notes=tuple(notes))
 
 
-def _lengths_between(shortest: int, longest: int) -> tuple[int, ...]:
-    """Two to each doubling: few enough that each can be compiled for, and a third of a row to spare at most."""
-    lengths = (shortest * halves * 2**power // 2 for power in range(longest.bit_length()) for halves in (2, 3))
-    return tuple(length for length in lengths if length < longest)
+def _of_examples(rows: Padded, options: _Options) -> Data:
+    if not options.pack:
+        return Data(Batches(rows, options.seed), rows.length, options.length)
+    length = options.length or max(rows.length, _length(rows.format, None, options.usual_length))
+    return Data(Batches(Packed.of(rows, length), options.seed), length, options.length)
 
 
 def _called(hook: Any) -> Any:

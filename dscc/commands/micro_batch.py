@@ -33,6 +33,10 @@ class Pooling:
         codes = [code for code in (*manifest.training, *manifest.evaluation) if code.pools]
         return cls(next((code.mixing for code in codes if code.mixing), None)) if codes else None
 
+    def require_packable(self) -> None:
+        if self.mixing:
+            raise DsccError(f"--pack keeps examples apart, and in this model {self.mixing}", "leave --pack out")
+
     def default(self, batch: int | None) -> int:
         """Rows that mix see the whole batch, as in plain PyTorch. A router gets the one size that suits every plan."""
         return (batch or ROWS) if self.mixing else 1
@@ -60,10 +64,11 @@ def with_micro_batch(
     batch, steps = settings.batch or sizes.get(TOTAL), sizes.get(ACCUMULATED)
     is_given = settings.micro_batch or MICRO in sizes
     is_valid = all(type(size) is int and size > 0 for size in sizes.values())  # Resolving the config says what is not.
-    if is_given or not is_valid:
-        return settings
-    pooling = Pooling.of(program)
-    if not pooling:
+    is_open = is_valid and not is_given
+    pooling = Pooling.of(program) if is_open or settings.pack else None
+    if pooling and settings.pack:
+        pooling.require_packable()
+    if not (pooling and is_open):
         return settings
     dp = fitted_plan(program).dp or 1
     if resumed:

@@ -37,6 +37,7 @@ class Settings:
     epochs: float | None = None
     """Once the data is known, `steps` is worked out from it."""
     length: int | None = None
+    pack: bool | None = None
     batch: int | None = None
     micro_batch: int | None = None
     seed: int | None = None
@@ -95,7 +96,8 @@ class Settings:
             total = sizes.setdefault(TOTAL, math.lcm(ROWS, dp * math.prod(sizes.values())))
             if len(sizes) < 2:
                 # A pipeline idles unless it has several micro-batches for each stage.
-                sizes[MICRO] = math.gcd(total // dp, 1 if plan.pp > 1 else ROWS)
+                # Packed rows that run together are padded to the longest example in any of them.
+                sizes[MICRO] = math.gcd(total // dp, 1 if plan.pp > 1 or self.pack else ROWS)
         optimizer = config.get("optimizer") or {"type": "AdamW", "params": {"lr": RATE}}
         flags = {key: x for key, x in (("lr", self.lr), ("weight_decay", self.weight_decay)) if x is not None}
         if flags and isinstance(optimizer, dict) and isinstance(optimizer.get("params", {}), dict):
@@ -169,6 +171,13 @@ class Saved:
             raise DsccError(
                 f"--seq-len is {given.length}, and the run in {given.out} {rows}",
                 "leave it out; for other rows, export the run and start a new one from that",
+            )
+        packs = bool(old.get("pack"))
+        if given.pack not in (None, packs):
+            flag, began = ("--no-pack", "packs") if packs else ("--pack", "does not pack")
+            raise DsccError(
+                f"{flag} would change the rows of the run in {given.out}, which {began} them",
+                "leave the flag out; for other rows, export the run and start a new one from that",
             )
         if given.seed not in (None, old["seed"]):
             notes.append(f"--seed is ignored: the run goes on with its seed, {old['seed']}")

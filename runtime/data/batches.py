@@ -2,21 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.rows import Padded, Rows
 from dscc.runtime.data.shuffle import shuffled
 from dscc.runtime.spec.errors import DsccError
+
+
+class Amount(NamedTuple):
+    examples: int
+    tokens: int
+    """Without padding."""
 
 
 @dataclass(frozen=True)
 class Batches:
     """An endless stream of rows, in which each epoch has every row once, in an order of its own."""
 
-    rows: Rows
+    rows: Rows | Packed
     seed: int
     held_out: int = 0
     """How many rows are kept out of the stream. Which they are does not depend on the seed."""
@@ -27,17 +34,12 @@ class Batches:
         """`count` rows, from the place `position` in the stream on."""
         return self._taken(self._holding(self._indices(position, count)), position, count)
 
-    def length(self, position: int, count: int) -> int | None:
-        """The tokens in each of those rows, where that depends on which they are."""
-        rows = self._holding(self._indices(position, count))
-        return rows.length if isinstance(rows, Padded) else None
-
-    def samples(self, count: int) -> dict[int | None, dict[str, Tensor]]:
-        """A batch of `count` rows for each `length` that a step may have."""
-        rows = self.rows
-        if not isinstance(rows, Padded):
-            return {None: self.take(0, count)}
-        return {length: self._taken(rows.of_length(length), 0, count) for length in (rows.length, *rows.shorter)}
+    def amount(self, position: int, count: int) -> Amount | None:
+        """What those rows hold, if they are examples of their own lengths."""
+        rows, indices = self.rows, list(self._indices(position, count))
+        if isinstance(rows, Packed):
+            rows, indices = rows.padded, rows.members(indices)
+        return Amount(len(indices), sum(map(rows.size, indices))) if isinstance(rows, Padded) else None
 
     def batch(self, step: int, rows: int) -> dict[str, Tensor]:
         """The global batch of a step, counted from 0."""
@@ -51,18 +53,25 @@ class Batches:
 
     def held_out_share(self, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
         """This data-parallel rank's micro-batches of the rows that are held out. The very last may be short."""
-        source = self._holding(map(self._index, range(self.held_out)))
+        indices = self.held_out_indices()
+        source = self._holding(indices)
         for start in range(dp_rank * rows, self.held_out, dp_size * rows):
-            places = range(start, min(start + rows, self.held_out))
-            yield self._stacked(source.row(self._index(place), place) for place in places)
+            own = indices[start : start + rows]
+            yield self._stacked(source, own, range(start, start + len(own)))
 
-    def _holding(self, indices: Iterable[int]) -> Rows:
-        """Padding goes by all the rows of a step, never by a micro-batch's, since a loss may depend on it."""
+    def held_out_indices(self) -> list[int]:
+        return [self._index(place) for place in range(self.held_out)]
+
+    def _holding(self, indices: Iterable[int]) -> Rows | Packed:
+        """Padding goes by all the rows of a step, never by a micro-batch's, since a loss may depend on it.
+
+        Packed rows are the exception, as no plan has a say in the size of their micro-batches.
+        """
         return self.rows.holding(indices) if isinstance(self.rows, Padded) else self.rows
 
-    def _taken(self, source: Rows, position: int, count: int) -> dict[str, Tensor]:
+    def _taken(self, source: Rows | Packed, position: int, count: int) -> dict[str, Tensor]:
         visits = (shuffled(place % 2**32, 2**32, self.seed) for place in range(position, position + count))
-        return self._stacked(map(source.row, self._indices(position, count), visits))
+        return self._stacked(source, self._indices(position, count), visits)
 
     def _indices(self, position: int, count: int) -> Iterator[int]:
         size = self.rows.count - self.held_out
@@ -73,8 +82,8 @@ class Batches:
         # Data often comes sorted, so its first rows would be no fair sample.
         return shuffled(place, self.rows.count) if self.held_out else place
 
-    def _stacked(self, rows: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        first, *others = rows
+    def _stacked(self, source: Rows | Packed, indices: Iterable[int], visits: Iterable[int]) -> dict[str, Tensor]:
+        first, *others = source.unpacked(indices) if isinstance(source, Packed) else map(source.row, indices, visits)
         return {key: torch.stack([first[key], *(row[key] for row in others)]) for key in first} | dict(self.constants)
 
 

@@ -1,5 +1,6 @@
 """The kinds of rows that a run trains on. Each can be read in any order, and on any rank."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from dscc.runtime.data.encoding.classes import Classes
 from dscc.runtime.data.encoding.store import Corpus, Examples
-from dscc.runtime.data.encoding.tokens import IGNORED
+from dscc.runtime.data.encoding.tokens import IGNORED, Ids
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
 from dscc.runtime.tensors.dtypes import dtype_of
@@ -63,8 +64,11 @@ class Synthetic:
 
 
 @dataclass(frozen=True)
-class Packed:
-    """Where the data supplies the targets, a row's last is the next row's first input, so no token is skipped."""
+class Concatenated:
+    """Documents as one stream of tokens, which is cut into rows.
+
+    Where the data supplies the targets, a row's last is the next row's first input, so no token is skipped.
+    """
 
     corpus: Corpus
     format: TokenFormat
@@ -90,8 +94,8 @@ class Padded:
     examples: Examples
     identity: str
     format: TokenFormat
-    shorter: tuple[int, ...] = ()
-    """The lengths below the longest example's that rows may have, in rising order."""
+    lengths: tuple[int, ...] | None = None
+    """Those that rows may be padded to, in rising order. None for any."""
 
     @property
     def count(self) -> int:
@@ -101,18 +105,30 @@ class Padded:
     def length(self) -> int:
         return self.examples.width - self.format.overlap
 
+    def size(self, index: int) -> int:
+        """The places that an example takes in its row."""
+        return self.examples.size(index) - self.format.overlap
+
+    def sizes(self) -> Ids:
+        return self.examples.sizes() - self.format.overlap
+
     def of_length(self, length: int) -> "Padded":
-        return replace(self, examples=replace(self.examples, width=length + self.format.overlap), shorter=())
+        """These rows, padded or cut to `length`."""
+        width = min(self.examples.width, length + self.format.overlap)
+        return replace(self, examples=replace(self.examples, width=width), lengths=(length,))
 
     def holding(self, indices: Iterable[int]) -> "Padded":
         """These rows, at the first length that holds each of these examples."""
-        if not self.shorter:
-            return self
-        needed = max(map(self.examples.size, indices), default=0) - self.format.overlap
-        return self.of_length(next((length for length in self.shorter if length >= needed), self.length))
+        needed = max(map(self.size, indices))
+        return self.of_length(self.lengths[bisect_left(self.lengths, needed)] if self.lengths else needed)
+
+    @property
+    def _width(self) -> int:
+        """The tokens that `row` pads to."""
+        return self.lengths[-1] + self.format.overlap if self.lengths else self.examples.width
 
     def row(self, index: int, visit: int) -> dict[str, Tensor]:
-        format, width = self.format, self.examples.width
+        format, width = self.format, self._width
         ids, labels = map(torch.from_numpy, self.examples.example(index))
         present = torch.arange(width) < len(ids)
         ids = torch.nn.functional.pad(ids, (0, width - len(ids)))
@@ -134,7 +150,7 @@ class Classified(Padded):
     classes: Classes
 
     def row(self, index: int, visit: int) -> dict[str, Tensor]:
-        format, width = self.format, self.examples.width
+        format, width = self.format, self._width
         ids, label = self.examples.example(index)
         present = torch.arange(width) < len(ids)
         padded = torch.nn.functional.pad(torch.from_numpy(ids), (0, width - len(ids)), value=self.classes.padding)

@@ -55,8 +55,6 @@ class Loop:
     steps: int
     length: int | None
     """The tokens in the longest row."""
-    flops: Mapping[int | None, float]
-    """Of a step, for each device, by the length of its rows."""
     evaluation: Evaluation | None
     saving: Saving | None
     tracking: Tracking | None = None
@@ -66,7 +64,7 @@ class Loop:
         """Train up to step `steps`. Returns the number of the signal that ended it sooner, or 0."""
         rows, micro = (engine.config.values[key] for key in ("train_batch_size", "train_micro_batch_size_per_gpu"))
         where = {"dp_rank": engine.dp_rank, "dp_size": engine.dp_size, "rows": micro}
-        position, meter, stop = self._start(engine), report.Meter(rows, self.flops), 0
+        position, meter, stop = self._start(engine), report.Meter(dist.get_world_size()), 0
         saving = self.saving if self.saving and self.saving.has_checkpoints else None
         saved_step, saved_at = engine.global_step, time.monotonic()
         epoch_size = epoch_rows(self.data)
@@ -75,10 +73,11 @@ class Loop:
             with hosts().patiently():  # A tracker may take long to reach its server.
                 reporters = self._reporters(engine, stack) if engine.rank == 0 else []
             while engine.global_step < self.steps and not stop:
-                length = self.data.length(position, rows) or self.length
+                padding = [0] * engine.dp_size
+                batches = _counting_padding(self.data.share(position, rows, **where), padding, engine.dp_rank)
                 started, lr = time.perf_counter(), engine.lr
                 try:
-                    loss = _step(engine, self.data.share(position, rows, **where))
+                    loss = _step(engine, batches)
                 except DsccError:  # All ranks have refused the batch, and the steps before it are good.
                     if saving and engine.global_step > saved_step:
                         _save(engine, saving, position)
@@ -88,12 +87,21 @@ class Loop:
                     eval_loss = float(engine.eval_batch(self.evaluation.data.held_out_share(**where)))
                 # A signal reaches the ranks at different moments, or only one of them, and their clocks differ.
                 is_late = bool(saving and saving.seconds is not None and time.monotonic() - saved_at >= saving.seconds)
-                stop, late, memory = _largest(
-                    engine, max(signals, default=0), is_late, report.peak_memory(engine.device)
+                stop, late, memory, *padding = _largest(
+                    engine, max(signals, default=0), is_late, report.peak_memory(engine.device), *padding
                 )
                 epoch = epoch_size and position / epoch_size
+                samples, tokens = self._amount(position - rows, rows, sum(padding))
                 metrics = meter.measure(
-                    engine, length, epoch=epoch, loss=loss, lr=lr, seconds=seconds, memory=memory, eval_loss=eval_loss
+                    engine,
+                    samples=samples,
+                    tokens=tokens,
+                    epoch=epoch,
+                    loss=loss,
+                    lr=lr,
+                    seconds=seconds,
+                    memory=memory,
+                    eval_loss=eval_loss,
                 )
                 for tell in reporters:
                     tell(metrics)
@@ -101,6 +109,10 @@ class Loop:
                     _save(engine, saving, position)
                     saved_step, saved_at = engine.global_step, time.monotonic()
         return stop if engine.global_step < self.steps else 0
+
+    def _amount(self, position: int, rows: int, padding: int) -> tuple[int, int | None]:
+        """A step's samples and tokens. The `padding` of their masks is all that is known of a data set's tensors."""
+        return self.data.amount(position, rows) or (rows, self.length and rows * self.length - padding)
 
     def _start(self, engine: Engine) -> int:
         """Load the checkpoint, if there is one, and return the position in the data."""
@@ -135,6 +147,17 @@ class Loop:
 def epoch_rows(data: Batches) -> int | None:
     """The rows in an epoch, or None for synthetic tokens, which never end."""
     return None if isinstance(data.rows, Synthetic) else data.rows.count - data.held_out
+
+
+def _counting_padding(
+    batches: Iterator[dict[str, torch.Tensor]], padding: list[int], dp_rank: int
+) -> Iterator[dict[str, torch.Tensor]]:
+    """`batches`, whose masked places are added to this rank's entry of `padding` as they are drawn."""
+    for batch in batches:
+        mask = batch.get("attention_mask")
+        if mask is not None and mask.ndim == 2:
+            padding[dp_rank] += int((mask == 0).sum())
+        yield batch
 
 
 def _step(engine: Engine, batches: Iterator[Mapping[str, Any]]) -> float:

@@ -4,7 +4,7 @@ import math
 import resource
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -25,17 +25,16 @@ _TIMED_STEPS = 1000
 
 @dataclass
 class Meter:
-    rows: int
-    flops: Mapping[int | None, float]
-    """Of a step, for each device, by the length of its rows."""
+    devices: int
     _seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMED_STEPS))
     _warm: bool = False
 
     def measure(
         self,
         engine: Engine,
-        length: int | None,
         *,
+        samples: int,
+        tokens: int | None,
         epoch: float | None,
         loss: float,
         lr: float,
@@ -47,15 +46,18 @@ class Meter:
         if self._warm:
             self._seconds.append(seconds)
         self._warm, times = True, np.array(self._seconds or [seconds])
+        work = engine.work
+        assert work is not None, "a step has been taken"
         metrics: Metrics = {
             "step": engine.global_step,
             "epoch": epoch,
             "loss": loss,
             "grad_norm": engine.grad_norm,
             "lr": lr,
-            "samples_per_second": self.rows / seconds,
-            "tokens_per_second": length and self.rows * length / seconds,
-            "tflops_per_device": self.flops[length] / seconds / 1e12,
+            "samples_per_second": samples / seconds,
+            "tokens_per_second": tokens and tokens / seconds,
+            "tflops_per_device": work.flops / self.devices / seconds / 1e12,
+            "skipped": work.skipped,
             "peak_memory_bytes": memory,
             "step_seconds": seconds,
             "step_seconds_mean": float(times.mean()),
@@ -119,6 +121,8 @@ def _line(metrics: Metrics) -> str:
         "tokens_per_second": "{:,.0f} tokens/s",
         "samples_per_second": "{:,.1f} samples/s",
         "tflops_per_device": "{:.3g} TFLOP/s",
+        "skipped": "{:.0%} skipped",
     }
-    values = metrics | {"dropped": dropped or None, "balancing_loss": metrics.get("balancing_loss") or None}
+    unless_zero = {"dropped": dropped, "balancing_loss": metrics.get("balancing_loss"), "skipped": metrics["skipped"]}
+    values = metrics | {key: value or None for key, value in unless_zero.items()}
     return "  ".join(form.format(values[key]) for key, form in forms.items() if values.get(key) is not None)

@@ -4,7 +4,7 @@ import operator
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -100,7 +100,9 @@ class Ledger:
         *,
         accelerator: bool,
     ) -> None:
-        cost, flow = Costs(trace, batches), analyse(trace)
+        """`batches` may say how long their lists of tokens are. Otherwise those have every place."""
+        live_sizes = {size: size if size in batches[0] else full for size, full in trace.live_sizes.items()}
+        cost, flow = Costs(replace(trace, live_sizes=live_sizes), batches), analyse(trace)
         footprints = Footprints(cost, flow.differentiable, accelerator=accelerator)
         nodes = [node for node in trace.graph.nodes if node.op != "output"]
         self._shape = len(nodes) + 1, len(batches)

@@ -4,11 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from dscc.compiler.ir.ops.costs import EXCHANGE, GATHER, REDUCE, SCATTER, SEND, sent_share
 from dscc.runtime.config.zero import default_bucket, least_alone
+from dscc.runtime.data.lengths import Lengths
+from dscc.runtime.data.packing import Packed
+from dscc.runtime.data.rows import Padded
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import EXPERT_REPLICAS, REPLICAS, Axes
 from dscc.runtime.spec.tuning import Recompute
@@ -35,6 +39,12 @@ class Job:
     bucket: int | None = None
     """The elements that ZeRO reduces at once, if not the default."""
     accumulates: bool = True
+    rows: Padded | Packed | None = None
+    """The data, if its examples have lengths of their own. Without it, every place holds a token and a label."""
+
+    @cached_property
+    def lengths(self) -> Lengths | None:
+        return Lengths(self.rows, self.batch) if self.rows else None
 
 
 @dataclass(frozen=True)
@@ -89,23 +99,31 @@ class Prediction:
         return max(stage.peak for stage in self.stages)
 
 
-def predict(job: Job, choice: Choice, workloads: Sequence[Workload], column: int) -> Prediction:
+def predict(job: Job, choice: Choice, workloads: Sequence[Workload], mean: int, largest: int) -> Prediction:
     """The time and the memory of a step with `choice`, from each stage's workload.
 
-    `column` is the place of the choice's micro-batch in the arrays of `workloads`.
+    `mean` and `largest` are the places of the choice's average and largest micro-batch in the arrays of `workloads`.
+    The first gives the time, and the second the memory.
     """
     count = job.batch // choice.plan.data_size // choice.micro_batch
-    received = [0.0, *(float(workload.sent[column]) for workload in workloads)]
-    stages = []
-    for index, workload in enumerate(workloads):
-        in_flight = min(len(workloads) - index, count)
-        rank = _Rank(job, choice.plan, workload, column, count, in_flight, received[index])
-        stages.append(rank.stage())
+    stages = _stages(job, choice.plan, workloads, mean, count)
+    if largest != mean:
+        pairs = zip(stages, _stages(job, choice.plan, workloads, largest, count), strict=True)
+        stages = [replace(stage, memory=fullest.memory, most=fullest.most) for stage, fullest in pairs]
     micro_batch_seconds = [stage.forward + stage.backward for stage in stages]
     slowest = max(micro_batch_seconds)
     waiting = sum(micro_batch_seconds) - slowest
     seconds = count * slowest + waiting + max(stage.update for stage in stages)
     return Prediction(choice, count, tuple(stages), seconds, waiting / seconds)
+
+
+def _stages(job: Job, plan: Plan, workloads: Sequence[Workload], column: int, count: int) -> list[Stage]:
+    received = [0.0, *(float(workload.sent[column]) for workload in workloads)]
+    stages = []
+    for index, workload in enumerate(workloads):
+        in_flight = min(len(workloads) - index, count)
+        stages.append(_Rank(job, plan, workload, column, count, in_flight, received[index]).stage())
+    return stages
 
 
 class _Rank:

@@ -111,7 +111,8 @@ class Planner:
         for recompute in recomputes:
             workloads = self.workloads(plan, recompute)
             for column, size in sizes:
-                options.append(predict(self.job, Choice(plan, size, recompute), workloads, column))
+                largest = column + len(self._sizes) if self.job.lengths else column
+                options.append(predict(self.job, Choice(plan, size, recompute), workloads, column, largest))
                 if options[-1].peak > self.job.device.memory and size < rows // 2:
                     break
         fitting = [option for option in options if option.peak <= self.job.device.memory]
@@ -131,6 +132,7 @@ class Planner:
         return self._trace
 
     def column(self, choice: Choice) -> int:
+        """The place of its average micro-batch in a ledger's arrays."""
         return self._sizes.index(choice.micro_batch) + 1
 
     def _plans(self, devices: int, reject: Callable[[str, str], None]) -> Iterator[Plan]:

@@ -12,11 +12,12 @@ import sympy
 
 from dscc.compiler.capture.collector import uncollected
 from dscc.compiler.capture.example import token_format
-from dscc.compiler.ir.graph import ROWS, Call, info, shape
+from dscc.compiler.ir.graph import LABELLED, ROWS, SPAN, TOKENS, Call, info, shape
 from dscc.passes.pipeline.cuts import layers_of
+from dscc.runtime.data.lengths import Extent
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
-from dscc.runtime.spec.tuning import Recompute
+from dscc.runtime.spec.tuning import Recompute, Rewrite
 from dscc.schedules.pass_manager import Options, Unit, run_passes
 from dscc.schedules.pass_order import (
     CUTS,
@@ -109,11 +110,30 @@ class Variants:
 
 
 def _batches(schedule: Schedule, job: Job, micro_batches: Sequence[int]) -> list[dict[sympy.Symbol, int]]:
-    """The sizes of each micro-batch, after one of two rows, on which the ops are tried."""
+    """The sizes of each micro-batch, after one of two rows, on which the ops are tried.
+
+    Where the data has lengths of its own, each size of micro-batch is there twice: on average, and then at its largest.
+    """
     traced, trace = schedule.traced, schedule.traced.training
-    lengths = {}
+    length_symbols = []
     if job.length and (tokens := token_format(traced.source.module, traced.example)):
         ids = next(node for node in trace.graph.find_nodes(op="placeholder") if node.target == tokens.ids)
-        lengths = {size: job.length for size in shape(ids)[1:2] if size in trace.hints}
+        length_symbols = [size for size in shape(ids)[1:2] if size in trace.hints]
     row_symbols = [size for size in trace.hints if size.name == ROWS]
-    return [lengths | dict.fromkeys(row_symbols, rows) for rows in (2, *micro_batches)]
+
+    def grid(rows: int, length: int) -> dict[sympy.Symbol, int]:
+        return dict.fromkeys(length_symbols, length) | dict.fromkeys(row_symbols, rows)
+
+    if job.lengths is None:
+        return [grid(rows, job.length or 0) for rows in (2, *micro_batches)]
+    means = [job.lengths.mean(rows) for rows in micro_batches]
+    largest = [job.lengths.largest(rows) for rows in micro_batches]
+    length = largest[0].length
+    extents = [Extent(2, length, 2 * length, 2 * length, length), *means, *largest]
+    return [grid(x.rows, x.length) | _live_sizes(x, schedule) for x in extents]
+
+
+def _live_sizes(extent: Extent, schedule: Schedule) -> dict[sympy.Symbol, int]:
+    if schedule.enabled(Rewrite.PADDING):
+        return {TOKENS: extent.tokens, LABELLED: extent.labelled, SPAN: extent.span}
+    return {TOKENS: extent.rows * extent.length, LABELLED: extent.labelled, SPAN: extent.length}

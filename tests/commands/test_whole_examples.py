@@ -19,14 +19,15 @@ def write_examples():
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
-def test_steps_of_their_own_lengths_train_and_resume_like_steps_of_the_longest(dscc):
+def test_steps_of_their_own_lengths_train_and_resume_like_steps_with_a_given_length(dscc):
     write_examples()
-    dscc("train", TINY, "--plan", "tp1", *OPTIONS, "--steps", 3, "--seq-len", 299, "--out", "padded")
+    dscc("train", TINY, "--plan", "tp1", *OPTIONS, "--steps", 3, "--seq-len", 299, "--out", "given")
     assert "up to 299 tokens" in dscc("train", TINY, "--plan", "pp2", *OPTIONS, "--steps", 2, "--out", "run").out
     dscc("train", TINY, "--plan", "dp2", "--steps", 3, "--out", "run", "--resume")
-    assert metrics("run", "loss") == pytest.approx(metrics("padded", "loss"), rel=1e-4)
+    assert metrics("run", "loss") == pytest.approx(metrics("given", "loss"), rel=1e-4)
     speeds = zip(metrics("run", "tokens_per_second"), metrics("run", "samples_per_second"), strict=True)
-    assert {128, 299} <= {round(tokens / rows) for tokens, rows in speeds}
+    assert sum(2 * tokens / rows for tokens, rows in speeds) == pytest.approx(8 + 19 + 30 + 149 + 39 + 299)
+    assert all(0 < share < 1 for share in metrics("run", "skipped"))
 
 
 def test_a_plan_is_chosen_for_the_longest_example(dscc):

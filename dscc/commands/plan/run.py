@@ -51,14 +51,14 @@ def run(request: Request, target: Target, *, measure: int | None, as_json: bool)
         warm_up()
     with redirect_stdout(sys.stderr):  # What the model's code prints is no part of the answer.
         schedule = request.schedule()
-        planner = _planner(request, target, schedule)
+        planner = _planner(request, target.with_template_read(), schedule)
     job, ranking = planner.job, planner.require_fit(devices)
     measured = {x.choice: _measure(request, schedule, job, x.choice) for x in ranking.fitting[: measure or 0]}
     if measured and min(measured.values()) == math.inf:
         raise RunError(f"none of the best {len(measured)} plans ran")
     ranked = sorted(ranking.fitting, key=lambda x: measured.get(x.choice, sys.float_info.max))
     if as_json:
-        say(json.dumps([_entry(request, job, x, measured) for x in ranked], indent=1))
+        say(json.dumps([_entry(request, target, job, x, measured) for x in ranked], indent=1))
         return
     say(f"{schedule.traced.training.name} on {describe_job(job, devices)}\n")
     say(*columns(_rows(job, ranked[: max(SHOWN, len(measured))], measured)))
@@ -66,7 +66,7 @@ def run(request: Request, target: Target, *, measure: int | None, as_json: bool)
         say(f"and {len(ranked) - max(SHOWN, len(measured))} slower plans, which --json lists")
     if reasons := [*_reasons(job, ranking)]:
         say("\nout:", *(f"  {line}" for line in reasons))
-    say(f"\nto run the best:\n  {command(request, job, ranked[0].choice)}")
+    say(f"\nto run the best:\n  {command(request, target, job, ranked[0].choice)}")
 
 
 def settled(request: Request, target: Target, config: Mapping[str, Any] | None = None) -> tuple[Request, Target]:
@@ -109,7 +109,7 @@ def settled_for_training(
         if given.get(key, 1) < 1:
             raise DsccError(f"{key} in the DeepSpeed config must be 1 or more, not {given[key]}")
     batch, micro_batch = settings.batch or given.get(TOTAL), settings.micro_batch or given.get(MICRO)
-    target = replace(target, length=settings.length, batch=batch, micro_batch=micro_batch)
+    target = replace(target, batch=batch, micro_batch=micro_batch)
     request, target = settled(request, replace(target, zero=given.get(STAGE, stage_for_offload(given))), given)
     return request, replace(settings, batch=target.batch, micro_batch=target.micro_batch)
 
@@ -117,9 +117,11 @@ def settled_for_training(
 def _planner(request: Request, target: Target, schedule: Schedule) -> Planner:
     """It may choose the micro-batch only where that is no part of the result."""
     planner = target.planner(schedule, derive=request.derive, recompute=request.recompute)
+    pooling = Pooling(planner.trace.mixing)
+    if target.pack:
+        pooling.require_packable()
     if target.micro_batch or not planner.trace.pools:
         return planner
-    pooling = Pooling(planner.trace.mixing)
     rows = target.resumed_micro_batch or pooling.default(target.batch)
     if is_first():
         say(f"note: {fixed_rows(rows)}", file=sys.stderr)
@@ -131,7 +133,7 @@ def compiled(request: Request, schedule: Schedule, job: Job, choice: Choice) -> 
     return trial.covering(job, choice.micro_batch, request.compiled(schedule, choice.plan, choice.recompute))
 
 
-def command(request: Request, job: Job, choice: Choice) -> str:
+def command(request: Request, target: Target, job: Job, choice: Choice) -> str:
     world = choice.plan.world
     each = job.device.ranks_a_node(world)
     nodes = world // each
@@ -140,7 +142,7 @@ def command(request: Request, job: Job, choice: Choice) -> str:
     arguments += ["--micro-batch", str(choice.micro_batch)]
     if job.length:
         arguments += ["--seq-len", str(job.length)]
-    arguments += _flag(choice)
+    arguments += [*target.data_arguments(), *_flag(choice)]
     launcher = f"{hosts} -m " if nodes > 1 else ""
     return f"{launcher}dscc {shlex.join(arguments)}"
 
@@ -149,6 +151,8 @@ def describe_job(job: Job, devices: int) -> str:
     rows = f"{job.batch} rows"
     if job.length:
         rows += f" of {job.length} tokens"
+    if job.lengths:
+        rows += f" ({job.lengths.mean_tokens:,.0f} on average)"
     return (
         f"{devices} x {job.device.title} with {show_bytes(job.device.memory)} for tensors, {rows} a step, {job.dtype}"
     )
@@ -193,8 +197,8 @@ def _measure(request: Request, schedule: Schedule, job: Job, choice: Choice) -> 
         return math.inf
 
 
-def _entry(request: Request, job: Job, prediction: Prediction, measured: Measured) -> dict[str, Any]:
-    entry = summary(prediction) | {"command": command(request, job, prediction.choice)}
+def _entry(request: Request, target: Target, job: Job, prediction: Prediction, measured: Measured) -> dict[str, Any]:
+    entry = summary(prediction) | {"command": command(request, target, job, prediction.choice)}
     seconds = measured.get(prediction.choice)
     if seconds is not None:
         entry["measured_seconds"] = seconds if math.isfinite(seconds) else None
@@ -202,6 +206,7 @@ def _entry(request: Request, job: Job, prediction: Prediction, measured: Measure
 
 
 def _rows(job: Job, ranked: Sequence[Prediction], measured: Measured) -> list[list[str]]:
+    tokens = job.lengths.mean_tokens if job.lengths else job.length or 1
     rate = "tokens/s" if job.length else "rows/s"
     rows = [["plan", "micro-batch", "recompute", "predicted step", rate, "peak memory", "bubble", "measured step"]]
     for x in ranked:
@@ -209,7 +214,7 @@ def _rows(job: Job, ranked: Sequence[Prediction], measured: Measured) -> list[li
         took = ""
         if seconds is not None:
             took = show_seconds(seconds) if math.isfinite(seconds) else "failed"
-        speed = job.batch * (job.length or 1) / x.seconds
+        speed = job.batch * tokens / x.seconds
         bubble = f"{x.bubble:.0%}" if x.bubble else ""
         setting = [str(entry[key]) for key in ("plan", "micro_batch", "recompute")]
         rows.append([*setting, show_seconds(x.seconds), f"{speed:,.0f}", show_bytes(x.peak), bubble, took])

@@ -2,21 +2,25 @@
 
 import math
 import re
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from dscc.commands.request import Request
-from dscc.commands.settings import LENGTH, ROWS
-from dscc.runtime.data.encoding.tokenizer import Templating
+from dscc.commands.settings import LENGTH, ROWS, Settings
+from dscc.runtime.data.encoding.tokenizer import Templating, template_source
 from dscc.runtime.data.reading.records import Spelling
 from dscc.runtime.launch.local import launch
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.terminal import say
 from dscc.runtime.spec.tuning import Recompute, Rewrite
-from dscc.runtime.system.launchers import current_task, launched
+from dscc.runtime.system.launchers import current_task, is_first, launched
 from dscc.schedules.planner.devices import LOCAL, Device, Link, parse_bytes, profiles, read_device
 
 if TYPE_CHECKING:
+    from dscc.runtime.data.packing import Packed
+    from dscc.runtime.data.rows import Padded
     from dscc.runtime.spec.manifest.token_format import TokenFormat
     from dscc.schedules.planner.search import Planner
     from dscc.schedules.schedule import Schedule
@@ -43,12 +47,39 @@ class Target:
     """What it is to train on, in place of any `dataset()` of the model's file."""
     tokenizer: str | None = None
     templating: Templating | None = None
+    """The planner needs its template as Jinja source, and a printed command as the user named it."""
+    pack: bool = False
 
     def __post_init__(self) -> None:
         if self.memory is not None:
             parse_bytes(self.memory)
         if self.device is not None and self.device.lower() != LOCAL:
             read_device(self.device)
+
+    def on_data(self, settings: Settings) -> "Target":
+        """Itself, for the rows that `settings` give."""
+        return replace(
+            self,
+            length=settings.length,
+            data=settings.data,
+            tokenizer=settings.tokenizer,
+            templating=settings.templating,
+            pack=bool(settings.pack),
+        )
+
+    def data_arguments(self) -> list[str]:
+        """The flags that give its rows again."""
+        sources = self.data if isinstance(self.data, tuple) else [self.data]
+        template = self.templating and self.templating.template
+        options = [*(("--data", x) for x in sources), ("--tokenizer", self.tokenizer), ("--chat-template", template)]
+        arguments = [word for flag, value in options if value for word in (flag, str(value))]
+        return [*arguments, "--pack"] if self.pack else arguments
+
+    def with_template_read(self) -> "Target":
+        """Itself, with the Jinja source in the place of the name that `--chat-template` gave."""
+        if not self.templating or self.templating.template is None:
+            return self
+        return replace(self, templating=replace(self.templating, template=template_source(self.templating.template)))
 
     def only_for(self, request: Request) -> "Target":
         """Itself, for a command in which these options do nothing but steer `--plan auto`."""
@@ -72,7 +103,7 @@ class Target:
         raise DsccError("a plan is chosen for a number of devices, and this machine has no GPU", "add --devices N")
 
     def planner(self, schedule: "Schedule", *, derive: bool, recompute: Recompute | None) -> "Planner":
-        from dscc.commands.feed import longest_example, own_length
+        from dscc.runtime.data.packing import Packed
         from dscc.runtime.data.rows import row_width
         from dscc.runtime.tensors.dtypes import dtype_name
         from dscc.schedules.package import tokens_of
@@ -83,20 +114,47 @@ class Target:
         dtype = dtype_name(traced.dtype)
         if dtype == "float64":
             raise DsccError("the model is in float64, and DeepSpeed does not train in it", "add --dtype fp32")
+        rows = None
         if tokens := tokens_of(traced):
-            if not length and not self.data and traced.source.dataset:
-                length = own_length(traced.source.dataset, traced.example, tokens)
-            length = length or longest_example(traced.source, tokens, self.data, self.tokenizer, self.templating)
-            length = length or min(LENGTH, tokens.max_length or LENGTH)
+            length, rows = self._rows(schedule, tokens)
             row_width(tokens, length)
-            schedule = _for_length(schedule, tokens, length)
-        elif length:
-            raise DsccError(f"--seq-len is for models that take tokens, and {traced.training.name} takes more")
+            examples = rows.padded if isinstance(rows, Packed) else rows
+            schedule = _for_length(schedule, tokens, examples.length if examples else length)
+        elif length or self.pack:
+            flag = "--seq-len" if length else "a plan with --pack"
+            raise DsccError(f"{flag} is for models that take tokens, and {traced.training.name} takes more")
+        elif (self.data or self.tokenizer) and is_first():
+            say(f"note: {traced.training.name} takes more than tokens, so the plan is for its example", file=sys.stderr)
+        micro_batch = self.micro_batch or (1 if self.pack else None)  # As in training, whatever the plan.
         batch = self.batch or math.lcm(ROWS, devices * (self.micro_batch or 1))
         device = self._device(devices, dtype)
         device = device if schedule.enabled(Rewrite.SHARED_MEMORY) else replace(device, tp_link=None)
-        job = Job(device, dtype, batch, length, accumulates=schedule.enabled(Rewrite.ACCUMULATION))
-        return Planner(schedule, job, Fixed(self.micro_batch, recompute, self.zero), derive=derive)
+        job = Job(device, dtype, batch, length, accumulates=schedule.enabled(Rewrite.ACCUMULATION), rows=rows)
+        return Planner(schedule, job, Fixed(micro_batch, recompute, self.zero), derive=derive)
+
+    def _rows(self, schedule: "Schedule", tokens: "TokenFormat") -> tuple[int, "Padded | Packed | None"]:
+        """The most tokens in a row, and the data if its examples have lengths of their own."""
+        from dscc.commands.feed import examples_to_plan_for, own_length
+
+        source, example = schedule.traced.source, schedule.traced.example
+        own = own_length(source.dataset, example, tokens) if source.dataset and not self.data else None
+        if own and self.pack:
+            raise DsccError("--pack fills rows with examples or documents, and dataset() returns finished tensors")
+        if own:
+            return self.length or own, None
+        rows = examples_to_plan_for(
+            source,
+            tokens,
+            self.data,
+            self.length,
+            usual_length=LENGTH,
+            tokenizer=self.tokenizer,
+            templating=self.templating,
+            resumed=self.resumed_micro_batch is not None,
+            pack=self.pack,
+        )
+        usual = rows.length if rows else min(LENGTH, tokens.max_length or LENGTH)
+        return self.length or usual, rows
 
     def _device(self, devices: int, dtype: str) -> Device:
         if self.here and launched() and not self.device:

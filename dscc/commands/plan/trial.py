@@ -13,7 +13,9 @@ import torch.distributed as dist
 from dscc import api
 from dscc.commands.feed import open_data
 from dscc.commands.settings import LENGTH, MICRO, RATE, TOTAL
+from dscc.commands.shapes import fitted_for_training
 from dscc.models import model_of
+from dscc.runtime.data.batches import Batches
 from dscc.runtime.engine.program import Program
 from dscc.runtime.measure.tensor_meter import TensorMeter
 from dscc.schedules.planner.prediction import Job
@@ -22,17 +24,22 @@ WARM_UP, STEPS = 2, 5
 
 
 def stepper(job: Job, micro_batch: int, program: Program) -> Callable[[], float]:
-    """On a rank: start an engine, and return what takes one step on made-up rows."""
+    """On a rank: start an engine, and return what takes one step on the job's data, or else on made-up rows."""
     config: dict[str, Any] = {TOTAL: job.batch, MICRO: micro_batch}
     config |= {"optimizer": {"type": "AdamW", "params": {"lr": RATE}}}
+    program, batches = _fitted(job, micro_batch, program)
     engine = api.initialize(program, config=config | {"zero_optimization": {"reduce_bucket_size": job.bucket}})
-    batches = open_data(program, None, job.length, 0, usual_length=LENGTH).batches
     share = partial(batches.share, dp_rank=engine.dp_rank, dp_size=engine.dp_size, rows=micro_batch)
     return lambda: float(engine.train_batch(share(engine.global_step * job.batch, job.batch)))
 
 
 def covering(job: Job, micro_batch: int, program: Program) -> Program:
-    return program.covering(open_data(program, None, job.length, 0, usual_length=LENGTH).batches.take(0, micro_batch))
+    return _fitted(job, micro_batch, program)[0]
+
+
+def _fitted(job: Job, micro_batch: int, program: Program) -> tuple[Program, Batches]:
+    batches = Batches(job.rows, 0) if job.rows else open_data(program, None, job.length, 0, usual_length=LENGTH).batches
+    return fitted_for_training(program, batches, micro_batch)
 
 
 def step_seconds(job: Job, micro_batch: int, program: Program) -> float:

@@ -73,6 +73,7 @@ def _training_data(program: Program, settings: Settings, saved: Saved | None) ->
             usual_length=LENGTH,
             templating=settings.templating,
             resumed=saved is not None,
+            pack=bool(settings.pack),
         )
         if own:
             return own
@@ -101,6 +102,7 @@ def _opened(
         usual_length=usual_length,
         templating=settings.templating,
         resumed=saved is not None,
+        pack=bool(settings.pack),
     )
 
 

@@ -15,6 +15,7 @@ from dscc.commands.plan.target import Target
 from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
 from dscc.commands.settings import KEEP, MICRO, SAVE_SECONDS, TOTAL, Saved, Settings
+from dscc.commands.shapes import fitted_for_evaluation, fitted_for_training
 from dscc.commands.train.config import kept_dtype, own_optimizer, own_scheduler, resolved_config
 from dscc.commands.train.data import found, run_data, steps_for, trained_on_bytes
 from dscc.commands.train.faster import faster_settings
@@ -23,6 +24,8 @@ from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.config.resolve import Resolved, read_config
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.tokenizer import BYTES, template_source
+from dscc.runtime.data.packing import Packed
+from dscc.runtime.data.rows import Padded
 from dscc.runtime.engine.program import Program
 from dscc.runtime.launch.local import Stopped, warm_up
 from dscc.runtime.spec.errors import DsccError, RunError
@@ -72,9 +75,7 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
         warm_up()
     settings = replace(settings, date=settings.templating.date)
     if request.auto:
-        target = replace(
-            target, data=found(settings.data, saved), tokenizer=settings.tokenizer, templating=settings.templating
-        )
+        target = replace(target.on_data(settings), data=found(settings.data, saved))
     request, settings = settled_for_training(request, target, settings, config)
     program = request.program().for_device()
     settings = with_micro_batch(settings, config, program, target.resumed_micro_batch, notes)
@@ -204,17 +205,12 @@ def _planned(
     program: Program, settings: Settings, resolved: Resolved, data: Data, held: Batches | None
 ) -> tuple[Program, Loop]:
     """The program with code for every batch of the run, so that what it cannot take is refused before launch."""
-    rows, micro = resolved.values[TOTAL], resolved.values[MICRO]
-    samples = data.batches.samples(micro)
-    for sample in samples.values():
-        program = program.covering(sample)
+    micro, evaluation = resolved.values[MICRO], None
+    program, batches = fitted_for_training(program, data.batches, micro)
     if held:
-        for size in sorted({min(micro, held.held_out), held.held_out % micro} - {0}):
-            program = program.covering(next(held.held_out_share(dp_rank=0, dp_size=1, rows=size)), training=False)
-    share = rows / micro / fitted_plan(program).world
-    flops = {length or data.length: program.flops(sample) * share for length, sample in samples.items()}
-    evaluation = Evaluation(held, settings.eval_every) if held else None
-    return program, Loop(data.batches, settings.last_step, data.length, flops, evaluation, None)
+        program, held = fitted_for_evaluation(program, held, micro)
+        evaluation = Evaluation(held, settings.eval_every)
+    return program, Loop(batches, settings.last_step, data.length, evaluation, None)
 
 
 def _announce(
@@ -229,8 +225,9 @@ def _announce(
         notes = [*notes, f"the run goes on with {rows} rows a step, where it had {saved.settings['batch']}"]
     for note in (*program.manifest.notes, *resolved.notes, *notes, *faster_settings(program, plan, resolved)):
         say(f"note: {note}")
-    up_to = "up to " if len(data.batches.samples(1)) > 1 else ""
-    sizes = f"{rows} rows of {up_to}{data.length} tokens" if data.length else f"{rows} rows"
+    up_to = "up to " if isinstance(data.batches.rows, Padded) else ""
+    kind = "packed rows" if isinstance(data.batches.rows, Packed) else "rows"
+    sizes = f"{rows} {kind} of {up_to}{data.length} tokens" if data.length else f"{rows} rows"
     start = f", going on from step {saved.step}" if saved else ""
     ranks = f"{plan.world} ranks" if plan.world > 1 else "1 rank"
     say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")

@@ -1,4 +1,4 @@
-"""Turns records into tokens: documents to be packed, or examples that keep a row each."""
+"""Turns records into tokens: documents, of which every token is trained, or examples, which say what to predict."""
 
 import hashlib
 import json

@@ -17,7 +17,7 @@ from dscc.runtime.data.encoding.tokens import IGNORED, Ids
 from dscc.runtime.data.reading.records import Source
 from dscc.runtime.spec.errors import DsccError
 
-_TOKEN, _PLACE = np.dtype("<i4"), np.dtype("<i8")
+_TOKEN, PLACE = np.dtype("<i4"), np.dtype("<i8")
 # Where an example's ids and labels start, how many there are, and the place of the first label that counts.
 _SPAN = np.dtype([(name, "<i8") for name in ("ids", "id_count", "labels", "label_count", "first")])
 _SPANS_AT_ONCE = 2**16
@@ -47,25 +47,51 @@ class Corpus:
     def documents(self) -> Iterator[tuple[int, int]]:
         """Where each starts in the stream, and its number of tokens."""
         start, file = 0, self.folder / "ends"
-        for first in range(0, file.stat().st_size // _PLACE.itemsize, _SPANS_AT_ONCE):
-            for end in _read(file, _PLACE, first, _SPANS_AT_ONCE).tolist():
+        for first in range(0, file.stat().st_size // PLACE.itemsize, _SPANS_AT_ONCE):
+            for end in read_array(file, PLACE, first, _SPANS_AT_ONCE).tolist():
                 yield start, end - start
                 start = end
 
     def stream(self, start: int, count: int) -> Ids:
-        return _read(self.folder / "ids", _TOKEN, start, count).astype(np.int64)
+        return read_array(self.folder / "ids", _TOKEN, start, count).astype(np.int64)
 
     def fitting(self, width: int | None) -> "Examples":
         """The examples that have a label within `width` tokens, or anywhere."""
         width = width or sys.maxsize
         folder, facts = cached([self.digest, width], partial(self._select, width))
-        return Examples(self.folder, folder / "spans", **facts)
+        return Examples(self.folder / "ids", self.folder / "labels", folder / "spans", **facts)
+
+    def pieces(self, width: int, overlap: int) -> tuple["Examples", int]:
+        """The documents as examples, and how many of them are too short to have a token to predict.
+
+        A document of more than `width` tokens is split into pieces, which share `overlap` tokens with the next.
+        """
+        folder, facts = cached([self.digest, self._ends_digest(), width, overlap], partial(self._split, width, overlap))
+        ids = self.folder / "ids"
+        return Examples(ids, ids, folder / "spans", facts["count"], 0, facts["width"]), facts["short"]
+
+    def _ends_digest(self) -> str:
+        """The digest of the tokens does not tell where the documents end."""
+        with (self.folder / "ends").open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _split(self, width: int, overlap: int, folder: Path) -> dict[str, int]:
+        count = short = longest = 0
+        with (folder / "spans").open("wb") as file:
+            for first, tokens in self.documents():
+                end = first + tokens
+                short += tokens < 2
+                for start in range(first, end - 1, width - overlap):
+                    size = min(width, end - start)
+                    file.write(np.array((start, size, start, size, 1), _SPAN).tobytes())
+                    count, longest = count + 1, max(longest, size)
+        return {"count": count, "short": short, "width": longest}
 
     def _select(self, width: int, folder: Path) -> dict[str, int]:
         count = cut = longest = 0
         with (folder / "spans").open("wb") as file:
             for start in range(0, self.examples, _SPANS_AT_ONCE):
-                spans = _read(self.folder / "spans", _SPAN, start, _SPANS_AT_ONCE)
+                spans = read_array(self.folder / "spans", _SPAN, start, _SPANS_AT_ONCE)
                 spans = spans[(spans["first"] >= 0) & (spans["first"] < width)]
                 lengths = np.maximum(spans["id_count"], spans["label_count"])
                 count, cut = count + len(spans), cut + int((lengths > width).sum())
@@ -76,7 +102,8 @@ class Corpus:
 
 @dataclass(frozen=True)
 class Examples:
-    folder: Path
+    ids: Path
+    labels: Path
     spans: Path
     count: int
     cut: int
@@ -86,17 +113,30 @@ class Examples:
 
     def size(self, index: int) -> int:
         """The tokens in one, after any cut."""
-        (span,) = _read(self.spans, _SPAN, index, 1)
+        (span,) = read_array(self.spans, _SPAN, index, 1)
         return min(int(max(span["id_count"], span["label_count"])), self.width)
 
+    def sizes(self) -> Ids:
+        """The tokens in each, after any cut."""
+        sizes = [np.maximum(spans["id_count"], spans["label_count"]) for spans in self._all_spans()]
+        return np.concatenate(sizes).clip(max=self.width)
+
+    def most_labels(self) -> Ids:
+        """The places of each, from its first label on."""
+        return np.concatenate([x["label_count"].clip(max=self.width) - x["first"] for x in self._all_spans()])
+
+    def _all_spans(self) -> Iterator[np.ndarray[Any, Any]]:
+        for start in range(0, self.count, _SPANS_AT_ONCE):
+            yield read_array(self.spans, _SPAN, start, _SPANS_AT_ONCE)
+
     def example(self, index: int) -> tuple[Ids, Ids]:
-        (span,) = _read(self.spans, _SPAN, index, 1)
-        ids = _read(self.folder / "ids", _TOKEN, span["ids"], min(span["id_count"], self.width))
-        labels = _read(self.folder / "labels", _TOKEN, span["labels"], min(span["label_count"], self.width))
+        (span,) = read_array(self.spans, _SPAN, index, 1)
+        ids = read_array(self.ids, _TOKEN, span["ids"], min(span["id_count"], self.width))
+        labels = read_array(self.labels, _TOKEN, span["labels"], min(span["label_count"], self.width))
         return ids.astype(np.int64), labels.astype(np.int64)
 
 
-def _read(file: Path, dtype: np.dtype[Any], start: int, count: int) -> np.ndarray[Any, Any]:
+def read_array(file: Path, dtype: np.dtype[Any], start: int, count: int) -> np.ndarray[Any, Any]:
     # The pages of a memory map would count as the process's own, and a file that vanishes under one is a crash.
     return np.fromfile(file, dtype, int(count), offset=int(start) * dtype.itemsize)
 
@@ -130,7 +170,7 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> dict[str, Any]:
                 labels, examples = labels + len(tokens.labels), examples + 1
             ids += len(tokens.ids)
             if tokens.labels is None and not tokens.goes_on:
-                ends.write(np.array(ids, _PLACE).tobytes())
+                ends.write(np.array(ids, PLACE).tobytes())
             for name, part in parts.items():
                 files[name].write(content := part.tobytes())
                 digests[name].update(content)

@@ -58,11 +58,11 @@ def lines(*rows, name="data.jsonl"):
     return write("".join(json.dumps(row) + "\n" for row in rows), name)
 
 
-def opened(spelling, format=CAUSAL, length=4, *, seed=0, tokenizer="bytes"):
+def opened(spelling, format=CAUSAL, length=4, *, seed=0, tokenizer="bytes", pack=False):
     """The data of a program, of which only the recipe matters here."""
     recipe = SimpleNamespace(tokens=format, tokenizer=tokenizer, origin=None)
     program = SimpleNamespace(manifest=SimpleNamespace(recipe=recipe, model="LM"), source="")
-    return open_data(program, spelling, length, seed, usual_length=8)
+    return open_data(program, spelling, length, seed, usual_length=8, pack=pack)
 
 
 def every_row(data):

@@ -111,11 +111,12 @@ def test_a_step_is_padded_for_its_own_examples_under_every_plan():
     for position in range(0, 16, 2):
         whole = batches.take(position, 2)
         longest = int(whole["attention_mask"].sum(1).max())
-        assert whole["labels"].size(1) == batches.length(position, 2) == {11: 12, 90: 90}.get(longest, 8)
+        assert whole["labels"].size(1) == longest
+        assert batches.amount(position, 2) == (2, whole["attention_mask"].sum())
         shares = [next(batches.share(position, 2, dp_rank=rank, dp_size=2, rows=1)) for rank in (0, 1)]
         assert torch.equal(torch.cat([share["labels"] for share in shares]), whole["labels"])
-    assert sorted(x["labels"].size(1) for x in batches.samples(2).values()) == [8, 12, 16, 24, 32, 48, 64, 90]
-    assert {opened(file, CAUSAL, 20).batches.length(position, 1) for position in range(7)} == {11}
+    cut = opened(file, CAUSAL, 20).batches
+    assert {cut.take(position, 1)["labels"].size(1) for position in range(7)} == {3, 4, 5, 6, 7, 8, 11}
 
 
 ROWS = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(["ab", "cd"]))
