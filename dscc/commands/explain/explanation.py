@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from dscc.commands.compile import pattern_of
+from dscc.commands.explain.rewrites import token_rewrites
 from dscc.commands.plan.run import describe_job, summary
 from dscc.compiler.ir.graph import Line, Trace, info
 from dscc.passes.sharding.reasons import why_replicated
@@ -51,6 +52,7 @@ def explanation(planner: Planner, prediction: Prediction, program: Program) -> E
         "stages": stages,
         "parameters": [*_parameters(planner.trace, program)],
         "collectives": [*_collectives(planner, prediction)],
+        "rewrites": [*token_rewrites(planner.trace, program)],
         "notes": list(manifest.notes),
     }
 

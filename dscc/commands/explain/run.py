@@ -36,7 +36,7 @@ def run(request: Request, target: Target, *, html: Path | None, as_json: bool) -
     if html and html.exists() and html.suffix.lower() not in (".html", ".htm"):
         raise DsccError(f"the page would replace {html}", "name a new file, or one that ends in .html")
     with redirect_stdout(sys.stderr):  # What the model's code prints is no part of the answer.
-        planner, prediction, program = _predicted(request, target)
+        planner, prediction, program = _predicted(request, target.with_template_read())
     found = explanation(planner, prediction, program)
     say(json.dumps(found, indent=1) if as_json else "\n".join(_lines(found)))
     if html:
@@ -103,9 +103,11 @@ def _lines(found: Entry) -> Iterator[str]:
         ]
         for x in found["collectives"]
     ]
+    rewrites = [["rewrite", "applies", "why"], *([x["name"], x["applies"], x["why"]] for x in found["rewrites"])]
     for title, rows in (
         ("modules", [["name", "shape", "stages", "layout"], *_tree(found["parameters"])]),
         ("collectives in the model, for each micro-batch", collectives),
+        ("work that the loss does not need", rewrites),
         ("memory of a rank, the most of each kind and of all at one time", stages),
         ("traffic of a rank, in a step", traffic),
     ):
