@@ -6,6 +6,7 @@ host's, CPU kernels do the maths and gloo carries what "nccl" sends, but the rul
 - an op refuses tensors of two devices, except in a copy, as indices, and for a 0-dim CPU tensor that it only reads;
 - `.numpy()` raises, and an "nccl" group refuses CPU tensors and those that are not contiguous;
 - `grouped_mm` refuses matrices that are not aligned, and attention what its enabled kernels cannot take;
+- the flash kernel for lists of tokens has its own alignment of queries and keys, and its own refusals (flash.py);
 - backward runs on the device's thread, and the device has a random stream of its own;
 - DeepSpeed picks its CUDA accelerator.
 
@@ -39,6 +40,8 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from torch.utils import cpp_extension
 
+from tests.support.cuda_standin import flash
+
 _TIMEOUT = timedelta(minutes=10)
 
 
@@ -64,6 +67,8 @@ def install() -> None:
     for op, kernel in (("softmax", torch._softmax), ("log_softmax", torch._log_softmax)):
         torch.library.impl(f"aten::{op}.int", ["AutogradCUDA", "CUDA"], partial(_cast_first, kernel))
     torch.library.impl("aten::scaled_dot_product_attention", ["AutogradCUDA", "CUDA"], _attention)
+    torch.library.impl("aten::_flash_attention_forward", "CUDA", flash.forward)
+    torch.library.impl("aten::_flash_attention_backward", "CUDA", flash.backward)
     torch.library.impl("aten::addmm.dtype_out", "CUDA", _widening_addmm)
     torch.library.impl("aten::histc", "AutogradCUDA", _histogram)
     vars(distributed_c10d).update(_NCCL_AVAILABLE=True, ProcessGroupNCCL=_Nccl, default_pg_nccl_timeout=_TIMEOUT)
