@@ -1,7 +1,7 @@
 """What the GPU benchmark concludes from its measurements, as JSON and as Markdown."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from statistics import median
 from typing import Any
@@ -13,6 +13,20 @@ from results import Run, is_dscc
 
 ROUNDING, DRIFT = 5e-3, 0.1
 """Losses may differ by the first, and by that share of what training has changed: bf16 runs drift apart."""
+
+
+def bf16_disagreement(runs: Iterable[Run]) -> str | None:
+    """Where the runs' losses first differ by more than bf16 explains."""
+    steps = list(zip(*(run.losses for run in runs), strict=True))
+    change = 0.0
+    for number, losses in enumerate(steps):
+        if not all(map(math.isfinite, losses)):
+            return f"a loss of step {number + 1} is not finite"
+        change = max(change, abs(median(losses) - median(steps[0])))
+        gap, allowed = max(losses) - min(losses), ROUNDING + DRIFT * change
+        if gap > allowed:
+            return f"the losses of step {number + 1} differ by {gap:.4f}, and may by {allowed:.4f}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -72,17 +86,7 @@ class Comparison:
 
     @property
     def disagreement(self) -> str | None:
-        """Where the runs' losses first differ by more than bf16 explains."""
-        steps = list(zip(*(run.losses for run in self._all_runs), strict=True))
-        change = 0.0
-        for number, losses in enumerate(steps):
-            if not all(map(math.isfinite, losses)):
-                return f"a loss of step {number + 1} is not finite"
-            change = max(change, abs(median(losses) - median(steps[0])))
-            gap, allowed = max(losses) - min(losses), ROUNDING + DRIFT * change
-            if gap > allowed:
-                return f"the losses of step {number + 1} differ by {gap:.4f}, and may by {allowed:.4f}"
-        return None
+        return bf16_disagreement(self._all_runs)
 
     @property
     def passed(self) -> bool:

@@ -29,12 +29,13 @@ class Workload:
     targets: Targets
     length: int = 4096
     lora_rank: int | None = None
+    dtype: torch.dtype = torch.bfloat16
 
     def build(self) -> Any:
         """The model without adapters, on the default device."""
         config = AutoConfig.for_model(self.model_type, use_cache=False, **self.config)
         options = {"experts_implementation": "grouped_mm"} if "num_local_experts" in self.config else {}
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa", **options)
+        return AutoModelForCausalLM.from_config(config, dtype=self.dtype, attn_implementation="sdpa", **options)
 
     @property
     def lora(self) -> dict[str, Any] | None:
@@ -52,6 +53,11 @@ class Workload:
     @property
     def flops(self) -> float:
         """The FLOPs of a step's matmuls. Recomputation does not count, nor do the scores that causality masks."""
+        return float(self.tokens * (self.layer_flops + self.head_flops) + self.attention_flops)
+
+    @property
+    def layer_flops(self) -> int:
+        """Those of one token in all layers, without attention's scores."""
         config = self.config
         width, hidden, layers = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
         kv_width = width * config["num_key_value_heads"] // config["num_attention_heads"]
@@ -59,18 +65,28 @@ class Workload:
             (width, hidden)
         ]
         layer = sum(rows * columns for rows, columns in matrices) + width * config.get("num_local_experts", 0)
-        weights = layers * layer + width * config["vocab_size"]
-        # Each weight takes 2 FLOPs a token in forward, 2 for the input's gradient, and 2 for its own, if it trains.
-        if self.lora_rank is None:
-            per_token = 6 * weights
-        else:
-            per_token = 4 * weights + 6 * layers * self.lora_rank * sum(map(sum, matrices))
-        return float(self.tokens * per_token + self.attention_flops)
+        adapters = (self.lora_rank or 0) * sum(map(sum, matrices))
+        return int(layers * (self._weight_flops * layer + 6 * adapters))
+
+    @property
+    def head_flops(self) -> int:
+        """Those of one token in the head."""
+        return int(self._weight_flops * self.config["hidden_size"] * self.config["vocab_size"])
+
+    @property
+    def pair_flops(self) -> int:
+        """Those of one query with one key, in all layers: two matmuls in forward and four in backward."""
+        return int(12 * self.config["num_hidden_layers"] * self.config["hidden_size"])
+
+    @property
+    def _weight_flops(self) -> int:
+        """A weight takes 2 FLOPs a token in forward, 2 for the input's gradient, and 2 for its own, if it trains."""
+        return 6 if self.lora_rank is None else 4
 
     @property
     def attention_flops(self) -> float:
-        """Two matmuls in forward and four in backward, with half of the row for an average token."""
-        return float(self.tokens * 6 * self.config["num_hidden_layers"] * self.config["hidden_size"] * self.length)
+        """An average token reads half of its row."""
+        return self.tokens * self.pair_flops * self.length / 2
 
     def tiny(self) -> "Workload":
         """The same kind of model, at a size for a rehearsal."""

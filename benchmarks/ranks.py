@@ -14,7 +14,6 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 import transformers
-from activations import held_for_backward
 from report import machine, peak_megabytes
 from results import Run
 from tqdm import tqdm
@@ -27,6 +26,8 @@ Step = Callable[[int], float]
 """Takes the optimizer step of that number on this rank, and returns its loss. The ranks' losses are averaged."""
 Side = Callable[[Path], Step]
 """Sets a rank up, from the folder that its workload has filled. It starts the process group."""
+Meter = Callable[[Callable[[], object]], int]
+"""Takes a step, and returns the bytes of its activations."""
 
 IMPORTS = (
     *local.PRELOAD,
@@ -53,12 +54,12 @@ def add_rank_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=positive, default=900, help="seconds for one launch of the ranks")
 
 
-def start(options: argparse.Namespace) -> None:
+def start(options: argparse.Namespace, imports: tuple[str, ...] = IMPORTS) -> None:
     if 0 < torch.cuda.device_count() < options.ranks:
         raise SystemExit(f'{options.ranks} ranks need as many GPUs; set CUDA_VISIBLE_DEVICES="" for the CPU')
     os.environ |= {"OMP_NUM_THREADS": str(options.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     transformers.logging.disable_progress_bar()
-    local.warm_up(IMPORTS)
+    local.warm_up(imports)
 
 
 def setting(options: argparse.Namespace) -> str:
@@ -116,13 +117,15 @@ def greatest(value: float) -> float:
     return max(values)
 
 
-def train(side: Side, folder: Path, warm_up: int, steps: int, activations: bool) -> Run:
+def train(
+    side: Side, folder: Path, warm_up: int, steps: int, activations: Meter | None, rate: Callable[[], float]
+) -> Run:
     imports = _peak_megabytes()
     step = side(folder)
     milliseconds, losses = zip(*(timed(partial(step, index)) for index in range(warm_up + steps)), strict=True)
     megabytes = _peak_megabytes() - imports
-    held = held_for_backward(partial(step, warm_up + steps)) / 1e6 if activations else None
-    return Run(list(milliseconds[warm_up:]), list(losses), megabytes, _matmul_rate(), held)
+    held = activations(partial(step, warm_up + steps)) / 1e6 if activations else None
+    return Run(list(milliseconds[warm_up:]), list(losses), megabytes, rate(), held)
 
 
 def _peak_megabytes() -> float:
@@ -131,7 +134,7 @@ def _peak_megabytes() -> float:
     return peak_megabytes(resource.getrusage(resource.RUSAGE_SELF))
 
 
-def _matmul_rate() -> float:
+def matmul_rate() -> float:
     """FLOPs a second on this rank while all are busy. The result's memory is reused, so no page fault is timed."""
     size = 8192 if torch.cuda.is_available() else 1536
     left, right, result = torch.randn(3, size, size, device=device())

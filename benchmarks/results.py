@@ -129,7 +129,8 @@ def _cells(result: Result, side: str) -> dict[str, str]:
 def _verdict(result: Result, side: str, peer: str) -> str:
     rounds = [theirs / ours for theirs, ours in zip(result.times(peer), result.times(side), strict=True)]
     speed = f"{result.time(peer) / result.time(side):.2f} times as fast ({min(rounds):.2f}-{max(rounds):.2f} by round)"
-    memory = f"{median(result.peaks(side)) / median(result.peaks(peer)):.2f} times the peak memory"
+    peak = median(result.peaks(peer))  # The stand-in for CUDA reports none.
+    memory = f"{median(result.peaks(side)) / peak:.2f} times the peak memory" if peak else "an unknown peak memory"
     ours, theirs = result.runs[side][0].activations, result.runs[peer][0].activations
     if ours is not None and theirs:
         memory += f" and {ours / theirs:.2f} times the activations"

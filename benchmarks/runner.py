@@ -17,7 +17,7 @@ from pathlib import Path
 
 import results
 import torch
-from ranks import Side, add_rank_options, on_ranks, setting, start, train, turned
+from ranks import Meter, Side, add_rank_options, matmul_rate, on_ranks, setting, start, train, turned
 from report import spread
 from results import Result, Run
 
@@ -35,8 +35,9 @@ class Workload:
     """The FLOPs of a step's matmuls, from the number of ranks."""
     outrun: Collection[str] = ()
     """Peers that were measured to be slower than another on a CPU, where they run only if they are named."""
-    activations: bool = False
-    """Whether to measure what forward holds for backward."""
+    activations: Meter | None = None
+    rate: Callable[[], float] = matmul_rate
+    """Measures a rank's FLOPs a second in large matmuls."""
     peers_may_fail: bool = False
 
 
@@ -103,8 +104,9 @@ def measure_interleaved(name: str, workload: Workload, sides: list[str], options
         flops = workload.flops(options.ranks) if workload.flops else None
         for round_ in range(options.rounds):
             for side in turned(runs, round_, options.rounds):
-                activations = workload.activations and not round_  # They are the same in every round.
-                job = partial(train, workload.sides[side], Path(scratch), options.warm_up, options.steps, activations)
+                activations = None if round_ else workload.activations  # They are the same in every round.
+                counts = options.warm_up, options.steps
+                job = partial(train, workload.sides[side], Path(scratch), *counts, activations, workload.rate)
                 try:
                     runs[side].append(run := Run.of_ranks(on_ranks(job, options)))
                     print(f"{name}, round {round_ + 1}, {side}: {spread(run.milliseconds)} ms")

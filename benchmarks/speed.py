@@ -17,6 +17,7 @@ from typing import Any
 
 import gpt
 import runner
+from activations import held_for_backward
 from llama import DEEP, PIPELINED, WIDE, Llama, dscc_side
 from pipeline_peers import deepspeed_pipeline, torch_pipelining
 from sides import Trainer
@@ -81,7 +82,7 @@ WORKLOADS = {
         tokens=lambda ranks: ranks * gpt.ROWS * gpt.LENGTH,
         flops=gpt.flops,
         outrun=["deepspeed-leaves"],
-        activations=True,
+        activations=held_for_backward,
     ),
 }
 

@@ -49,3 +49,17 @@ def test_activations_are_what_forward_made_and_still_holds():
 
     # The result of tanh, the loss, and the gradient that backward starts from.
     assert held_for_backward(step) == 4 * (100 * 30 + 2)
+
+
+def test_the_peak_of_activations_is_that_of_the_largest_micro_batch():
+    from benchmarks.activations import forward_peak
+
+    weight, small, large = torch.nn.Parameter(torch.ones(10, 30)), torch.ones(10, 10), torch.ones(100, 10)
+
+    def step():
+        for x in (small, large, small):
+            (x @ weight).tanh().sum().backward()
+        torch.ones(10_000)  # As an optimizer's state.
+
+    # The argument of tanh, and its result.
+    assert forward_peak(step) == 4 * 2 * 100 * 30
