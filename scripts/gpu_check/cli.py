@@ -5,6 +5,8 @@
   plans        tp, sp, pp, ep and ZeRO-3: over NCCL with a GPU for each rank, and else over gloo
   lora-8b, llama-1b, moe-1b
                the workloads of benchmarks/gpu.py
+  chat, chat-lora, pairs, groups
+               those of benchmarks/fine_tuning.py
 
 The exit status is 1 if a part fails or runs out of time. See docs/gpu-check.md.
 """
@@ -37,7 +39,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--out", type=folder, default=ROOT / "build/gpu-check", metavar="DIR", help="default: build/gpu-check")
     add("--limit", type=int, default=520, metavar="SECONDS", help="for each part; default: %(default)s")
     add("--wheels", type=folder, metavar="DIR", help="take the packages that this Python lacks from here")
-    add("--profile", action="store_true", help="list each benchmark side's longest kernels and its idle time")
+    add("--profile", action="store_true", help="list the longest kernels and the idle time of each side of gpu.py")
     add("--rehearse", action="store_true", help="run on the CUDA stand-in, at tiny sizes")
     add("--pytest-args", default="", metavar="ARGS", help="as in --pytest-args='-k zero3'")
     add("--benchmark-args", default="", metavar="ARGS", help="as in --benchmark-args='--rounds 1'")

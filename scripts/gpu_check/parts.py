@@ -65,15 +65,24 @@ def _marked_tests(options: Namespace, folder: Path) -> list[str]:
     return _tests([*files, "-m", "cuda"], options, folder)
 
 
-def _benchmark(workload: str, options: Namespace, folder: Path) -> list[str]:
-    command = [sys.executable, "benchmarks/gpu.py", "--workloads", workload, f"--device={options.device}"]
+def _benchmark(script: str, workload: str, options: Namespace, folder: Path) -> list[str]:
+    command = [sys.executable, f"benchmarks/{script}", "--workloads", workload, f"--device={options.device}"]
     command += [f"--markdown={folder / _MARKDOWN}", f"--json={folder / _JSON}"]
-    command += [f"--seconds={max(1, options.limit - _SECONDS_TO_START)}"]
     if options.rehearse:
         command += ["--tiny", "--rounds=1"]
+    return command
+
+
+def _dense(workload: str, options: Namespace, folder: Path) -> list[str]:
+    command = _benchmark("gpu.py", workload, options, folder)
+    command += [f"--seconds={max(1, options.limit - _SECONDS_TO_START)}"]
     if options.profile:
         command += ["--profile"]
     return command + shlex.split(options.benchmark_args)
+
+
+def _fine_tuning(workload: str, options: Namespace, folder: Path) -> list[str]:
+    return _benchmark("fine_tuning.py", workload, options, folder) + shlex.split(options.benchmark_args)
 
 
 def _written(folder: Path) -> Findings:
@@ -102,5 +111,6 @@ PARTS = {
     "environment": Part(_environment, _written),
     "tests": Part(_marked_tests, junit_findings),
     "plans": Part(partial(_tests, [_PLANS]), junit_findings),
-    **{name: Part(partial(_benchmark, name), _written) for name in ("lora-8b", "llama-1b", "moe-1b")},
+    **{name: Part(partial(_dense, name), _written) for name in ("lora-8b", "llama-1b", "moe-1b")},
+    **{name: Part(partial(_fine_tuning, name), _written) for name in ("chat", "chat-lora", "pairs", "groups")},
 }
