@@ -95,7 +95,8 @@ def _lists(unit: Unit) -> Lists | None:
     liveness = find_liveness(unit.trace)
     if liveness is None:
         unit.trace.obstacles |= dict.fromkeys(TOKEN_REWRITES, "no layer runs on rows of a free length")
-    return liveness and Lists(liveness)
+        return None
+    return Lists(liveness)
 
 
 def _lists_tokens(unit: Unit) -> bool:

@@ -6,6 +6,7 @@ from dscc.compiler.ir.graph import LABELLED, SPAN, TOKENS, Trace, shape, symbols
 from dscc.compiler.ir.ops.queries import written
 from dscc.passes.analysis.batch_counts import rows_of
 from dscc.passes.analysis.cost import training_flops
+from dscc.passes.tokens.lengthening import fillers_of
 from dscc.passes.tokens.lists import Lists
 from dscc.runtime.spec.tuning import Rewrite
 
@@ -20,6 +21,7 @@ def weigh_tokens(trace: Trace, lists: Lists) -> None:
     per_token = flops.coeff(TOKENS)
     terms = {"token": per_token.coeff(SPAN, 0), "label": flops.coeff(LABELLED), "pair": per_token.coeff(SPAN)}
     lists.flops = {name: int(term) for name, term in terms.items()}
+    lists.fillers = fillers_of(trace, lists)
 
 
 def _obstacle(trace: Trace) -> str | None:

@@ -65,5 +65,5 @@ def _project_later(node: Node, places: Places) -> bool:
     x, weight, bias = arguments(linear)
     sizes = (*shape(node)[:-1], shape(x)[-1])
     grid = insert(linear, aten.reshape.default, x, list(sizes), like=x, shape=sizes)
-    substitute(node, insert(linear, aten.linear.default, grid, weight, bias, like=node))
+    substitute(node, insert(linear, aten.linear.default, grid, weight, bias, like=node))  # type: ignore[arg-type]
     return True

@@ -31,7 +31,8 @@ class Lists:
     inputs: Sequence[Node] | None = None
     """The host's values in which two rows must agree to share a prefix."""
     flops: dict[str, float] | None = None
-    """The arguments of `weigh_rows`."""
+    fillers: dict[str, int] | None = None
+    """These two are the arguments of `weigh_rows`."""
 
     def use(self, trace: Trace) -> None:
         places = self.liveness.forms.places
@@ -59,7 +60,8 @@ def host_graph(lists: Lists | None) -> Graph | None:
     reaches = list(lists.reaches.values())
     result = host.call(list_tokens, labelled, *([reaches] if reaches else []), **options)
     if lists.flops:
-        result = host.call(weigh_rows, result, **lists.flops)  # type: ignore[arg-type]
+        weights: dict[str, Any] = {**lists.flops, "fillers": lists.fillers}
+        result = host.call(weigh_rows, result, **weights)
     annotate(host.graph.output(result), Info())
     remove_dead(host.graph)
     return host.graph

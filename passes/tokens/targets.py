@@ -114,12 +114,15 @@ def _align(loss: Node, target: Node, moves: list[Node], places: Places) -> None:
 def _undone(loss: Node, move: Node, target: Node, ignored: int) -> Node:
     """The labels of the places that `move` takes from."""
     sizes = shape(first_operand(move))[:-1]
+    if move.target is aten.reshape.default and target.target is aten.reshape.default:
+        target = first_operand(target)
+    if move.target is aten.reshape.default and shape(target) == sizes:
+        return target
     like: dict[str, Any] = {"like": target, "shape": sizes}
     _, *rest = arguments(move)
-    if move.target is aten.reshape.default:
-        return insert(loss, aten.reshape.default, target, list(sizes), **like)
-    if move.target is aten.transpose.int:
-        return insert(loss, aten.transpose.int, target, *rest, **like)
+    op: Any = move.target
+    if op in (aten.reshape.default, aten.transpose.int):
+        return insert(loss, op, target, *([list(sizes)] if op is aten.reshape.default else rest), **like)
     options = {"dtype": torch.int64, "device": Ambient.DEVICE}
     unlabelled = insert(loss, aten.full.default, list(sizes), ignored, kwargs=options, **like)
     if move.target is aten.slice.Tensor:

@@ -38,7 +38,7 @@ class Batches:
         """What those rows hold, if they are examples of their own lengths."""
         rows, indices = self.rows, list(self._indices(position, count))
         if isinstance(rows, Packed):
-            rows, indices = rows.padded, rows.members(indices)
+            indices, rows = rows.members(indices), rows.padded
         return Amount(len(indices), sum(map(rows.size, indices))) if isinstance(rows, Padded) else None
 
     def batch(self, step: int, rows: int) -> dict[str, Tensor]:

@@ -1,18 +1,21 @@
 """Regroups a step's rows by their cost, so that no rank waits for the one with the long rows.
 
-A step's loss is a plain sum, so it does not matter where a row runs. Each micro-batch keeps its shape, and takes only
-rows of that shape. Rows that share much of a prefix stay together.
+A step's loss is a plain sum, so it does not matter where a row runs. Each micro-batch keeps its number of rows, and
+takes rows of other lengths only if the compiler has shown that they may be padded. Rows that share much of a prefix
+stay together.
 """
 
 import heapq
+import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from dscc.runtime.comm.group import Group
 from dscc.runtime.ops.tokens.live import WORTHWHILE, LiveTokens
@@ -29,20 +32,19 @@ class Origin(NamedTuple):
     row: int
 
 
-@dataclass(frozen=True)
-class Bundle:
-    """Rows that stay together."""
-
-    rows: tuple[Origin, ...]
-    cost: float
-
-
 class Entry(NamedTuple):
     """An entry of a batch. The shape is that of one row, or None for a single number that the whole step shares."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...] | None
+    filler: int | None = None
+    """What its first dim may be padded with."""
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for rows that can be in one batch."""
+        return self if self.filler is None or self.shape is None else self._replace(shape=self.shape[1:])
 
     @property
     def bytes(self) -> int:
@@ -50,13 +52,23 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Bundle:
+    """Rows that stay together."""
+
+    rows: tuple[Origin, ...]
+    cost: float
+    entries: tuple[Entry, ...]
+
+
+@dataclass(frozen=True)
 class Load:
     """A micro-batch, as the other ranks hear of it."""
 
-    entries: tuple[Entry, ...]
     bundles: tuple[Bundle, ...]
+    code: Hashable = None
+    """Rows move only among micro-batches that run the same."""
     order: str | None = None
-    """In which its code reads the parameters."""
+    """In which that reads the parameters."""
 
     @property
     def rows(self) -> list[Origin]:
@@ -77,14 +89,14 @@ def balanced(micro_batches: Sequence[MicroBatch], group: Group, device: torch.de
     if None in loads or len({load.order for load in loads}) > 1:
         return None
     plan = regrouped(everyones)
-    return plan and _exchanged([micro_batch.batch for micro_batch in micro_batches], plan, group, device)
+    return _exchanged([micro_batch.batch for micro_batch in micro_batches], plan, group, device) if plan else None
 
 
 def regrouped(by_rank: Sequence[Sequence[Load]]) -> list[list[Load]] | None:
     """Each rank's micro-batches, the dearest first, so that those which run at the same time are alike."""
     alike = defaultdict[Hashable, list[Load]](list)
     for load in (load for loads in by_rank for load in loads):
-        alike[load.entries].append(load)
+        alike[load.code, *(entry.kind for entry in load.bundles[0].entries)].append(load)
     evened = [load for loads in alike.values() for load in _evened(loads)]
     shares = _dealt([(load.cost, 1) for load in evened], [len(loads) for loads in by_rank])
     assert shares is not None, "every micro-batch takes one place"
@@ -100,12 +112,12 @@ def _peaks(by_rank: Sequence[Sequence[Load]]) -> tuple[float, float]:
 
 
 def _evened(loads: list[Load]) -> list[Load]:
-    """Micro-batches of one shape of row, with their rows spread evenly."""
+    """Micro-batches of one kind of row, with their rows spread evenly."""
     bundles = [bundle for load in loads for bundle in load.bundles]
     shares = _dealt([(bundle.cost, len(bundle.rows)) for bundle in bundles], [len(load.rows) for load in loads])
     if shares is None:
         return loads
-    evened = [Load(loads[0].entries, tuple(bundles[number] for number in share)) for share in shares]
+    evened = [replace(loads[0], bundles=tuple(bundles[number] for number in share)) for share in shares]
     return min(loads, evened, key=lambda option: max(load.cost for load in option))
 
 
@@ -131,15 +143,15 @@ def _load(micro_batch: MicroBatch, rank: int, number: int) -> Load | None:
     live, code = micro_batch.live, micro_batch.variant.code
     if live is None or live.costs is None:
         return None
-    entries = (
-        Entry(name, x.dtype, None if name in code.scales else tuple(x.shape[1:]))
+    entries = tuple(
+        Entry(name, x.dtype, None if name in code.scales else tuple(x.shape[1:]), (live.fillers or {}).get(name))
         for name, x in sorted(micro_batch.batch.items())
     )
     bundles = (
-        Bundle(tuple(Origin(rank, number, row) for row in rows), sum(live.costs[row] for row in rows))
+        Bundle(tuple(Origin(rank, number, row) for row in rows), sum(live.costs[row] for row in rows), entries)
         for rows in _tied_rows(live)
     )
-    return Load(tuple(entries), tuple(bundles), code.order)
+    return Load(tuple(bundles), zlib.crc32(repr(code.digest).encode()), code.order)
 
 
 def _tied_rows(live: LiveTokens) -> list[list[int]]:
@@ -155,22 +167,23 @@ def _tied_rows(live: LiveTokens) -> list[list[int]]:
 def _exchanged(batches: Sequence[Batch], plan: list[list[Load]], group: Group, device: torch.device) -> list[Batch]:
     """Rows travel as their bytes, in one all-to-all."""
 
-    def moving(source: int, target: int) -> list[tuple[Load, Origin]]:
-        rows = ((load, row) for load in plan[target] for row in load.rows if row.rank == source)
-        return [] if source == target else list(rows)
+    def moving(source: int, target: int) -> list[tuple[Origin, Sequence[Entry]]]:
+        bundles = (bundle for load in plan[target] for bundle in load.bundles)
+        return [(row, bundle.entries) for bundle in bundles for row in bundle.rows if row.rank == source]
 
-    def parts(load: Load, origin: Origin) -> list[Tensor]:
-        return [batches[origin.micro_batch][x.name][origin.row] for x in load.entries if x.shape is not None]
+    def parts(origin: Origin, entries: Sequence[Entry]) -> list[Tensor]:
+        return [batches[origin.micro_batch][x.name][origin.row] for x in entries if x.shape is not None]
 
-    rows = {row: parts(load, row) for load in plan[group.rank] for row in load.rows if row.rank == group.rank}
+    own, ranks = group.rank, range(group.size)
+    rows = {origin: parts(origin, entries) for origin, entries in moving(own, own)}
     if group.size > 1:
-        outgoing = [[x for item in moving(group.rank, rank) for x in parts(*item)] for rank in range(group.size)]
-        incoming = [moving(rank, group.rank) for rank in range(group.size)]
-        sizes = [sum(entry.bytes for load, _ in items for entry in load.entries) for items in incoming]
+        outgoing = [[x for row in moving(own, rank) for x in parts(*row)] if rank != own else [] for rank in ranks]
+        incoming = [moving(rank, own) if rank != own else [] for rank in ranks]
+        sizes = [sum(entry.bytes for _, entries in items for entry in entries) for items in incoming]
         received = _all_to_all(outgoing, sizes, group, device)
-        for load, origin in (item for items in incoming for item in items):
-            *rows[origin], received = _unpacked(received, load.entries)
-    return [_assembled(load, rows, batches[0]) for load in plan[group.rank]]
+        for origin, entries in (item for items in incoming for item in items):
+            *rows[origin], received = _unpacked(received, entries)
+    return [_assembled(load, rows, batches[0]) for load in plan[own]]
 
 
 def _all_to_all(outgoing: list[list[Tensor]], sizes: list[int], group: Group, device: torch.device) -> Tensor:
@@ -192,7 +205,9 @@ def _unpacked(data: Tensor, entries: Sequence[Entry]) -> list[Tensor]:
 
 
 def _assembled(load: Load, rows: dict[Origin, list[Tensor]], any_batch: Batch) -> Batch:
-    names = [entry.name for entry in load.entries if entry.shape is not None]
+    entries = load.bundles[0].entries
+    batch = {entry.name: any_batch[entry.name] for entry in entries if entry.shape is None}
     columns = zip(*(rows[origin] for origin in load.rows), strict=True)
-    shared = {entry.name: any_batch[entry.name] for entry in load.entries if entry.shape is None}
-    return {**shared, **dict(zip(names, map(torch.stack, columns), strict=True))}
+    for entry, column in zip((entry for entry in entries if entry.shape is not None), columns, strict=True):
+        batch[entry.name] = torch.stack(column) if entry.filler is None else pad_sequence([*column], True, entry.filler)
+    return batch

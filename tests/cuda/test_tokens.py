@@ -108,10 +108,7 @@ def test_the_gradients_are_those_of_the_rewrites_off(outcomes, dtype, case):
     assert_same_tensors(got.gradients, want.gradients, "gradient", TOLERANCES[dtype])
 
 
-BY_POSITIONS = pytest.mark.xfail(strict=True, reason="a mask that compares position_ids is not known to be causal")
-
-
-@pytest.mark.parametrize("case", [*MASKED, pytest.param(restarting_positions, marks=BY_POSITIONS)])
+@pytest.mark.parametrize("case", [*MASKED, restarting_positions])
 def test_each_layer_attends_in_one_call_of_the_flash_kernel_in_16_bits(outcomes, case):
     assert {dtype: outcomes[dtype, case.__name__][2] for dtype in TOLERANCES} == {"bf16": 2, "fp32": 0}
 

@@ -214,12 +214,18 @@ def test_random_plans_train_as_they_do_without_the_rewrites(seed):
     assert_same_runs(with_them, without[0], start)
 
 
+def trimmed(batch):
+    """As a collator pads it: to its own longest row."""
+    length = int(batch["attention_mask"].sum(1).max())
+    return {key: x[:, :length] for key, x in batch.items()}
+
+
 def tokens_run(program, batch):
     """The tokens in each micro-batch that this rank runs, and the share of the step's work that is skipped."""
     engine, counts = dscc.initialize(program, config=sgd_config()), []
     stage = engine.deepspeed.module.model
     stage.register_forward_pre_hook(lambda _, args: counts.append(args[-1].tokens))
-    engine.train_batch(share(engine, batch))
+    engine.train_batch(map(trimmed, share(engine, batch)))
     return counts, engine.work.skipped
 
 
@@ -231,10 +237,36 @@ UNEVEN = rows_of(
 
 def test_rows_are_regrouped_so_that_no_rank_waits():
     build = partial(LM, Masked, Masked)
-    program = assert_trains_alike(build, "dp2zero2", [UNEVEN])
+    program = assert_trains_alike(build, "dp2zero2", [UNEVEN], trim=trimmed)
     (first, skipped), (second, _) = run_program(partial(tokens_run, batch=UNEVEN), program, build)
     assert sorted(first + second) == [13, 13, 13, 13]  # They were given as 22, 19, 4 and 7.
     assert 0.45 < skipped < 0.55
+
+
+class FromTheEnd(LM):
+    def forward(self, input_ids, attention_mask, labels):
+        x = self.embed(input_ids) + self.positions(torch.arange(input_ids.size(1)).flip(0))
+        return self.loss(self.head(self.layers[0](x, attention_mask)), labels)
+
+
+def but_the_last(logits, labels):
+    return ragged.shifted(logits[:, :-1], labels[:, :-1])
+
+
+@pytest.mark.parametrize(
+    ("build", "may_grow"),
+    [
+        (partial(routed.mixtral, num_hidden_layers=1), True),
+        (partial(LM, ragged.Encoder), True),
+        (partial(LM, ragged.IgnoresMask), False),
+        (partial(FromTheEnd, Masked), False),
+        (partial(LM, Masked, loss=but_the_last), False),
+    ],
+)
+def test_a_row_is_padded_further_only_if_its_length_changes_nothing(build, may_grow):
+    module = lone_rank(compiled(build, "tp1", RIGHT), noisy(build).state_dict())
+    fillers = MicroBatch(module.variant(RIGHT, training=True), RIGHT).live.fillers
+    assert fillers == ({"input_ids": 0, "attention_mask": 0, "labels": -100} if may_grow else None)
 
 
 def test_rows_stay_where_a_term_pools_over_the_micro_batch():

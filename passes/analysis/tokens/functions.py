@@ -38,7 +38,8 @@ def treats_tokens_alone(node: Node, leading: Mapping[Node, int]) -> bool:
         return _Operand(op.all_input_nodes.index(x), count, tuple(shape(x)[count:]), info(x).dtype)
 
     with suppress(Exception):  # The user's own code, which may need a GPU.
-        return _tried(op.target.function, map_arg(op.args, described), result_index(node), leading[node])
+        args: Any = map_arg(op.args, described)
+        return _tried(op.target.function, args, result_index(node), leading[node])
     return False
 
 

@@ -57,7 +57,7 @@ def find_liveness(trace: Trace) -> Liveness | None:
     """None for a graph without tokens."""
     flow = analyse(trace)
     places = places_of(trace, flow)
-    return places and _Search(trace, flow, Forms(trace, flow, places)).run()
+    return _Search(trace, flow, Forms(trace, flow, places)).run() if places else None
 
 
 class _Search:

@@ -29,6 +29,8 @@ class Keys:
     node: Node
     shows: bool | None
     """What that entry is as a boolean for a key that may be read. None if it is added to the scores."""
+    is_entry: bool = False
+    """Whether it is an entry of the batch, but for its dtype and its dims of size 1."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,10 @@ class Masks:
             case Triangle(past, future) if bool(past) == truth != bool(future):
                 return self._relying_on(node, Structure(ahead=0))
         if self._is_along(node, -1):
-            return Structure(keys=frozenset([Keys(self._looked_up(node, -1), truth)]))
+            source = keys = self._looked_up(node, -1)
+            while source.target is aten.to.dtype:
+                source = self._looked_up(first_operand(source), -1)
+            return Structure(keys=frozenset([Keys(keys, truth, source.op == "placeholder")]))
         found = self._stored(node, truth) if node.op == "get_attr" else self._computed(node, truth)
         return found or _unknown(node)
 
@@ -306,4 +311,4 @@ def _band_of(shown: Tensor) -> Structure | None:
     ahead, behind = int(shown[0].sum()) - 1, int(shown[:, 0].sum()) - 1
     if min(ahead, behind) < 0 or not torch.equal(shown, torch.ones_like(shown).tril_(ahead).triu_(-behind)):
         return None
-    return Structure(*(None if bound == keys - 1 else bound for bound in (behind, ahead)))
+    return Structure(None if behind == keys - 1 else behind, None if ahead == keys - 1 else ahead)

@@ -18,6 +18,7 @@ from dscc.compiler.ir.ops.queries import has_effect, is_opaque, is_view, mixed_d
 from dscc.compiler.ir.ops.record import Loss
 from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.tokens.host import HostGraph
+from dscc.passes.cleanup.simplify import swaps
 from dscc.runtime.ops.head import linear_cross_entropy
 
 _PICKS = (aten.index.Tensor, aten.gather.default)
@@ -83,7 +84,7 @@ class Needs:
 
     def _read(self, user: Node, mask: Node | None, x: Node) -> Node | None:
         """For an op that leaves the tokens where they are."""
-        host = self._host
+        host, condition = self._host, None
         if (scored := scored_by(user, self._flow)) and scored[0] is x:
             condition = host.mask(aten.ne.Scalar, host.copy(scored[1]), argument(user, "ignore_index"))
         elif _keeps_tokens(user, x):
@@ -130,7 +131,7 @@ class Needs:
             return mask and host.mask(aten.slice_scatter.default, host.filled(sizes, False), mask, *user.args[1:])
         if mask is None:
             return None
-        if user.target is aten.transpose.int and arguments_named(user, "dim0", "dim1") == (0, 1) and len(sizes) == 2:
+        if swaps(user, 0, 1) and len(sizes) == 2:
             return host.mask(aten.transpose.int, mask, 0, 1, shape=sizes)
         is_regrouped = user.target in (aten.reshape.default, aten.unsqueeze.default)
         has_same_tokens = settle(math.prod(shape(mask))) == settle(math.prod(sizes))

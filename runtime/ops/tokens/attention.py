@@ -32,13 +32,20 @@ def _at_once(
 ) -> Tensor:
     """The flash kernel aligns a segment's queries with its last keys, which is what a shared prefix needs."""
     reach = segments.reach
-    query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+    query, key, value = map(_aligned, (query, key, value))
     behind, ahead = (-1 if window is None else window for window in (reach.behind, reach.ahead))
     options = {"scale": scale, "window_size_left": behind, "window_size_right": ahead}
     result: Tensor = torch.ops.aten._flash_attention_forward(
         query, key, value, *segments.bounds, dropout, reach.ahead == 0, False, **options
     )[0]
     return result
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The kernel loads 16 bytes at a time."""
+    steps = x.storage_offset(), *x.stride()[:-1]
+    is_aligned = x.stride(-1) == 1 and all(step * x.itemsize % 16 == 0 for step in steps)
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
 def _run_by_run(
@@ -48,10 +55,10 @@ def _run_by_run(
     queries = _parts(query, [run.segments * run.queries for run in runs])
     keys, values = (_parts(x, [run.segments * run.keys for run in runs]) for x in (key, value))
     for run, *tensors in zip(runs, queries, keys, values, strict=True):
-        batches = (torch.unflatten(x, 0, (run.segments, -1)).transpose(1, 2) for x in tensors)
+        query, key, value = (torch.unflatten(x, 0, (run.segments, -1)).transpose(1, 2) for x in tensors)
         is_causal = run.mask is None and segments.reach.ahead == 0
-        result = scaled_dot_product_attention(  # type: ignore[misc]
-            *batches, attn_mask=run.mask, dropout_p=dropout, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
+        result = scaled_dot_product_attention(
+            query, key, value, run.mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
         )
         results.append(result.transpose(1, 2).flatten(0, 1))
     return torch.cat(results) if len(results) > 1 else results[0]

@@ -1,6 +1,6 @@
 """The tokens that a micro-batch runs on. The host lists them before the step, so the device is never asked."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,6 +49,8 @@ class LiveTokens:
     """`[rows, length]`, on the host."""
     costs: tuple[float, ...] | None = None
     """Each row's FLOPs, if the rows of a step may be regrouped."""
+    fillers: Mapping[str, int] | None = None
+    """What each entry of the batch that has places may be padded with, if a row may be made longer."""
 
     @property
     def tokens(self) -> int:
@@ -109,12 +111,14 @@ def list_tokens(
     return LiveTokens(distinct, scored, distinct.entries.flatten()[scored.places], segments, order, live)
 
 
-def weigh_rows(live: LiveTokens, *, token: float, label: float, pair: float) -> LiveTokens:
+def weigh_rows(
+    live: LiveTokens, *, token: float, label: float, pair: float, fillers: Mapping[str, int] | None = None
+) -> LiveTokens:
     """`live` with its rows' costs, from the FLOPs of a token, of a labelled place, and of a query with a key."""
     rows, length = live.live_places.shape
     tokens, labels = live.own_tokens().double(), torch.bincount(live.scored.places // length, minlength=rows).double()
     costs = tokens * (token + pair * live.live_places.sum(1)) + label * labels
-    return replace(live, costs=tuple(costs.tolist()))
+    return replace(live, costs=tuple(costs.tolist()), fillers=fillers)
 
 
 def _is_nearly(count: int, total: int) -> bool:

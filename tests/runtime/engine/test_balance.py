@@ -2,18 +2,20 @@
 
 from random import Random
 
+import pytest
 import torch
 
 from dscc.runtime.engine.balance import Bundle, Entry, Load, Origin, regrouped
 
 
-def step(*ranks, length=lambda rank, number: 8):
+def step(*ranks, length=lambda rank, number: 8, filler=None):
     """Each rank has micro-batches, and each of those the costs of its rows. A tuple of rows stays together."""
 
     def load(rank, number, costs):
         groups, rows = [cost if isinstance(cost, tuple) else (cost,) for cost in costs], iter(range(100))
-        bundles = (Bundle(tuple(Origin(rank, number, next(rows)) for _ in group), sum(group)) for group in groups)
-        return Load((Entry("ids", torch.int64, (length(rank, number),)),), tuple(bundles))
+        entries = (Entry("ids", torch.int64, (length(rank, number),), filler),)
+        origins = (tuple(Origin(rank, number, next(rows)) for _ in group) for group in groups)
+        return Load(tuple(Bundle(own, sum(group), entries) for own, group in zip(origins, groups, strict=True)))
 
     return [[load(rank, number, costs) for number, costs in enumerate(own)] for rank, own in enumerate(ranks)]
 
@@ -34,9 +36,10 @@ def test_rows_that_share_a_prefix_stay_together():
     assert costs(regrouped(step([[(9, 1), (8, 1)]], [[(2, 1), (1, 1)]]))) == [[12], [12]]
 
 
-def test_micro_batches_of_other_lengths_move_whole():
-    plan = regrouped(step([[9, 8], [7, 6]], [[1, 2], [3, 4]], length=lambda rank, number: 2 * rank + number))
-    assert costs(plan) == [[17, 3], [13, 7]]
+@pytest.mark.parametrize(("filler", "expected"), [(None, [[17, 3], [13, 7]]), (0, [[10, 10], [10, 10]])])
+def test_micro_batches_of_other_lengths_move_whole_unless_rows_may_be_padded(filler, expected):
+    given = step([[9, 8], [7, 6]], [[1, 2], [3, 4]], length=lambda rank, number: 2 * rank + number, filler=filler)
+    assert costs(regrouped(given)) == expected
 
 
 def test_every_row_runs_once_in_a_micro_batch_of_its_own_shape():
@@ -55,8 +58,8 @@ def test_every_row_runs_once_in_a_micro_batch_of_its_own_shape():
         rows, shapes = (
             [sorted(item for loads in plan for load in loads for item in of(load)) for plan in (before, after)]
             for of in (
-                lambda load: [(row, load.entries[0].shape) for row in load.rows],
-                lambda load: [(len(load.rows), load.entries[0].shape)],
+                lambda load: [(row, load.bundles[0].entries) for row in load.rows],
+                lambda load: [(len(load.rows), load.bundles[-1].entries)],
             )
         )
         assert rows[0] == rows[1] and shapes[0] == shapes[1]
