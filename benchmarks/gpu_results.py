@@ -114,6 +114,7 @@ class Comparison:
     def as_json(self) -> dict[str, Any]:
         figures = {"tokens_per_second": self.tokens_per_second, "peak_share": self.peak_share, "gb": self.gigabytes}
         return asdict(self) | {
+            "workload": asdict(self.workload) | {"dtype": str(self.workload.dtype)},
             "sides": {side: {name: figure(side) for name, figure in figures.items()} for side in self.runs},
             "best_peer": self.best_peer,
             "targets": [asdict(verdict) for verdict in self.verdicts()],

@@ -15,6 +15,7 @@ from dscc.compiler.ir.ops.labels import UNSHARDED
 from dscc.compiler.ir.ops.queries import is_opaque, is_pointwise, is_random, labels, projection
 from dscc.passes.sharding.needs import Need, union, varying_dims
 from dscc.passes.sharding.rules import Local, by_labels, localise, replicated
+from dscc.runtime.ops.tokens.moves import to_labelled, to_rows, to_tokens
 from dscc.runtime.spec.layout import Assignment
 
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
@@ -197,7 +198,8 @@ class Walk:
             return {user: local} if local else None
         # Other operands would have to be split too, which costs a collective unless they are weights.
         alone = user.all_input_nodes == [x] or self._model.flow.is_weight(user)
-        if not alone or not (is_pointwise(user) or user.target is aten.transpose.int) or not (dims := labels(user)):
+        keeps_channels = is_pointwise(user) or user.target in (aten.transpose.int, to_tokens, to_rows, to_labelled)
+        if not alone or not keeps_channels or not (dims := labels(user)):
             return None
         onward = dims.output.index(dims.inputs[operands(user).index(x)][dim])
         sums: dict[Node, Local] = {}

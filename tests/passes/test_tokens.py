@@ -240,7 +240,7 @@ def test_rows_are_regrouped_so_that_no_rank_waits():
     program = assert_trains_alike(build, "dp2zero2", [UNEVEN], trim=trimmed)
     (first, skipped), (second, _) = run_program(partial(tokens_run, batch=UNEVEN), program, build)
     assert sorted(first + second) == [13, 13, 13, 13]  # They were given as 22, 19, 4 and 7.
-    assert 0.45 < skipped < 0.55
+    assert 1 - 52 / 66 - 0.01 < skipped < 0.3  # Of 66 places, 52 are live, and fewer have a label.
 
 
 class FromTheEnd(LM):

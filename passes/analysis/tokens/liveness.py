@@ -13,10 +13,11 @@ from torch.fx import Node
 
 from dscc.compiler.ir.arguments import producer
 from dscc.compiler.ir.dataflow import Dataflow, analyse
-from dscc.compiler.ir.graph import Trace, info, is_data_dependent, shape, symbols
+from dscc.compiler.ir.graph import Trace, info, is_data_dependent, operands, shape, symbols
 from dscc.compiler.ir.ops.queries import is_view
 from dscc.compiler.ir.ops.table import op_info
 from dscc.compiler.ir.ops.unrolled import sizes_in_arguments
+from dscc.passes.analysis.rows.indexing import TAKE_COUNTS
 from dscc.passes.analysis.tokens.forms import Forms, places_of
 from dscc.passes.analysis.tokens.host import HostGraph
 from dscc.passes.analysis.tokens.masks import Structure
@@ -211,9 +212,14 @@ class _Search:
                 continue
             for x in filter(self._flow.is_activation, user.all_input_nodes):
                 given, taken = self._levels.get(x, Level.ALL), self._levels.get(user, Level.ALL)
-                has_tokens = x in self._forms.counts or producer(user) is x or symbols(shape(x))
-                is_bound = not self._forms.can_move(x) or user in self._forms.counts
-                if given is not taken and has_tokens and is_bound:
+                if given is not taken and self._is_bound(x, user):
                     if given > taken:
                         self._obstacles.append(Obstacle(user, "reads every place"))
                     yield (x, taken) if given > taken else (user, given)
+
+    def _is_bound(self, x: Node, user: Node) -> bool:
+        """Whether the two must run on the same places."""
+        if symbols(shape(x)):
+            return not self._forms.can_move(x) or user in self._forms.counts
+        is_count = x in self._forms.counts or (user.target in TAKE_COUNTS and x is operands(user)[-1])
+        return is_count or producer(user) is x

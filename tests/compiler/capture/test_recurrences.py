@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import dscc
+from dscc import DsccError
 from tests.models.tiny import LM, MLP
 from tests.support.harness import VOCAB, assert_computes_alike, assert_trains_alike, compiled, token_batches
 
@@ -118,10 +119,15 @@ def test_a_loop_is_split_only_where_it_keeps_channels_apart():
     assert "call_original" not in program.source
 
 
-@pytest.mark.parametrize("name", ["mixes_late", "mixes_in_a_helper", "counts", "needs_its_module"])
+@pytest.mark.parametrize("name", ["mixes_late", "mixes_in_a_helper", "needs_its_module"])
 def test_a_loop_that_a_few_turns_do_not_show_stays_whole(name):
     program = compiled(partial(mixers, name), "tp2")
     assert "call_original" in program.source and "Looping" not in program.source
+
+
+def test_a_loop_that_changes_a_global_is_refused():
+    with pytest.raises(DsccError, match="changes CALLS"):
+        compiled(partial(mixers, "counts"), "tp2")
 
 
 def test_a_branch_before_the_loop_is_a_condition_of_the_code():
