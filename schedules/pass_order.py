@@ -92,7 +92,7 @@ def _head(unit: Unit) -> None:
 
 
 def _lists(unit: Unit) -> Lists | None:
-    liveness = find_liveness(unit.trace)
+    liveness = find_liveness(unit.trace, layers_alike=unit.tuning.torch_compile)  # Each kind of layer is compiled.
     if liveness is None:
         unit.trace.obstacles |= dict.fromkeys(TOKEN_REWRITES, "no layer runs on rows of a free length")
         return None

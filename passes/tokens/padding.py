@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from dscc.compiler.ir.dataflow import remove_dead
-from dscc.compiler.ir.graph import Ambient, Trace, arguments, common_scope, insert, rebuild
+from dscc.compiler.ir.graph import Ambient, Trace, arguments, insert, rebuild
 from dscc.passes.analysis.tokens.liveness import Level
 from dscc.passes.tokens.listing import Listing
 from dscc.passes.tokens.lists import Lists
@@ -44,7 +44,7 @@ def _attend_on_list(lists: Lists) -> None:
     for node, structure in lists.liveness.attention.items():
         by_reach[lists.number_of(structure)].append(node)
     for number, nodes in by_reach.items():
-        segments = insert(nodes[0], segments_of, Ambient.LIVE, number, shape=(), dtype=None, scope=common_scope(nodes))
+        segments = insert(nodes[0], segments_of, Ambient.LIVE, number, shape=(), dtype=None, scope=())
         for node in nodes:
             query, key, value, _mask, dropout, *_ = arguments(node)
             rebuild(node, attend_tokens, query, key, value, segments, dropout, scale=node.kwargs.get("scale"))

@@ -13,6 +13,7 @@ from dscc.runtime.ops.autocast import Autocast, autocasting
 from dscc.runtime.ops.experts.parallel import OwnDispatch, Route
 from dscc.runtime.ops.parallel.linears import SavingOnly
 from dscc.runtime.ops.parallel.tensor import AgreeGrad
+from dscc.runtime.ops.tokens.segments import Segments
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.own_code.calls import call_own_code, checkpoint_once, scale_between, through_door
 from dscc.runtime.rank.own_code.original import Original
@@ -121,6 +122,7 @@ class Block(nn.Module):
 
     def compiled(self, *args: Any) -> Any:
         """Call it through `torch.compile`, which compiles a class once, for all sizes."""
+        args = tuple(x.padded if isinstance(x, Segments) else x for x in args)
         with self._store.in_place(self.parameters()):
             return inductor.compiled(type(self).forward)(self, *args)
 

@@ -16,6 +16,7 @@ from tests.support.harness import (
     assert_computes_alike,
     assert_trains_alike,
     compiled,
+    dense,
     lone_loss,
     lone_rank,
     noisy,
@@ -42,7 +43,7 @@ class KernelCalls(TorchFunctionMode):
 
 
 def kernel_calls(program, build, batch=None):
-    batch = batch or tokens()
+    batch = dense(batch or tokens())
     module = lone_rank(program.covering(batch), noisy(build).state_dict())
     with KernelCalls() as calls:
         lone_loss(module, batch)

@@ -124,7 +124,9 @@ def test_the_balancing_loss_under_a_pipeline_is_that_of_the_same_micro_batches()
     assert_close(loss, want.item(), "the loss")
     assert_close(routing.balancing_loss, balancing.item(), "the balancing loss")
     assert_same_tensors(gradients, {name: p.grad for name, p in model.named_parameters()}, "the gradient")
-    loads = [logits.topk(2).indices.flatten().bincount(minlength=4).tolist() for logits in whole.router_logits]
+    first, last = whole.router_logits  # The last layer's experts get only the places that predict a label.
+    last = last.view(8, -1, 4)[:, :-1][batch["labels"][:, 1:] >= 0]
+    loads = [logits.topk(2).indices.flatten().bincount(minlength=4).tolist() for logits in (first, last)]
     assert routing.load == {f"model.layers.{number}.mlp.experts": load for number, load in enumerate(loads)}
     assert set(routing.dropped.values()) == {0}
 

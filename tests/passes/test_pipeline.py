@@ -15,6 +15,7 @@ from tests.support.harness import (
     assert_same_tensors,
     assert_trains_alike,
     compiled,
+    dense,
     noisy,
     run_program,
     sgd_config,
@@ -205,7 +206,7 @@ def traffic(program):
     """The tensors that this rank sends for a micro-batch, after the one that gives their shapes, and its backwards."""
     engine = dscc.initialize(program, config=sgd_config(2))
     with profile(record_shapes=True) as profiler:
-        engine.train_batch(share(engine, tokens(2)))
+        engine.train_batch(share(engine, dense(tokens(2))))
     sends = [(*x.input_dtypes, *x.input_shapes[0]) for x in profiler.events() if x.name == "gloo:send"]
     return [send for send in sends if send[0] != "int"], sum(x.name == "_JoinBackward" for x in profiler.events())
 

@@ -20,6 +20,7 @@ from tests.support.harness import (
     assert_computes_alike,
     assert_trains_alike,
     compiled,
+    dense,
     noisy,
     run_program,
     sgd_config,
@@ -76,7 +77,7 @@ def test_a_norm_is_one_op_however_it_is_spelled(spelling, fused):
 def test_a_norm_takes_in_the_casts_around_it():
     source = compiled(llama, "tp1", dtype="bf16").source
     layer = source[source.index("class LlamaDecoderLayer") : source.index("class Prelude")]
-    assert layer.count("rms_norm(") == 2 and ".to(" not in layer
+    assert layer.count("rms_norm(") == 2 * layer.count("class LlamaDecoderLayer") and ".to(" not in layer
 
 
 def rotated(x, angles, first=WIDTH // 2, sign=-1):
@@ -149,7 +150,7 @@ def test_a_bias_may_have_more_dims_than_one():
 def ops_of_a_step(program):
     """By name and operands' shapes, in a step of two micro-batches."""
     engine = dscc.initialize(program, config=sgd_config(4 * program.plan.world // program.plan.tp))
-    batch = tokens(4 * engine.dp_size)
+    batch = dense(tokens(4 * engine.dp_size))
     with profile(record_shapes=True) as profiler:
         engine.train_batch(share(engine, batch))
     return Counter((event.name, *map(tuple, event.input_shapes[:2])) for event in profiler.events())

@@ -19,6 +19,7 @@ from tests.support.harness import (
     assert_same_runs,
     assert_trains_alike,
     compiled,
+    dense,
     noisy,
     run_program,
     sgd_config,
@@ -72,7 +73,7 @@ def test_any_length_and_any_place_of_the_sequence_trains_alike():
     build = partial(LM, attention=Attention, **parts)
     program = assert_trains_alike(build, "tp3sp", token_batches(4, lengths=(7, 9, 2, 4, 1)))
     assert "self.tp.sum(" not in program.source and "call_original" in program.source
-    assert classes(program)["Layer"] == 1
+    assert classes(program)["Layer"] == 2  # The last one ends on the labelled places.
 
 
 class ReadsTheStart(LM):
@@ -89,7 +90,7 @@ def test_only_slices_cross_a_cut():
     source = assert_trains_alike(ReadsTheStart, "tp2pp2sp").source
     (shapes,) = re.findall(r"unpack\(\s*received, (\[\[.*?\]\])", source, re.DOTALL)
     # The stream, the first MLP's result, and the start.
-    assert eval(shapes, {"rows": 2, "length": 9}) == [[2, 5, WIDTH]] * 3
+    assert eval(shapes, {"labelled": 9}) == [[1, 5, WIDTH]] * 3
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def saved_bytes(program):
     """Of the distinct storages that a step keeps for backward, besides the parameters."""
     engine, kept = dscc.initialize(program, config=sgd_config(2)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        engine.train_batch(share(engine, tokens(2, 64)))
+        engine.train_batch(share(engine, dense(tokens(2, 64))))
     weights = {x.untyped_storage().data_ptr() for x in engine.deepspeed.module.parameters()}
     sizes = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in kept}
     return sum(size for pointer, size in sizes.items() if pointer not in weights)

@@ -8,7 +8,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import dscc
+from tests.models import ragged
 from tests.models.fused_gpt import build_model
+from tests.models.ragged import rows_of
 from tests.models.tiny import LM
 from tests.passes.test_rewrites import llama
 from tests.passes.test_sequence import Dropping
@@ -16,6 +18,7 @@ from tests.runtime.adapter.test_zero3 import NOTHING_KEPT
 from tests.support.harness import (
     assert_same_runs,
     compiled,
+    dense,
     noisy,
     run_program,
     sgd_config,
@@ -51,14 +54,33 @@ def counting_graphs(backend, program, **options):
     ],
 )
 def test_a_block_is_compiled_once_for_all_layers_and_lengths(build, plan, recompute, lengths, backend):
-    model, batches = noisy(build), token_batches(4, lengths)
-    program = compiled(build, plan, tuning={"torch_compile": True, "recompute": recompute})
+    batches = [*map(dense, token_batches(4, lengths))]
+    assert graphs_for(build, plan, recompute, batches, backend) == 2  # One for training, and one for evaluation.
+
+
+@pytest.mark.slow
+def test_no_count_of_live_tokens_compiles_a_block_again():
+    padded = [
+        ("abCDEFG.", "cdEF....", "efgHIJK.", "gHIJ...."),
+        ("abcdEFGHIJ", "cDEF......", "eFGHI.....", "gHIJKLM..."),
+    ]
+    shared = [("abcdEFG", "abcdHI.", "efgHIJK", "efgKLM."), ("abcdeFGHI", "abcdeJKL.", "efgHIJK..", "efgKLMNOP")]
+    batches = [rows_of(*rows) for rows in (*padded, *shared)]
+    # Padded batches in training and in evaluation, and those with a prefix.
+    assert graphs_for(partial(ragged.LM, ragged.Masked, ragged.Masked), "pp2", "none", batches, WITHOUT_KERNELS) == 3
+
+
+def graphs_for(build, plan, recompute, batches, backend):
+    model = noisy(build)
+    example = {key: x[:2] for key, x in batches[0].items()} if "attention_mask" in batches[0] else None
+    program = compiled(build, plan, example, tuning={"torch_compile": True, "recompute": recompute})
     start = {name: value.clone() for name, value in model.state_dict().items()}
     job = partial(counting_graphs, backend, batches=batches, config=sgd_config(4), weights=start)
     runs, graphs, breaks = zip(*run_patiently(job, program, build), strict=True)
     assert_same_runs(runs, train_original(model, batches), start)
     assert breaks == ([], [])
-    assert graphs == (2, 2)  # One for training, and one for evaluation.
+    (count,) = set(graphs)
+    return count
 
 
 def replicas_after_dropout(program):

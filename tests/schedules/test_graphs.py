@@ -32,7 +32,7 @@ def test_graphs_show_each_pass_that_ran(schedule, program):
     assert names == ["capture", "sharding", "pipeline", "siblings"]
     assert "sum_grad(" in shown["sharding"] and "sum_grad(" not in shown["attention"]
     assert re.findall("^## (.*)", shown["capture"], re.MULTILINE) == ["model"]
-    assert re.findall("^## (.*)", shown["pipeline"], re.MULTILINE) == ["prelude", "stage 0", "stage 1"]
+    assert re.findall("^## (.*)", shown["pipeline"], re.MULTILINE) == ["prelude", "liveness", "stage 0", "stage 1"]
     assert "siblings" not in dscc.compile(schedule, plan="tp2", disable="siblings").graphs
 
 

@@ -109,7 +109,8 @@ def checkpointed_llama():
 
 
 def test_transformers_checkpointing_flag_is_honoured():
-    assert "self.model.layers[index].recomputed(" in assert_computes_alike(checkpointed_llama).source
+    source = assert_computes_alike(checkpointed_llama).source
+    assert all(f"self.model.layers[{number}].recomputed(" in source for number in range(3))
 
 
 def test_checkpoint_refuses_to_update_a_buffer_twice():

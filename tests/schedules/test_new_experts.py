@@ -73,10 +73,10 @@ def test_a_saved_program_trains_like_the_changed_model(plan, options, tmp_path):
     assert_close(loss, want.item(), "the loss")
     assert_close(routing.balancing_loss, terms.item(), "the balancing loss")
     assert_same_tensors(gradients, {name: p.grad for name, p in model.named_parameters()}, "the gradient")
-    for path, load in routing.load.items():
-        assert sum(load) + routing.dropped[path] == 8 * 9 * options.get("top_k", 2)
+    # The last layer's experts get only the places that have a label, unless they are DeepSpeed's.
+    for (path, load), count in zip(routing.load.items(), (8 * 9, 8 * 9 if "impl" in options else labels), strict=True):
+        assert sum(load) + routing.dropped[path] == count * options.get("top_k", 2)
         assert (routing.dropped[path] > 0) == ("capacity_factor" in options)
-    assert len(routing.load) == 2
 
 
 def test_a_full_expert_keeps_first_choices_and_early_tokens():

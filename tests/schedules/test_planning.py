@@ -135,7 +135,7 @@ def test_the_printed_command_runs_the_setting_that_fits(dscc, gpt):
     assert words[-6:] == ["--micro-batch", "1", "--seq-len", "64", "--recompute", "full"]
     assert "8 rows of 64 tokens" in dscc(*words, "--steps", 1).out
     dscc("compile", GPT, "--plan", "tp1", "--recompute", "full", "-o", "built")
-    assert "self.layers[index].recomputed(x)" in Path("built/model.py").read_text()
+    assert "self.layers[index].recomputed(x, mask)" in Path("built/model.py").read_text()
     assert "compiled already" in dscc("plan", "built", "--devices", 2, status=2).err
     found = json.loads(dscc("explain", "built", "--seq-len", 64, "--micro-batch", 1, "--device", "cpu", "--json").out)
     assert (found["peak_bytes"], found["recompute"]) == (pytest.approx(repeated, rel=0.01), "full")

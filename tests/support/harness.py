@@ -66,6 +66,11 @@ def tokens(rows=8, length=9, *, vocab=VOCAB, seed=0, ignore=-100):
     return {"input_ids": ids, "labels": labels.masked_fill(torch.arange(length) >= counts, ignore)}
 
 
+def dense(batch):
+    """With a label at every place, so that all of them are computed."""
+    return batch | {"labels": batch["input_ids"]}
+
+
 def token_batches(rows=8, lengths=(9, 14, 5), **options):
     """A global batch for each length."""
     return [tokens(rows, length, seed=seed, **options) for seed, length in enumerate(lengths)]

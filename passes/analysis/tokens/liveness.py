@@ -54,11 +54,11 @@ class Liveness:
     mixing: Mixers
 
 
-def find_liveness(trace: Trace) -> Liveness | None:
-    """None for a graph without tokens."""
+def find_liveness(trace: Trace, *, layers_alike: bool) -> Liveness | None:
+    """None for a graph without tokens. With `layers_alike`, the last layer runs on the places that the others do."""
     flow = analyse(trace)
     places = places_of(trace, flow)
-    return _Search(trace, flow, Forms(trace, flow, places)).run() if places else None
+    return _Search(trace, flow, Forms(trace, flow, places)).run(layers_alike) if places else None
 
 
 class _Search:
@@ -72,7 +72,7 @@ class _Search:
         self._obstacles: list[Obstacle] = []
         self._stopped: list[Node] = []
 
-    def run(self) -> Liveness:
+    def run(self, layers_alike: bool) -> Liveness:
         self._list_all_that_can_be()
         needs = Needs(self._trace, self._flow, self._host, self._levels, self._losses)
         mixers = {end: self._mixer(end) for end in self._ends_of_mixers()}
@@ -83,6 +83,8 @@ class _Search:
         for selection, reader in list(self._readers_of_counts()):
             self._stop(selection, Obstacle(reader, "counts tokens, padding included"))
         self._lower([*self._attention, *mixers], Level.LIVE)
+        if layers_alike and (self._attention or mixers):
+            self._lower((x for x in self._levels if any(call.in_list for call in info(x).scope)), Level.LIVE)
         self._settle()
 
         labelled, wanted, places = list[Node](), list[Node](), self._forms.places

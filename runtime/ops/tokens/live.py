@@ -97,7 +97,7 @@ def list_tokens(
         labelled[0, 0] = True
     live = live_places(labelled if wanted is None else labelled | wanted, reaches)
     has_padding = any(mixer.keys is not None and not mixer.keys.all() for mixer in reaches)
-    if not has_padding and _is_nearly(int(live.sum()), live.numel()):
+    if not has_padding and (_is_dense(live) or _is_nearly(int(live.sum()), live.numel())):
         live = torch.ones_like(live)
 
     order = _order(live, reaches, inputs)
@@ -105,7 +105,7 @@ def list_tokens(
     is_shared = any(row.shared for row in order)
     distinct = _token_list(places, entries, is_complete=bool(live.all()) and not is_shared)
     segments = tuple(Segments(mixer, live.numpy(), entries, order) for mixer in reaches)
-    if not is_shared and _is_nearly(int(labelled.sum()), len(places)):
+    if not is_shared and (_is_dense(labelled) or _is_nearly(int(labelled.sum()), len(places))):
         return LiveTokens(distinct, distinct, None, segments, order, live)
     scored = _token_list(*_listed(labelled.numpy(), _unshared(live)), is_complete=bool(labelled.all()))
     return LiveTokens(distinct, scored, distinct.entries.flatten()[scored.places], segments, order, live)
@@ -123,6 +123,11 @@ def weigh_rows(
 
 def _is_nearly(count: int, total: int) -> bool:
     return count >= (1 - WORTHWHILE) * total
+
+
+def _is_dense(places: Tensor) -> bool:
+    """Whether it has all but each row's last, which predicts nothing."""
+    return bool(places[:, :-1].all()) and places.size(1) > 1
 
 
 def _unshared(live: Tensor) -> tuple[Row, ...]:

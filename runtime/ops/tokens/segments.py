@@ -35,6 +35,50 @@ class Run(NamedTuple):
     mask: Tensor | None
 
 
+class Pairs(NamedTuple):
+    """What a mask is made of. Each tensor has a row for each segment."""
+
+    query_places: Tensor
+    key_places: Tensor
+    shown_keys: Tensor
+    query_documents: Tensor
+    key_documents: Tensor
+
+    def mask(self, behind: int | None, ahead: int | None) -> Tensor:
+        """`[segments, 1, queries, keys]`"""
+        queries, keys = self.query_places[:, :, None], self.key_places[:, None]
+        mask = self.shown_keys[:, None] & (self.query_documents[:, :, None] == self.key_documents[:, None])
+        if ahead is not None:
+            mask = mask & (keys <= queries + ahead)
+        if behind is not None:
+            mask = mask & (keys >= queries - behind)
+        return mask[:, None]
+
+
+@dataclass(frozen=True)
+class PaddedSegments:
+    """`Segments` as tensors, so that one graph of `torch.compile` serves all batches of a kind."""
+
+    behind: int | None
+    ahead: int | None
+    is_causal: bool
+    is_regular: bool
+    is_one_batch: bool
+    key_entries: Tensor | None
+    starts: tuple[Tensor, Tensor]
+    queries: Tensor
+    keys: Tensor
+    """These two have each segment's entries, with the last repeated up to the longest."""
+    results: Tensor
+    """Where in `queries` each entry is."""
+    pairs: Pairs | None
+    """None if `is_causal` is mask enough, or nothing is."""
+
+    @property
+    def bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.starts[0], self.starts[1], self.queries.size(1), self.keys.size(1)
+
+
 @dataclass(frozen=True, eq=False)
 class Segments:
     """Each part is worked out when the first layer asks for it, and is kept for the others."""
@@ -44,6 +88,18 @@ class Segments:
     entries: NDArray[np.int64]
     order: Sequence[Row]
     device: torch.device | None = None
+
+    @property
+    def behind(self) -> int | None:
+        return self.reach.behind
+
+    @property
+    def ahead(self) -> int | None:
+        return self.reach.ahead
+
+    @property
+    def is_causal(self) -> bool:
+        return self.reach.ahead == 0
 
     @property
     def is_regular(self) -> bool:
@@ -72,13 +128,27 @@ class Segments:
     @cached_property
     def runs(self) -> list[Run]:
         runs = []
-        for (queries, keys), alike in groupby(self._segments, lambda x: (x.queries, len(x.places))):
-            for needs_mask, segments in groupby(alike, self._needs_mask):
-                if needs_mask:
-                    runs += [Run(1, queries, keys, self._mask(segment)) for segment in segments]
-                else:
-                    runs.append(Run(len(list(segments)), queries, keys, None))
+        for (queries, keys, needs_mask), group in groupby(self._segments, self._kind):
+            segments = list(group)
+            mask = self._pairs(segments).mask(self.behind, self.ahead) if needs_mask else None
+            runs.append(Run(len(segments), queries, keys, mask))
         return runs
+
+    @cached_property
+    def padded(self) -> PaddedSegments:
+        segments = self._segments
+        queries, keys = self._padded_places(segments)
+        rows, counts = np.array([[x.row] for x in segments]), np.array([[x.queries] for x in segments])
+        needs_mask = any(map(self._needs_mask, segments)) or not (self.is_causal or self.is_one_batch)
+        return PaddedSegments(
+            *(self.behind, self.ahead, self.is_causal, self.is_regular, self.is_one_batch),
+            key_entries=self.key_entries,
+            starts=self.bounds[:2],
+            queries=self._sent(self.entries[rows, queries]),
+            keys=self._sent(self.entries[rows, keys]),
+            results=self._sent(np.flatnonzero(np.arange(queries.shape[1]) < counts)),
+            pairs=self._pairs(segments) if needs_mask else None,
+        )
 
     @cached_property
     def _segments(self) -> list[_Segment]:
@@ -105,28 +175,34 @@ class Segments:
         windows = (self.reach.behind, self.reach.ahead or None)
         return any(window is not None and window < places[-1] - places[0] for window in windows)
 
+    def _kind(self, segment: _Segment) -> tuple[int, int, bool]:
+        return segment.queries, len(segment.places), self._needs_mask(segment)
+
     def _needs_mask(self, segment: _Segment) -> bool:
         """torch's `is_causal` aligns the queries with the first keys, so it does not suit a shared prefix."""
         return not segment.is_regular or self._is_windowed(segment.places) or segment.queries < len(segment.places)
 
-    def _mask(self, segment: _Segment) -> Tensor:
-        reach, first = self.reach, len(segment.places) - segment.queries
+    def _pairs(self, segments: Sequence[_Segment]) -> Pairs:
+        reach, rows = self.reach, np.array([[segment.row] for segment in segments])
+        queries, keys = self._padded_places(segments)
+        shown = torch.from_numpy(np.arange(keys.shape[1]) < np.array([[len(x.places)] for x in segments]))
+        if reach.keys is not None:
+            shown &= reach.keys[rows, keys]
+        rows_of_places = torch.arange(self.live.shape[1]).expand(self.live.shape)
+        positions = rows_of_places if reach.positions is None else reach.positions
+        of_queries, of_keys = reach.documents or (torch.zeros_like(rows_of_places),) * 2
+        tensors = positions[rows, queries], positions[rows, keys], shown, of_queries[rows, queries], of_keys[rows, keys]
+        return Pairs(*map(self._sent, tensors))
 
-        def of_segment(x: Tensor) -> Tensor:
-            return self._sent(x[segment.row, segment.places])
+    @staticmethod
+    def _padded_places(segments: Sequence[_Segment]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Of their queries, and of their keys."""
 
-        places = self._sent(segment.places) if reach.positions is None else of_segment(reach.positions)
-        queries = places[first:, None]
-        mask = torch.ones(segment.queries, len(places), dtype=torch.bool, device=self.device)
-        if reach.ahead is not None:
-            mask &= places <= queries + reach.ahead
-        if reach.behind is not None:
-            mask &= places >= queries - reach.behind
-        if not segment.is_regular and reach.keys is not None:
-            mask &= of_segment(reach.keys)
-        if not segment.is_regular and reach.documents:
-            mask &= of_segment(reach.documents[0])[first:, None] == of_segment(reach.documents[1])
-        return mask
+        def padded(parts: list[NDArray[np.int64]]) -> NDArray[np.int64]:
+            longest = max(map(len, parts))
+            return np.stack([np.pad(part, (0, longest - len(part)), mode="edge") for part in parts])
+
+        return padded([x.places[-x.queries :] for x in segments]), padded([x.places for x in segments])
 
     def _sent(self, values: NDArray[np.int64] | Tensor) -> Tensor:
         return queued_copy(torch.as_tensor(values), self.device or torch.device("cpu"))
