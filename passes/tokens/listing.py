@@ -77,8 +77,9 @@ class Listing:
             rebuild(user, to_labelled, node, Ambient.LIVE, form.places)
         if others := [user for user in users if user.target is not to_labelled]:
             value = self.in_rows(node, form, sizes, others)
-            if node.target is aten.contiguous.default:  # Its users rely on its strides.
-                value = insert(others[0], aten.contiguous.default, value, like=value, scope=info(value).scope)
+            op: Any = node.target
+            if op is aten.contiguous.default:  # Its users rely on its strides.
+                value = insert(others[0], op, value, like=value, scope=info(value).scope)
             for user in others:
                 user.replace_input_with(node, value)
 
