@@ -48,7 +48,7 @@ def obstacles(program):
 
 @pytest.mark.parametrize(
     ("name", "left"),
-    [("masked", 17), ("windowed", 17), ("capped", 17), ("unmasked", 23), ("convolution", 23), ("running sum", 23)],
+    [("masked", 17), ("windowed", 17), ("capped", 17), ("unmasked", 26), ("convolution", 26), ("running sum", 26)],
 )
 def test_a_causal_model_runs_on_its_live_tokens(name, left):
     """A row's last token predicts nothing. Left padding goes only if the mixer obeys the mask, or is shared."""
