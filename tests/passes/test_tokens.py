@@ -240,7 +240,8 @@ def test_rows_are_regrouped_so_that_no_rank_waits():
     program = assert_trains_alike(build, "dp2zero2", [UNEVEN], trim=trimmed)
     (first, skipped), (second, _) = run_program(partial(tokens_run, batch=UNEVEN), program, build)
     assert sorted(first + second) == [13, 13, 13, 13]  # They were given as 22, 19, 4 and 7.
-    assert 1 - 52 / 66 - 0.01 < skipped < 0.3  # Of 66 places, 52 are live, and fewer have a label.
+    # It is counted as the rows were given, where two of the micro-batches are dense and stay whole.
+    assert skipped == pytest.approx(1 - 56 / 66, abs=0.02)
 
 
 class FromTheEnd(LM):
