@@ -1,19 +1,13 @@
 """Chooses the rows that a command runs on: those of `--data`, of the model's file, or made-up ones."""
 
-import hashlib
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from dscc.commands.classifier import Classifier, classifier_of
+from dscc.commands.dataset_hook import HOOK, is_ready, opened, own_source, reopened
 from dscc.compiler.capture.example import is_causal
-from dscc.compiler.deferred.skeleton import seeded
-from dscc.compiler.ir.frames import blamed
-from dscc.compiler.loading.source import ModelSource, open_model
+from dscc.compiler.loading.source import ModelSource
 from dscc.models import source_of
 from dscc.models.scheduling import example_of, schedule_of
 from dscc.passes.analysis.places.shift import looks_only_back, with_shift
@@ -21,23 +15,16 @@ from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.encode import Encoder
 from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, load_tokenizer, pinned_tokenizer
-from dscc.runtime.data.encoding.tokens import LOSS_MASKS, PACKING
 from dscc.runtime.data.encoding.turns import Unobeyable
 from dscc.runtime.data.packing import Packed
-from dscc.runtime.data.reading.records import SYNTHETIC, Row, Source, Spelling, find, rows_of
-from dscc.runtime.data.reading.tables import without_filler
+from dscc.runtime.data.reading.records import SYNTHETIC, Source, Spelling, find
 from dscc.runtime.data.rows import LOSS_MASK, Classified, Concatenated, Padded, Synthetic, row_width
 from dscc.runtime.data.torch_dataset import Items, aligned
 from dscc.runtime.engine.program import Program
 from dscc.runtime.program.compiled import example_like
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.spec.manifest.manifest import Input
-from dscc.runtime.spec.manifest.origin import Origin
 from dscc.runtime.spec.manifest.token_format import TokenFormat
-from dscc.runtime.tensors.dtypes import dtype_name
 from dscc.schedules.package import tokens_of
-
-_HOOK = "the file's dataset()"
 
 
 @dataclass(frozen=True)
@@ -141,37 +128,29 @@ def own_data(
     hook = source_of(program).dataset
     if hook is None:
         return None
-    items, indexed, first = _opened(hook)
+    items, indexed, first = opened(hook)
     inputs = program.manifest.training[0].inputs
     options = _Options(length, seed, usual_length, templating, must_fill, resumed, pack)
-    if format and not (indexed and _is_ready(first, inputs)):
-        return _for_program(program, format, _own_source(hook), options)
+    if format and not (indexed and is_ready(first, inputs)):
+        return _for_program(program, format, own_source(hook), options)
     is_text = isinstance(first, Mapping) and not inputs.keys() <= first.keys()
     classifier = classifier_of(program) if is_text else None
     if classifier:
-        return _classified(program, classifier, _own_source(hook), options)
-    _refuse_packing(options, f"{_HOOK} returns finished tensors")
+        return _classified(program, classifier, own_source(hook), options)
+    _refuse_packing(options, f"{HOOK} returns finished tensors")
     if not indexed:
-        raise DsccError(f"{_HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
-    rows = Items(partial(_reopened, origin), _HOOK, inputs)
+        raise DsccError(f"{HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
+    rows = Items(partial(reopened, origin), HOOK, inputs)
     vars(rows)["items"] = items
     found = len(rows.row(0, 0)[format.ids]) if format else None
     if length not in (None, found):
-        raise DsccError(f"--seq-len is {length}, but {_HOOK} decides the size of its tensors", "leave it out")
+        raise DsccError(f"--seq-len is {length}, but {HOOK} decides the size of its tensors", "leave it out")
     if not (format and found):
         return Data(Batches(rows, seed), found, found)
     format = _from_the_graph(program, format)
     row_width(format, found)
     taught = aligned(rows, format, partial(_looks_only_back, program, format))
     return Data(Batches(taught, seed), len(taught.row(0, 0)[format.ids]), found)
-
-
-def own_length(hook: Any, example: Mapping[str, Tensor], format: TokenFormat) -> int | None:
-    """The tokens in a row, if `dataset()` returns tensors and so decides that itself."""
-    items, indexed, first = _opened(hook)
-    inputs = {key: Input(dtype_name(x.dtype), tuple(x.shape)) for key, x in example.items()}
-    ready = indexed and _is_ready(first, inputs)
-    return len(Items(lambda: items, _HOOK, inputs).row(0, 0)[format.ids]) if ready else None
 
 
 def examples_to_plan_for(
@@ -192,7 +171,7 @@ def examples_to_plan_for(
         _refuse_packing(options, "synthetic tokens have none")
         return None
     name = model.tokenizer if tokenizer is None else pinned_tokenizer(tokenizer)
-    source = find(spelling) if spelling else _own_source(model.dataset)
+    source = find(spelling) if spelling else own_source(model.dataset)
     rows = _tokenised(type(model.module).__name__, name, format, source, options).batches.rows
     return rows if isinstance(rows, Padded | Packed) else None
 
@@ -200,17 +179,6 @@ def examples_to_plan_for(
 def _refuse_packing(options: _Options, reason: str) -> None:
     if options.pack:
         raise DsccError(f"--pack fills rows with examples or documents, and {reason}", "leave it out, or give --data")
-
-
-def _opened(hook: Any) -> tuple[Any, bool, Any]:
-    """What it returns, whether that can be indexed, and its first item."""
-    items = _called(hook)
-    indexed = isinstance(items, Sized) and hasattr(items, "__getitem__")
-    with blamed(f"read {_HOOK}"), seeded(0):
-        first = next((items[0] for _ in range(len(items))) if indexed else iter(items), None)
-    if first is None:
-        raise DsccError(f"{_HOOK} is empty")
-    return items, indexed, first
 
 
 def _length(format: TokenFormat, asked: int | None, usual: int) -> int:
@@ -367,46 +335,3 @@ def _of_examples(rows: Padded, options: _Options) -> Data:
         return Data(Batches(rows, options.seed), rows.length, options.length)
     length = options.length or max(rows.length, _length(rows.format, None, options.usual_length))
     return Data(Batches(Packed.of(rows, length), options.seed), length, options.length)
-
-
-def _called(hook: Any) -> Any:
-    # Seeded, so that a data set that is drawn at random is the same on every rank and after a resume.
-    with blamed(f"run {_HOOK}"), seeded(0):
-        items = hook()
-    if isinstance(items, Mapping | str) or not (hasattr(items, "__iter__") or hasattr(items, "__getitem__")):
-        raise DsccError(f"{_HOOK} returned a {type(items).__name__}", "return rows: a list, a data set or one split")
-    return items
-
-
-def _reopened(origin: Origin) -> Any:
-    return _called(open_model(origin.model, origin.args, origin).dataset)
-
-
-def _is_ready(item: Any, inputs: Mapping[str, Any]) -> bool:
-    """Whether an item has a tensor for each entry of a batch, and no mask that the batch would lose."""
-    if isinstance(item, Mapping):
-        lost = any(key in item and key not in inputs for key in ("attention_mask", *LOSS_MASKS, *PACKING))
-        return not lost and all(isinstance(item.get(key), Tensor | np.ndarray) for key in inputs)
-    return isinstance(item, Sequence) and not isinstance(item, str)
-
-
-def _own_source(hook: Any) -> Source:
-    return Source(_HOOK, _content_stamp(hook), partial(_own_records, hook))
-
-
-def _own_records(hook: Any) -> Iterator[Row]:
-    items = _called(hook)
-    in_order = iter(items) if hasattr(items, "__iter__") else (items[index] for index in range(len(items)))
-    if hasattr(items, "column_names"):  # A table of `datasets`.
-        in_order = (without_filler(row, items.features) for row in in_order)
-    with blamed(f"read {_HOOK}"), seeded(0):
-        yield from rows_of(in_order, _HOOK)
-
-
-def _content_stamp(hook: Any) -> str:
-    """Nothing tells what the hook reads, so its rows are read to see whether they have changed."""
-    digest = hashlib.sha256()
-    for row in _own_records(hook):
-        plain = {key: x.tolist() if isinstance(x, Tensor | np.ndarray) else x for key, x in row.values.items()}
-        digest.update(ascii(plain).encode())
-    return digest.hexdigest()

@@ -134,7 +134,8 @@ class Target:
 
     def _rows(self, schedule: "Schedule", tokens: "TokenFormat") -> tuple[int, "Padded | Packed | None"]:
         """The most tokens in a row, and the data if its examples have lengths of their own."""
-        from dscc.commands.feed import examples_to_plan_for, own_length
+        from dscc.commands.dataset_hook import own_length
+        from dscc.commands.feed import examples_to_plan_for
 
         source, example = schedule.traced.source, schedule.traced.example
         own = own_length(source.dataset, example, tokens) if source.dataset and not self.data else None
