@@ -30,7 +30,7 @@ def share_entries(model: Model, region: Region) -> None:
     starts = set(pending)
     while pending:
         node = pending.pop()
-        sources = [x for x in node.all_input_nodes if model.is_activation(x)]
+        sources = [x for x in node.all_input_nodes if model.flow.is_activation(x)]
         inside = all(user in region.inner or user in found for user in node.users)
         if node not in found and node not in region.exits and inside and len(sources) == 1 and _is_cheap(model, node):
             found[node] = sources[0]

@@ -54,9 +54,6 @@ class Model:
         found = projection(node)
         return found is not None and self.flow.is_weight(found.weight) and not self.flow.is_weight(found.x)
 
-    def is_activation(self, node: Node) -> bool:
-        return node in self.flow.from_weights and node in self.flow.from_batch
-
     def first_factor(self, node: Node) -> Node | None:
         """The projection whose result only the projection `node` reads. The two are one matrix, in factors."""
         if not (self._factors and self.is_projection(node)):

@@ -100,9 +100,10 @@ def _fullest_row(available: list[int], left: dict[int, int], length: int) -> dic
 
 
 def _write(padded: Padded, length: int, folder: Path) -> dict[str, Any]:
-    members, starts = pack(padded.sizes(), length)
+    sizes = padded.sizes()
+    members, starts = pack(sizes, length)
     digest = hashlib.sha256(f"{padded.identity} {length}".encode())
-    digest.update(padded.sizes().astype(PLACE).tobytes())  # The tokens do not tell where documents end.
+    digest.update(sizes.astype(PLACE).tobytes())  # The tokens do not tell where documents end.
     for name, values in (("members", members), ("starts", starts)):
         content = values.astype(PLACE).tobytes()
         (folder / name).write_bytes(content)

@@ -16,9 +16,7 @@ _MATMULS = (aten.linear.default, aten.matmul.default, aten.einsum.default)
 
 def router_values(trace: Trace, flow: Dataflow, is_side_term: Callable[[Node], bool] = lambda node: False) -> set[Node]:
     """`is_side_term` tells a balancing term that comes out of a module's own code."""
-
-    def is_activation(node: Node) -> bool:
-        return node in flow.from_batch and node in flow.from_weights
+    is_activation = flow.is_activation
 
     def is_layer(node: Node) -> bool:
         """Whether it multiplies activations by weights, or may do so."""
