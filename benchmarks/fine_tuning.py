@@ -26,9 +26,10 @@ from fine_tuning_results import Finding, summary
 from fine_tuning_sides import SIDES
 from fine_tuning_workloads import ON_A_CPU, ON_A_GPU, TASKS, FineTuning, Size, tiny
 from gpu_measure import matmul_peak
+from gpu_options import require_device_and_folders
 from ranks import IMPORTS, add_rank_options, matmul_rate, positive, start
 
-from tests.support.devices import DEVICES, ranks_on, why_unavailable
+from tests.support.devices import DEVICES, ranks_on
 
 PRELOAD = (*IMPORTS, "peft")
 
@@ -57,11 +58,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
         parser.error(f"--width must be a multiple of 64, not {options.width}")
     if options.device == "standin" and not options.tiny:
         parser.error("--device standin needs --tiny")
-    if reason := why_unavailable(options.device):
-        parser.error(f"--device {options.device}: {reason}")
-    for file in filter(None, (options.json, options.markdown)):
-        if not os.access(file.parent, os.W_OK):
-            parser.error(f"cannot write to the folder {file.parent}")
+    require_device_and_folders(parser, options)
     return options
 
 

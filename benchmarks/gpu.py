@@ -22,13 +22,14 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # For the tests' launcher and their stand-in.
 
 from gpu_measure import measure
+from gpu_options import require_device_and_folders
 from gpu_results import Comparison
 from gpu_sides import SIDES, USUAL_SIDES
 from gpu_workloads import WORKLOADS, Workload
 from ranks import IMPORTS, on_ranks, positive, turned
 
 from dscc import DsccError, RunError
-from tests.support.devices import DEVICES, ranks_on, why_unavailable
+from tests.support.devices import DEVICES, ranks_on
 
 PRELOAD = (*IMPORTS, "peft", "transformers.models.mixtral.modeling_mixtral")
 
@@ -52,11 +53,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.device != "cuda" and not options.tiny:
         parser.error(f"--device {options.device} needs --tiny")
-    if reason := why_unavailable(options.device):
-        parser.error(f"--device {options.device}: {reason}")
-    for file in filter(None, (options.json, options.markdown)):
-        if not os.access(file.parent, os.W_OK):
-            parser.error(f"cannot write to the folder {file.parent}")
+    require_device_and_folders(parser, options)
     return options
 
 
