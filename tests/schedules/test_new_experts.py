@@ -73,8 +73,10 @@ def test_a_saved_program_trains_like_the_changed_model(plan, options, tmp_path):
     assert_close(loss, want.item(), "the loss")
     assert_close(routing.balancing_loss, terms.item(), "the balancing loss")
     assert_same_tensors(gradients, {name: p.grad for name, p in model.named_parameters()}, "the gradient")
-    # The last layer's experts get only the places that have a label, unless they are DeepSpeed's.
-    for (path, load), count in zip(routing.load.items(), (8 * 9, 8 * 9 if "impl" in options else labels), strict=True):
+    # The balancing term counts every place. Under a capacity the experts' rows have a count of their own,
+    # so the last layer's get only the places that have a label.
+    last = labels if "capacity_factor" in options else 8 * 9
+    for (path, load), count in zip(routing.load.items(), (8 * 9, last), strict=True):
         assert sum(load) + routing.dropped[path] == count * options.get("top_k", 2)
         assert (routing.dropped[path] > 0) == ("capacity_factor" in options)
 
