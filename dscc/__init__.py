@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.spec.errors import DsccError, NonFiniteError, RunError
 from dscc.runtime.spec.plan import Plan
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ __all__ = [
     "DsccError",
     "Engine",
     "Match",
+    "NonFiniteError",
     "Plan",
     "Program",
     "RunError",

@@ -11,6 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from torch import Tensor
 
+from dscc.runtime.adapter.bad_steps import BadSteps
 from dscc.runtime.adapter.experts import Experts
 from dscc.runtime.adapter.grid import GridTopology, mesh_of
 from dscc.runtime.adapter.norm import measure_partitions, measure_unpartitioned
@@ -102,13 +103,14 @@ class Adapter:
         if self._partitioned:
             self._partitioned.connect(self.engine.optimizer)
             order_on_device(self.engine.optimizer)
+        self.bad_steps = BadSteps(self.engine)
         equalize_after_updates(self.engine, module, tied, self.mesh)
         if config.sums_wider and config.zero < 2:
             sum_in_fp32(self.engine.optimizer)
         if self.engine.zero_optimization_stage() in (1, 2) and self.mesh.replicas.size == 1:
             leave_in_place(self.engine.optimizer)
         if self.engine.zero_optimization():
-            measure_partitions(self.engine, gradients)
+            measure_partitions(self.engine, gradients, self.bad_steps)
         else:
             measure_unpartitioned(self.engine, gradients)
             experts.skip_lone_allreduce(self.engine)

@@ -5,11 +5,13 @@ share in part, and in a ZeRO-0 pipeline it leaves out the later stages.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dscc.runtime.adapter.bad_steps import BadSteps
 from dscc.runtime.adapter.overrides import Override
 from dscc.runtime.rank.gradients import Gradients, Piece
 
@@ -45,7 +47,7 @@ def _clip_divisor(norm: float, limit: float) -> float:
     return max((norm + 1e-6) / limit, 1.0) if limit > 0 else 1.0
 
 
-def measure_partitions(engine: Any, gradients: Gradients) -> None:
+def measure_partitions(engine: Any, gradients: Gradients, bad_steps: BadSteps) -> None:
     """Gives ZeRO dscc's gradient norm in place of its own.
 
     ZeRO skips the step and lowers the loss scale when it is given a norm that is not finite.
@@ -58,7 +60,8 @@ def measure_partitions(engine: Any, gradients: Gradients) -> None:
         """On the host, where ZeRO can branch on it without a wait, and scale gradients on either side by it."""
         scale, scaler = float(zero.loss_scale), zero.loss_scaler
         may_overflow = engine.fp16_enabled() and not (scaler.dynamic and scale <= scaler.min_scale)
-        return gradients.measure(pieces(zero), scale=scale, may_overflow=may_overflow) * scale
+        measure = partial(gradients.measure, pieces(zero), scale=scale, may_overflow=may_overflow)
+        return bad_steps.as_overflow(measure) * scale
 
     if is_stage_3:
         Override.ZERO_3_OVERFLOW.replace(zero, lambda partition_gradients=True: None)

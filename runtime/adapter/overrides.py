@@ -82,12 +82,18 @@ class Override(Enum):
     """Its search for an overflow would be a second pass over the gradients, and would skip the norm."""
     ZERO_3_OVERFLOW = _ZERO_3, "check_overflow", "self partition_gradients"
     """The same, under ZeRO-3."""
+    ZERO_HEEDS_OVERFLOW = _ZERO_1_2, "check_grad_overflow", _FIELD
+    """In bf16 it would take the step although the norm is not finite."""
+    ZERO_LOSS_SCALE = _ZERO_1_2, "_update_scale", "self has_overflow"
+    """It would lower the loss scale for a bad batch, which no scale makes finite."""
+    ZERO_3_LOSS_SCALE = _ZERO_3, "_update_scale", "self has_overflow"
+    """The same, under ZeRO-3."""
     OPTIMIZER_STEP = "torch.optim:Optimizer", "step", "self closure"
     """ZeRO would have the optimizer step a whole partition, with the parameters in it that no rank has reached."""
     UPDATE = _ENGINE, "_take_model_step", "self lr_kwargs"
-    """Ranks may round differently, so the copies of a weight would drift apart."""
+    """Ranks may round differently, so the copies of a weight would drift apart. It would count a dropped step."""
     ZERO_3_POST_STEP = _ZERO_3, "_post_step", "self timer_names"
-    """The same, under ZeRO-3. It would also gather persistent parameters one by one, and then wait for the device."""
+    """That drift, under ZeRO-3. It would also gather persistent parameters one by one, and wait for the device."""
 
     # ZeRO-3's transfers
     ZERO_3_GATHER = (

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from dscc.runtime.engine.snapshot import Snapshot
 from dscc.runtime.engine.step import Step, Stream
 from dscc.runtime.engine.step_input import Work
 from dscc.runtime.program.compiled import CompiledProgram
@@ -62,6 +63,7 @@ class DeepSpeedDriver:
         self.training = True
         """The mode of `call`."""
         self._progress, self._broken = _Progress.none(module), False
+        self._snapshot = Snapshot(module)
         self._last_code = program.manifest.training[0]
         self._called: list[Code] = []
         """The code of each call since the last `backward`."""
@@ -84,9 +86,11 @@ class DeepSpeedDriver:
         self.require_settled("call train_batch")
         inputs = self._step.draw(batches, training=True)
         self.work = inputs.work
+        self._snapshot.clear()
+        self._snapshot.extend()
         self._gradients.expect(self.taken + 1, self._module.loss)
         running = self._step.running(inputs, Stream(self.seed, self.taken), self._adapter.loss_scale, learns=True)
-        with running, torch.enable_grad(), self.changing():
+        with running, torch.enable_grad(), self._changing():
             self._adapter.train(len(inputs.micro_batches))
         return self._finish(self._module.loss, self._module.tally.values)
 
@@ -104,8 +108,14 @@ class DeepSpeedDriver:
             self._require_sound()
         engine.train(self.training)
         stream = Stream(self.seed, self.taken, progress.calls)
+
+        def forward() -> Any:
+            if self.training or torch.is_grad_enabled():
+                self._snapshot.extend()
+            return engine()
+
         call = self._step.call(
-            engine, args, kwargs, stream, training=self.training, loss_scale=self._adapter.loss_scale
+            forward, args, kwargs, stream, training=self.training, loss_scale=self._adapter.loss_scale
         )
         self._last_code = call.code
         if self.training:
@@ -133,7 +143,7 @@ class DeepSpeedDriver:
         called = self._called or [self._last_code]
         self._called = []
         self._step.admit_backward(called)
-        with self.changing():
+        with self._changing():
             self._adapter.backward(sum(progress.balancing, loss))
         progress.balancing.clear()
         progress.backwards += 1
@@ -146,24 +156,35 @@ class DeepSpeedDriver:
         if progress.backwards == progress.steps:
             raise DsccError("step() has no gradients to take", "call engine.backward(loss) before each step()")
         self._gradients.expect(self.taken + 1, progress.loss)
-        with self.changing():
+        with self._changing():
             self._adapter.engine.step()
         progress.steps += 1
         if progress.steps == self._step.micro_batches:
             self._finish(progress.loss, progress.tallied, calls=progress.steps)
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
+    def loading(self) -> Iterator[None]:
+        """A context in which a checkpoint takes the place of all state."""
+        with self._changing():
+            self._snapshot.clear()
+            yield
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
         """A failure inside leaves gradients and DeepSpeed's counters half-way."""
         self._broken = True
         yield
         self._broken = False
 
     def _finish(self, loss: Tensor, tallied: Tensor, calls: int | None = None) -> Tensor:
-        """Close a step, and return the sum of the ranks' `loss`."""
+        """Close a step, and return the sum of the ranks' `loss`. One that is not finite is undone, and raised."""
+        self._progress = _Progress.none(self._module)
+        if error := self._adapter.bad_steps.take():
+            self._snapshot.restore()
+            raise error
+        self._snapshot.clear()
         self._step.finish()
         total, self.routing = self._step.totals(loss, tallied, calls)
-        self._progress = _Progress.none(self._module)
         return total
 
     def _require_sound(self) -> None:

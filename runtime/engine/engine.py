@@ -146,7 +146,10 @@ class Engine:
 
     @naming_timeouts()
     def train_batch(self, batches: Iterable[Mapping[str, Any]]) -> Tensor:
-        """One optimizer step on the next `gradient_accumulation_steps` micro-batches. Returns the step's loss."""
+        """One optimizer step on the next `gradient_accumulation_steps` micro-batches. Returns the step's loss.
+
+        A step that is not finite changes nothing, and raises `NonFiniteError` on every rank. So does `step`.
+        """
         return self._driver.train_batch(batches)
 
     @naming_timeouts()
@@ -201,7 +204,7 @@ class Engine:
     def load_checkpoint(self, folder: Folder) -> Any:
         """Go on from a checkpoint of any plan, or from the newest in a folder of them. Returns its `state`."""
         self._driver.require_settled("load a checkpoint")
-        position = self._checkpoints.load(folder, self._driver.changing())
+        position = self._checkpoints.load(folder, self._driver.loading())
         self._driver.seed = position.seed
         return position.state
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dscc.runtime.rank.assemble import assemble
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
-from dscc.runtime.spec.errors import RunError
+from dscc.runtime.spec.errors import NonFiniteError
 from dscc.runtime.spec.layout import Layout, selected_shape
 from dscc.runtime.spec.manifest.manifest import Manifest
 from dscc.runtime.tensors.counts import on_device
@@ -59,6 +59,7 @@ class Gradients:
 
         The same all-reduce settles which parameters are idle.
         The pieces are `scale` times the gradient. With `may_overflow`, a norm that is not finite is no error.
+        After a `NonFiniteError`, the norm and the kept gradients are still those of the step before.
         """
         mine, counted = [piece for piece in pieces if piece.parameter in self._layouts], list[Tensor]()
         for piece in mine:
@@ -67,15 +68,13 @@ class Gradients:
         squares = _squared_norm(counted).to(self._mesh.device, non_blocking=True)
         terms = torch.cat([torch.stack([squares, self._loss.double()]), self._idle_votes(mine, self._mesh.device)])
         total, loss, *votes = self._mesh.sum(terms).tolist()
-        self._usage.idle = {name for name, x in zip(self._names, votes, strict=True) if x == self._mesh.plan.world}
         norm = torch.tensor(math.sqrt(total) / scale, dtype=self._dtype)
-        self.norm = norm.item()
         if not math.isfinite(loss):
-            raise RunError(f"{self._when}the loss is {loss}, so the weights were left as they were")
-        if not math.isfinite(self.norm) and not may_overflow:
-            raise RunError(f"{self._when}the gradient's norm is {self.norm}, so the weights were left as they were")
-        if math.isnan(self.norm):
-            self.norm = math.inf
+            raise NonFiniteError(f"{self._when}the loss is {loss}, so the weights were left as they were")
+        if not norm.isfinite() and not may_overflow:
+            raise NonFiniteError(f"{self._when}the gradient's norm is {norm}, so the weights were left as they were")
+        self._usage.idle = {name for name, x in zip(self._names, votes, strict=True) if x == self._mesh.plan.world}
+        self.norm = math.inf if norm.isnan() else norm.item()
         if self.keep:
             self._kept = {piece.parameter: replace(piece, values=piece.values.float() / scale) for piece in mine}
         return norm

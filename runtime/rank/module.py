@@ -54,6 +54,8 @@ class RankModule(nn.Module):
         self.held = self._partitioned(weights) if self.store.partitions else self._replicated(weights, apart)
         # Buffers reach the device when some code reads them.
         self.buffer_values = {layout.name: weights[layout.name] for layout in manifest.buffers}
+        self.mutable_buffers: set[str] = set()
+        """Those that the code bound so far may write to: it updates them, or lends them to opaque modules."""
         self._placed: set[str] = set()
         self._host_copies: dict[str, Tensor] = {}
         self._variants: dict[tuple[str, str], Variant] = {}
@@ -188,6 +190,7 @@ class RankModule(nn.Module):
         for name, parameter in self.held.items():
             for alias in self.layouts[name].names_in_code:
                 _attach(stage, alias, parameter)
+        opaque = tuple(f"{path}." for path in code.originals[mesh.stage])
         for layout in program.manifest.buffers:
             others = layout.spread and layout.held(mesh.place) is None
             if layout.name in code.buffers[mesh.stage] and not others:
@@ -196,6 +199,8 @@ class RankModule(nn.Module):
                     self.buffer_values[layout.name] = part_of(layout, self.buffer_values[layout.name], mesh)
                 for alias in layout.names_in_code:
                     _attach(stage, alias, self.buffer_values[layout.name])
+                if layout.name in code.updated or any(name.startswith(opaque) for name in layout.names):
+                    self.mutable_buffers.add(layout.name)
                 if code.host_buffers is None or layout.name in code.host_buffers:
                     self._lend_to_host(layout, on_host.values())
         self.originals.track({name: self.buffer_values[name] for name in self._placed})

@@ -20,6 +20,10 @@ class RunError(RuntimeError):
         super().__init__(printable(message))
 
 
+class NonFiniteError(RunError):
+    """A step whose loss or gradient is NaN or infinite. It has changed nothing, and training can go on."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """A line for an error that offers the known names most like `name`."""
     close = get_close_matches(name, list(dict.fromkeys(known)), n=3, cutoff=0.4)

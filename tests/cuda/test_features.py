@@ -10,6 +10,7 @@ from torch import nn
 import dscc
 from tests.models import routed
 from tests.models.tiny import LM, MLP, Attention
+from tests.runtime.engine.test_bad_steps import assert_leaves_no_trace, with_statistics
 from tests.schedules.test_families import with_lora
 from tests.support import harness
 from tests.support.harness import assert_trains_alike, compiled, noisy, run_program, sgd_config, share, token_batches
@@ -72,6 +73,11 @@ def test_16_bits(plan, dtype, tolerance):
     harness.assert_same_tensors(got.steps[0].gradients, want.steps[0].gradients, "gradient", tolerance)
     harness.assert_close(got.steps[0].norm, want.steps[0].norm, "norm", tolerance)
     harness.assert_close(got.evaluation, want.evaluation, "evaluation loss", tolerance)
+
+
+@pytest.mark.parametrize(("plan", "dtype"), [("pp2", "fp32"), ("dp2zero2", "bf16"), ("dp2zero3", "fp16")])
+def test_a_step_that_is_not_finite(tmp_path, plan, dtype):
+    assert_leaves_no_trace(tmp_path, with_statistics, plan, dtype)
 
 
 def with_dropout():

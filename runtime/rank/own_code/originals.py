@@ -68,7 +68,7 @@ class Originals:
         mine: dict[str, Any] | DsccError = {}
         if self._mesh.index(~Axes.PP) == 0:
             try:
-                mine = {path: encoded_state(path, original.changes()) for path, original in self._stateful().items()}
+                mine = {path: encoded_state(path, original.changes()) for path, original in self.stateful().items()}
             except DsccError as refusal:
                 mine = refusal
         saved = dict(self._unbound)
@@ -80,21 +80,21 @@ class Originals:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self._unbound = {path: entries for path, entries in saved.items() if path not in self._by_path}
-        for path in self._stateful():
+        for path in self.stateful():
             self._restart(path, saved.get(path, {}))
+
+    def stateful(self) -> dict[str, Original]:
+        """What a layer that sends its own rows changes is only how it lies on this plan's ranks."""
+        return {path: x for path, x in self._by_path.items() if not isinstance(x.module, OwnDispatch)}
 
     def _restart(self, path: str, entries: Mapping[str, Any]) -> None:
         original = self._by_path[path]
         original.restart(decoded_state(entries, original.state(), self._mesh.device))
 
-    def _stateful(self) -> dict[str, Original]:
-        """What a layer that sends its own rows changes is only how it lies on this plan's ranks."""
-        return {path: x for path, x in self._by_path.items() if not isinstance(x.module, OwnDispatch)}
-
     def _live(self, placed: Mapping[str, Tensor]) -> list[tuple[Layout, Tensor]]:
         if not self._buffers:
             return []
-        states = ((path, original.state()) for path, original in self._stateful().items())
+        states = ((path, original.state()) for path, original in self.stateful().items())
         private = {f"{path}.{name}": x for path, state in states for name, x in state.items() if isinstance(x, Tensor)}
         tensors = {**placed, **private}
         return [(layout, tensors[layout.name]) for layout in self._buffers if layout.name in tensors]

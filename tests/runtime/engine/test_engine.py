@@ -1,6 +1,5 @@
 """The engine, on real ranks: precision, ZeRO, evaluation, seeds, dropout, and the batches that it refuses."""
 
-import math
 import os
 from functools import partial
 
@@ -28,7 +27,6 @@ from tests.support.harness import (
 )
 
 BF16 = {"bf16": {"enabled": True}}
-BF16_SKIPPING = {"bf16": {"enabled": True, "check_grad_overflow": True}}
 # At tp2, both ranks hold the one key head and the norms, so a norm that counts copies is too large.
 with_copies = partial(LM, tied=True, attention=partial(Attention, 4, 1), mlp=MLP)
 with_dropout = partial(LM, mlp=MLP, drop=partial(nn.Dropout, 0.5))
@@ -315,40 +313,6 @@ def draw_two_steps(program):
 
 def test_a_step_draws_only_its_own_micro_batches():
     assert run_program(draw_two_steps, compiled(LM, "pp2"), LM) == [1, 1]
-
-
-class Spoilable(LM):
-    """An infinite `shift` spoils the loss alone, and a `root` of zero the gradient alone."""
-
-    def forward(self, input_ids, labels, shift, root):
-        return super().forward(input_ids, labels) + shift.mean() + (self.norm.weight.square() * root.min()).sqrt().sum()
-
-
-def spoiled(rows, shift=0.0, root=1.0):
-    """Only the last row is spoiled, so only one dp rank sees it."""
-    batch = tokens(rows) | {"shift": torch.zeros(rows), "root": torch.ones(rows)}
-    batch["shift"][-1], batch["root"][-1] = shift, root
-    return batch
-
-
-def survive_what_is_not_finite(config, program):
-    for batch, cause in ((spoiled(8, shift=math.inf), "the loss is inf"), (spoiled(8, root=0), "norm is nan")):
-        engine = dscc.initialize(program, config=sgd_config(**config))
-        engine.train_batch(share(engine, spoiled(8)))
-        before = engine.full_state_dict()
-        with pytest.raises(dscc.RunError, match=f"step 2: .*{cause}, so the weights were left as they were"):
-            engine.train_batch(share(engine, batch))
-        torch.testing.assert_close(engine.full_state_dict(), before, rtol=0, atol=0)
-        with pytest.raises(dscc.RunError, match="cannot train on"):
-            engine.train_batch(share(engine, spoiled(8)))
-
-
-@pytest.mark.parametrize(
-    ("plan", "config"),
-    [("dp2zero0", {}), ("pp2", {}), ("dp2zero2", {}), ("dp2zero3", {}), ("dp2zero1", BF16_SKIPPING)],
-)
-def test_what_is_not_finite_never_reaches_the_weights(plan, config):
-    run_program(partial(survive_what_is_not_finite, config), compiled(Spoilable, plan, spoiled(2)), Spoilable)
 
 
 def one_engine_after_another(weights):
