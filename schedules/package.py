@@ -158,6 +158,7 @@ def _code(file: str, lowered: Lowered, traced: Traced) -> Code:
         lowered.trace.needs_whole_step and printable(lowered.trace.needs_whole_step),
         tuple(sorted(on_host)),
         {str(rewrite): printable(obstacle) for rewrite, obstacle in lowered.trace.obstacles.items()},
+        dict(lowered.trace.metrics),
     )
 
 

@@ -24,11 +24,11 @@ from dscc.passes.fusion.head import fuse_head
 from dscc.passes.fusion.norms_rotary import fuse_norms, fuse_rotations
 from dscc.passes.fusion.overlap import bucket_sums, fuse_entries
 from dscc.passes.fusion.siblings import fuse_siblings
-from dscc.passes.loss.additive import weigh_loss
 from dscc.passes.loss.gates import Gating, add_gates
 from dscc.passes.loss.own_backward import require_complete_gradients, show_true_gradients
 from dscc.passes.loss.own_state import note_own_state
 from dscc.passes.loss.prelude import extract_prelude
+from dscc.passes.loss.weighing import weigh_loss
 from dscc.passes.pipeline.cuts import balanced_cuts, layers_of
 from dscc.passes.pipeline.stages import split_stages
 from dscc.passes.recompute.marks import mark_modules

@@ -1,17 +1,21 @@
 """How a batch gets into a model, and its loss out."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dscc.runtime.ops.experts.layer import Balancing, balancing
 from dscc.runtime.spec.errors import DsccError
 
 Batch = Mapping[str, Tensor]
-LossFunction = Callable[[Any, Batch], Tensor]
+LossFunction = Callable[[Any, Batch], Tensor | Mapping[str, Any]]
+"""It returns the loss, or a dict of that, under "loss", and of metrics."""
 
 
 @dataclass(frozen=True)
@@ -22,20 +26,39 @@ class Returning:
     """The user's, which is then the caller's to compute."""
     keep_logits: bool
 
-    def __call__(self, output: Any, batch: Batch) -> Tensor:
+    def __call__(self, output: Any, batch: Batch) -> Tensor | Mapping[str, Any]:
         return self.loss(output, batch) if self.loss else _find_loss(output)
 
 
 def loss_of(model: nn.Module, batch: Batch, loss: LossFunction | None) -> Tensor:
+    return loss_and_metrics(model, batch, loss)[0]
+
+
+def loss_and_metrics(model: nn.Module, batch: Batch, loss: LossFunction | None) -> tuple[Tensor, dict[str, Tensor]]:
+    """The metrics are the named scalars beside the loss: in what `loss` returns, or else in what the model does."""
     with balancing() as balance:
         output = call_forward(model, batch, may_drop=loss is not None)
-    value = _scalar(loss(output, batch)) if loss else own_loss(output)
+    result = loss(output, batch) if loss else output
+    value = own_loss(result)
     if value is None:
         raise DsccError(
             f"{'loss(output, batch)' if loss else type(model).__name__} returns no scalar loss",
             "put labels in the example, or give loss(output, batch) that returns a floating-point scalar",
         )
-    return with_balancing(value, balance)
+    metrics = {}
+    for name, entry in _named_entries(result):
+        if name == "loss":
+            continue
+        if isinstance(entry, Tensor) and not entry.ndim and not entry.is_complex():
+            metrics[name] = entry
+        elif loss and isinstance(entry, int | float):
+            metrics[name] = torch.full((), float(entry))
+        elif loss and type(result) is dict and entry is not None:
+            raise DsccError(
+                f"loss(output, batch) returns {name!r} beside the loss, and that is no scalar",
+                "return its mean() or its sum(), or leave it out",
+            )
+    return with_balancing(value, balance), metrics
 
 
 def own_loss(output: Any) -> Tensor | None:
@@ -49,6 +72,25 @@ def with_balancing(loss: Tensor, balance: Balancing) -> Tensor:
 
 def call_forward(model: nn.Module, batch: Batch, *, may_drop: bool) -> Any:
     return _forward(model, _forward_arguments(model, batch), may_drop=may_drop)
+
+
+def _named_entries(result: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """What a result holds under a name. In a nested dict, that is a path such as `rewards/chosen`."""
+    if isinstance(result, Mapping):
+        entries = result
+    elif dataclasses.is_dataclass(result):
+        entries = {item.name: getattr(result, item.name) for item in dataclasses.fields(result)}
+    elif hasattr(result, "_asdict"):
+        entries = result._asdict()
+    elif path:
+        yield path, result
+        return
+    elif isinstance(result, tuple | list):
+        entries = {name: entry for item in result for name, entry in _named_entries(item)}
+    else:
+        entries = vars(result) if isinstance(result, SimpleNamespace) else {}
+    for key, entry in entries.items():
+        yield from _named_entries(entry, f"{path}/{key}" if path else str(key))
 
 
 def _scalar(value: Any) -> Tensor | None:

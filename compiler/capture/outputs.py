@@ -1,4 +1,4 @@
-"""Records what `forward` returns, for a program that is called as the model is."""
+"""Records what `forward` returns: its loss and metrics, or all of it, for a program that is called as the model is."""
 
 import copy
 import dataclasses
@@ -10,18 +10,36 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from dscc.compiler.capture.calling import Batch, Returning, call_forward, own_loss, with_balancing
+from dscc.compiler.capture.calling import (
+    Batch,
+    LossFunction,
+    Returning,
+    call_forward,
+    loss_and_metrics,
+    own_loss,
+    with_balancing,
+)
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.capture.tensors.aliasing import Untraceable
-from dscc.compiler.ir.graph import Info, Original, annotate, arguments, aten, shape, symbols
+from dscc.compiler.ir.graph import Ambient, Info, Original, annotate, arguments, aten, shape, symbols
 from dscc.runtime.ops.experts.layer import balancing
 from dscc.runtime.ops.outputs import BALANCING, LOSS, hand_out, hand_out_as
+from dscc.runtime.rank.block import Block
 
 
 @dataclass(frozen=True)
 class _Slot:
     key: int | str
+
+
+def record_loss(recorder: Recorder, model: nn.Module, batch: Batch, loss: LossFunction | None) -> Tensor:
+    """Run the model, report its metrics, and return its loss."""
+    value, metrics = loss_and_metrics(model, batch, loss)
+    for name, metric in metrics.items():
+        args: Any = Ambient.MODULE, name, [recorder.node(metric)]
+        annotate(recorder.graph.call_function(Block.report_metric, args), Info())
+    return value
 
 
 def record_outputs(recorder: Recorder, model: nn.Module, batch: Batch, wanted: Returning) -> Tensor:

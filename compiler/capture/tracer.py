@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from dscc.compiler.capture.blocks import Blocks
-from dscc.compiler.capture.calling import Batch, LossFunction, Returning, loss_of
+from dscc.compiler.capture.calling import Batch, LossFunction, Returning
 from dscc.compiler.capture.devices.autocast import autocast_on
 from dscc.compiler.capture.loops import LoopingFunction, Unsealable
 from dscc.compiler.capture.opaque import try_function
-from dscc.compiler.capture.outputs import record_outputs
+from dscc.compiler.capture.outputs import record_loss, record_outputs
 from dscc.compiler.capture.recording.modes import recording
 from dscc.compiler.capture.recording.recorder import Recorder
 from dscc.compiler.capture.state.effects import refusing_seeds, run_watched
@@ -160,7 +160,7 @@ class Tracer:
     def _forward(self, recorder: Recorder, batch: Batch) -> Tensor:
         if isinstance(self._loss, Returning):
             return record_outputs(recorder, self._model, batch, self._loss)
-        return loss_of(self._model, batch, self._loss)
+        return record_loss(recorder, self._model, batch, self._loss)
 
 
 def _free_shapes(

@@ -20,6 +20,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from dscc.runtime.spec.layout import Assignment
 from dscc.runtime.spec.manifest.device_use import DeviceUse
+from dscc.runtime.spec.manifest.formula import Formula
 
 aten: Any = torch.ops.aten
 Target = Callable[..., Any]
@@ -201,6 +202,8 @@ class Trace:
     """What first makes it so, other than a router's balancing term or capacity."""
     scales: frozenset[str] = frozenset()
     """The single numbers of the batch by which the loss scales a sum over the step."""
+    metrics: Mapping[str, Formula] = field(default_factory=dict)
+    """For each scalar that is returned beside the loss, how it follows from the terms that the graph reports."""
     needs_whole_step: str | None = None
     """What in the model's own backward code would act differently on each part of a step, if anything."""
     estimates: dict[sympy.Symbol, Size] = field(default_factory=dict)

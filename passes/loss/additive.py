@@ -11,11 +11,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch import nn
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import argument, arguments_named, first_operand, parameters, set_argument
-from dscc.compiler.ir.dataflow import analyse, ancestors, remove_dead
+from dscc.compiler.ir.dataflow import analyse, ancestors
 from dscc.compiler.ir.graph import (
     Size,
     Trace,
@@ -33,9 +32,8 @@ from dscc.compiler.ir.ops.record import Loss
 from dscc.compiler.ir.ops.records.losses import MEAN, SUM
 from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.batch_counts import rows_of, spans_rows, total, total_of
-from dscc.passes.analysis.rows.independence import Independence
 from dscc.passes.analysis.rows.routers import router_values
-from dscc.passes.loss.totals import MEANS, SCALINGS, SUMS, make_totals, within_micro_batch
+from dscc.passes.loss.totals import MEANS, SCALINGS, SUMS, within_micro_batch
 from dscc.runtime.spec.errors import DsccError
 
 _LINEAR = (
@@ -46,28 +44,28 @@ _PLAIN_NUMBER = "forward turns that size into a plain number; drop the int() or 
 _OTHER_SIZE = "it is scaled by a size other than the batch's first dim; write it with mean() or numel()"
 
 
-def weigh_loss(trace: Trace, model: nn.Module) -> None:
-    make_totals(trace)
-    rows = Independence(trace, model)
-    for mixer in rows.mixers:
-        set_operands(mixer, [*map(within_micro_batch, operands(mixer))])
-    trace.graph.output_node().args = (*additive_terms(trace, [trace.loss], rows.is_routers),)
-    remove_dead(trace.graph)
+def additive_terms(trace: Trace, values: list[Node]) -> list[Node]:
+    return Terms(trace, router_values(trace, analyse(trace)).__contains__).additive_terms(values)
 
 
-def additive_terms(trace: Trace, values: list[Node], is_routers: Callable[[Node], bool] | None = None) -> list[Node]:
-    """For each value, one whose sum over the micro-batches is what it would be on the whole batch."""
-    terms = _Terms(trace, is_routers or router_values(trace, analyse(trace)).__contains__)
-    return [terms.additive(value, False, _PLAIN_NUMBER if trace.rows_escaped else None) for value in values]
-
-
-class _Terms:
+class Terms:
     """Follows the loss back through linear ops, to where each term loses the batch's dim."""
 
     def __init__(self, trace: Trace, is_routers: Callable[[Node], bool]) -> None:
         self._trace, self._is_routers, self._flow = trace, is_routers, analyse(trace)
         self.additive = cache(self._additive)
+        self.summed = cache(self._summed)
         self._is_global = cache(self._same_in_every_micro_batch)
+
+    def additive_terms(self, values: list[Node]) -> list[Node]:
+        """For each value, one whose sum over the micro-batches is what it would be on the whole batch."""
+        return [self.additive(value, False, _PLAIN_NUMBER if self._trace.rows_escaped else None) for value in values]
+
+    def of_another(self, trace: Trace) -> "Terms":
+        """For another record of the same graph. The sums that have been made so far are shared."""
+        other = Terms(trace, self._is_routers)
+        other.summed = self.summed
+        return other
 
     def _additive(self, node: Node, divided: bool, doubt: str | None) -> Node:
         """A value whose sum over the micro-batches is what `node` would be on the whole batch.
@@ -77,7 +75,7 @@ class _Terms:
         if self._is_global(node):
             return self._averaged(node)
         if any(spans_rows(self._trace, x) for x in node.all_input_nodes):
-            summed = self._summed(node)
+            summed = self.summed(node)
             if summed is node and doubt and not divided:
                 where = info(node).line
                 raise DsccError(f"cannot tell whether the sum at {where} is divided by the size of the batch", doubt)
@@ -103,6 +101,7 @@ class _Terms:
         return math.prod(shape(node)) == 1 and all(map(self._is_global, node.all_input_nodes))
 
     def _summed(self, node: Node) -> Node | None:
+        """A sum over the rows as it is, and a mean as a sum over a total. None for any other op."""
         if node.target in SUMS or _reduction(node) == SUM:
             return node
         if (count := self._count(node)) is None:

@@ -39,11 +39,13 @@ def extract_prelude(trace: Trace) -> Graph:
 
 def divisors(graph: Graph) -> tuple[int, ...]:
     """The totals that the loss divides by as they are, and which therefore must not be zero."""
+    of_loss = ancestors([graph.output_node()])
 
     def divides(node: Node) -> bool:
-        if any(user.target is aten.div.Tensor and argument(user, "other") is node for user in node.users):
+        users = of_loss.intersection(node.users)
+        if any(user.target is aten.div.Tensor and argument(user, "other") is node for user in users):
             return True
-        return any(divides(user) for user in node.users if user.target is aten.to.dtype)
+        return any(divides(user) for user in users if user.target is aten.to.dtype)
 
     found = set[int]()
     for node in graph.find_nodes(op="call_function", target=operator.getitem):

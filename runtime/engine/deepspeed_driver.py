@@ -13,6 +13,7 @@ from dscc.runtime.engine.step import Step, Stream
 from dscc.runtime.engine.step_input import Work
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.gradients import Gradients
+from dscc.runtime.rank.metrics import Metrics
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.routing import Routing
 from dscc.runtime.spec.errors import DsccError, RunError
@@ -59,6 +60,7 @@ class DeepSpeedDriver:
         module.require_divisible(program.manifest.training[0])
         self.seed = seed
         self.routing: Routing | None = None
+        self.metrics: Metrics | None = None
         self.work: Work | None = None
         self.training = True
         """The mode of `call`."""
@@ -98,7 +100,8 @@ class DeepSpeedDriver:
         inputs = self._step.draw(batches, training=False)
         with self._step.running(inputs, Stream(self.seed, _EVALUATION), self._adapter.loss_scale):
             self._adapter.evaluate(len(inputs.micro_batches))
-        return self._mesh.total(self._module.loss).float()
+        loss, _, self.metrics = self._step.evaluation_totals()
+        return loss
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._require_no_pipeline()
@@ -184,7 +187,7 @@ class DeepSpeedDriver:
             raise error
         self._snapshot.clear()
         self._step.finish()
-        total, self.routing = self._step.totals(loss, tallied, calls)
+        total, self.routing, self.metrics = self._step.totals(loss, tallied, calls)
         return total
 
     def _require_sound(self) -> None:

@@ -140,6 +140,11 @@ class Engine:
         return self._driver.routing
 
     @property
+    def metrics(self) -> dict[str, float]:
+        """The scalars that were returned beside the loss, over all rows of the last `train_batch` or `eval_batch`."""
+        return dict(self._driver.metrics.values) if self._driver.metrics else {}
+
+    @property
     def work(self) -> Work | None:
         """The FLOPs of the last `train_batch`, and the share that it `skipped`; None before the first."""
         return self._driver.work

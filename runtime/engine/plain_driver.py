@@ -48,8 +48,7 @@ class PlainDriver:
         return call.output
 
     def routing(self) -> Routing | None:
-        _, routing = self.step.totals(self.module.loss, self.module.tally.values, calls=1)
-        return routing
+        return self.step.totals(self.module.loss, self.module.tally.values, calls=1).routing
 
     def _note_start(self) -> None:
         if (backward := torch._C._current_graph_task_id()) != self._started:

@@ -25,6 +25,7 @@ from dscc.runtime.ops.accumulation import accumulating
 from dscc.runtime.ops.outputs import BALANCING, LOSS, receiving
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.metrics import Formulas, Metrics
 from dscc.runtime.rank.micro_batch import MicroBatch, on_host
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.own_code.true_gradients import Scaling
@@ -53,6 +54,14 @@ class Call:
     code: Code
     balancing_loss: Tensor | None
     """Of new experts, if the model returned no loss to carry it."""
+
+
+class Totals(NamedTuple):
+    """What a step comes to, over all ranks."""
+
+    loss: Tensor
+    routing: Routing | None
+    metrics: Metrics
 
 
 class Step:
@@ -133,16 +142,27 @@ class Step:
         with torch.no_grad():
             self._module.average_buffers()
 
-    def totals(self, loss: Tensor, tallied: Tensor, calls: int | None = None) -> tuple[Tensor, Routing | None]:
-        """The sum of the ranks' `loss`, and what their routers did, in one all-reduce.
+    def totals(self, loss: Tensor, tallied: Tensor, calls: int | None = None) -> Totals:
+        """The sum of the ranks' `loss`, what their routers did, and the metrics, in one all-reduce.
 
-        If `tallied` is a sum over separate `calls`, each took its own mean for the routers' term of the loss.
+        If `tallied` is a sum over separate `calls`, each took its own mean for the routers' term of the loss, and has
+        given its metrics to the caller.
         """
-        sums = self._mesh.total(torch.cat([loss[None], tallied]))
+        formulas = {} if calls else self._manifest.training[0].metrics
+        sums, metrics = self._summed([loss[None], tallied], formulas)
         total_loss, total_tally = sums[0], sums[1:]
         if calls:
             total_tally[0] /= calls * self._mesh.data_size
-        return total_loss.float(), self._module.tally.read(total_tally)
+        return Totals(total_loss.float(), self._module.tally.read(total_tally), metrics)
+
+    def evaluation_totals(self) -> Totals:
+        sums, metrics = self._summed([self._module.loss[None]], self._manifest.evaluation[0].metrics)
+        return Totals(sums[0].float(), None, metrics)
+
+    def _summed(self, vectors: list[Tensor], formulas: Formulas) -> tuple[Tensor, Metrics]:
+        sums = self._mesh.total(torch.cat([*vectors, *self._module.metric_terms.packed(formulas)]))
+        given, terms = sums.tensor_split([sum(map(len, vectors))])
+        return given, Metrics(formulas, terms, self._mesh.data_size)
 
     def _admit(self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool) -> StepInput:
         """Unlike `draw`, it involves only the ranks that the call itself does, as the others may make no call."""

@@ -61,6 +61,10 @@ class Block(nn.Module):
         """Report the rows of a write that the original leaves out if there are none."""
         self._tally.add_rows(self._path, number, rows)
 
+    def report_metric(self, name: str, terms: list[Tensor | float]) -> None:
+        """Report this micro-batch's terms of a scalar that the model returns beside its loss."""
+        self._tally.metrics[name] = [x.detach() if isinstance(x, Tensor) else x for x in terms]
+
     def route(self, counts: Tensor) -> Route:
         """The way to the experts, for rows of which each expert gets its count."""
         return Route.agreed(counts, self._mesh.ep)

@@ -15,6 +15,7 @@ from dscc.runtime.program.changes import require_no_effect
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.block import Block
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.metrics import Terms
 from dscc.runtime.rank.micro_batch import Batch, MicroBatch, Variant
 from dscc.runtime.rank.own_code.originals import Originals
 from dscc.runtime.rank.own_code.true_gradients import Scaling, as_totals, refusal_of_parts
@@ -73,6 +74,8 @@ class RankModule(nn.Module):
         self._scale, self._fillers = 1, 0
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
         """The sum of the losses since `load`."""
+        self.metric_terms = Terms(mesh)
+        """Likewise."""
 
     def variant(self, batch: Batch, *, training: bool) -> Variant:
         """The code for `batch`. The model is compiled again if no code so far is valid for it."""
@@ -116,6 +119,7 @@ class RankModule(nn.Module):
         adopt_hooks(self.held, self.scaling.factor, lambda name: self.parts > 1 or bool(self.layouts[name].assignment))
         self.tally.values.zero_()
         self.loss.zero_()
+        self.metric_terms.clear()
 
     def forward(self, received: Tensor | tuple[Tensor, ...] | None = None) -> Any:
         """The loss, or what goes to the next stage."""
@@ -123,13 +127,16 @@ class RankModule(nn.Module):
         variant, live = micro_batch.variant, micro_batch.live
         lists = [live.to(device)] if live else []
         self.tally.passage = passage = Passage(variant.code.gates)
+        self.tally.metrics = {}
         if torch.is_grad_enabled() and not is_receiving():  # Else it is up to the caller what backward starts from.
             passage.report(result_gate(LOSS), True)
             self.usage.add(passage)
         with self.store.running():
             result = variant.stage(micro_batch.on(device), self._totals, received, *lists)
+        is_filler = len(self._queue) < self._fillers
+        if not is_filler:
+            self.metric_terms.add(variant.code.metrics, self.tally.metrics)
         if self._mesh.is_last_stage:
-            is_filler = len(self._queue) < self._fillers
             if not is_filler:
                 self.loss += result.detach()
             result = result * self._scale

@@ -33,6 +33,8 @@ class Tally:
         self._layers = dict(zip(experts, layers, strict=True))
         self.passage = Passage()
         """Of the micro-batch whose forward pass is running."""
+        self.metrics: dict[str, list[Tensor | float]] = {}
+        """The terms that it has reported of each metric."""
 
     @_disable_dynamo
     def add_rows(self, path: str, number: int, rows: int) -> None:

@@ -83,8 +83,10 @@ class Loop:
                         _save(engine, saving, position)
                     raise
                 seconds, position, eval_loss = time.perf_counter() - started, position + rows, None
+                reported = engine.metrics
                 if self.evaluation and self._is_due(engine, self.evaluation.every):
                     eval_loss = float(engine.eval_batch(self.evaluation.data.held_out_share(**where)))
+                    reported |= {f"eval_{name}": x for name, x in engine.metrics.items()}
                 # A signal reaches the ranks at different moments, or only one of them, and their clocks differ.
                 is_late = bool(saving and saving.seconds is not None and time.monotonic() - saved_at >= saving.seconds)
                 stop, late, memory, *padding = _largest(
@@ -102,6 +104,7 @@ class Loop:
                     seconds=seconds,
                     memory=memory,
                     eval_loss=eval_loss,
+                    reported=reported,
                 )
                 for tell in reporters:
                     tell(metrics)

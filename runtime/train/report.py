@@ -4,9 +4,9 @@ import math
 import resource
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dscc.runtime.engine.engine import Engine
+from dscc.runtime.rank.routing import Routing
 from dscc.runtime.spec.terminal import say
 from dscc.runtime.spec.units import show_bytes
 
@@ -41,7 +42,9 @@ class Meter:
         seconds: float,
         memory: int,
         eval_loss: float | None,
+        reported: Mapping[str, float],
     ) -> Metrics:
+        """`reported` are the model's own metrics. One that has the name of one of these gets `model_` before it."""
         # A process's first step also pays for allocations and kernels, so it counts only until there is another.
         if self._warm:
             self._seconds.append(seconds)
@@ -67,6 +70,8 @@ class Meter:
         metrics |= ({} if eval_loss is None else {"eval_loss": eval_loss}) | (
             asdict(engine.routing) if engine.routing else {}
         )
+        taken = {*metrics, *(item.name for item in fields(Routing))}
+        metrics |= {f"model_{name}" if name in taken else name: x for name, x in reported.items()}
         # JSON has no infinity, which is the norm of a step that fp16 skipped.
         return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in metrics.items()}
 

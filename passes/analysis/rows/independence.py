@@ -6,7 +6,7 @@ until one has a dim for the rows again. A trial then decides for that whole stre
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import sympy
@@ -62,7 +62,20 @@ class Independence:
         self._routers: set[Node] | None = None
         self.mixers: list[Node] = []
         """The ops that give a row something of another."""
+        self._culprits: set[Node] = set()
+        """The ops that have been reported."""
         self._prove()
+
+    def mixed_among(self, values: list[Node]) -> set[Node]:
+        """The `values` whose rows are mixed by ops that the loss does not need. The trace is told nothing of those."""
+        trace, of_loss, mixers = self._trace, set(self._facts), list(self.mixers)
+        self._trace, needed = replace(trace, notes=[]), ancestors(values) - of_loss
+        for node in filter(needed.__contains__, trace.graph.nodes):
+            self._facts[node] = self._fact(node)
+        lost = (fact for value in values if isinstance(fact := self._facts[value], _Lost))
+        culprits = (self._culprits | {fact.origin for fact in lost}) - of_loss
+        self._trace, self.mixers = trace, mixers
+        return {value for value in values if not culprits.isdisjoint(ancestors([value]))}
 
     def is_routers(self, node: Node) -> bool:
         if self._routers is None:
@@ -213,6 +226,7 @@ class Independence:
         return is_result and self._growing.isdisjoint(symbols(shape(node)))
 
     def _report(self, op: Node, what: str, *, by_router: bool = False) -> None:
+        self._culprits.add(op)
         if op.target is Block.call_original:
             name = info(op).path
         else:

@@ -8,6 +8,7 @@ from typing import Any
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.layout import Assignment, Layout, Spread
 from dscc.runtime.spec.manifest.device_use import Answer, DeviceUse
+from dscc.runtime.spec.manifest.formula import Formula
 from dscc.runtime.spec.manifest.migration import migrated
 from dscc.runtime.spec.manifest.origin import Origin
 from dscc.runtime.spec.manifest.token_format import TokenFormat
@@ -75,6 +76,8 @@ class Code:
     """The buffers that the host reads before a step. Format 1 does not say."""
     obstacles: dict[str, str] = field(default_factory=dict)
     """For a rewrite that saves work on tokens, what kept it from some or all of the model."""
+    metrics: dict[str, Formula] = field(default_factory=dict)
+    """For each scalar that is returned beside the loss, how it follows from the terms that the code reports."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,6 @@ RECORDS = [
     OpInfo(ScaledShardGradient, labels=einsum("..., -> ...")),
     # To the runtime
     OpInfo((Block.count_load, Block.count_rows, Block.count_term), report=True),
-    OpInfo((hand_out, hand_out_as), report=True, footprint=keeps_nothing),
+    OpInfo((hand_out, hand_out_as, Block.report_metric), report=True, footprint=keeps_nothing),
     OpInfo((require_indices, watch)),
 ]

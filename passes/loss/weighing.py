@@ -1,0 +1,23 @@
+"""The pass that makes a step's loss and metrics independent of how its rows are divided."""
+
+from torch import nn
+
+from dscc.compiler.ir.arguments import argument
+from dscc.compiler.ir.dataflow import remove_dead
+from dscc.compiler.ir.graph import Trace, operands, set_operands
+from dscc.passes.analysis.rows.independence import Independence
+from dscc.passes.loss.additive import Terms
+from dscc.passes.loss.metrics import metric_reports, split_metrics
+from dscc.passes.loss.totals import make_totals, within_micro_batch
+
+
+def weigh_loss(trace: Trace, model: nn.Module) -> None:
+    make_totals(trace)
+    rows = Independence(trace, model)
+    mixed = rows.mixed_among([value for report in metric_reports(trace) for value in argument(report, "terms")])
+    for mixer in rows.mixers:
+        set_operands(mixer, [*map(within_micro_batch, operands(mixer))])
+    terms = Terms(trace, rows.is_routers)
+    trace.graph.output_node().args = (*terms.additive_terms([trace.loss]),)
+    split_metrics(trace, terms, mixed.__contains__)
+    remove_dead(trace.graph)
