@@ -11,6 +11,7 @@ import typer
 from dscc.commands.plan.target import Target
 from dscc.commands.request import Request
 from dscc.commands.settings import Settings
+from dscc.runtime.data.reading.choices import parse_mix
 from dscc.runtime.data.reading.records import SYNTHETIC
 from dscc.runtime.spec import limits
 from dscc.runtime.spec.dtypes import full_name
@@ -23,6 +24,11 @@ class Dtype(StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
+
+
+class TokenDtype(StrEnum):
+    uint16 = "uint16"
+    uint32 = "uint32"
 
 
 def in_panel(panel: str, text: str, *names: str, default: str | bool = False, **limits: Any) -> Any:
@@ -111,11 +117,15 @@ class DataOptions:
     data: Annotated[
         list[str] | None,
         data_option(
-            "A file, a folder or a hub name, each with its own --data; or random, arange or repeat.",
+            "A file, glob, folder or hub name, each with its own --data; or random, arange or repeat.",
             metavar="D",
             default="the file's dataset(), or random",
         ),
     ] = None
+    mix: Annotated[
+        list[str] | None, data_option("Each source's share of the tokens, such as 7,3.", metavar="W,...")
+    ] = None
+    token_dtype: Annotated[TokenDtype | None, data_option("Of a token file that has no header.")] = None
     tokenizer: Annotated[str | None, data_option("A hub name, a folder, or bytes.", default="the model's")] = None
     chat_template: Annotated[
         str | None, data_option("A Jinja file, or a tokenizer that has one.", default="the tokenizer's")
@@ -131,9 +141,15 @@ class DataOptions:
         return devices.target().on_data(self.settings())
 
     def settings(self) -> Settings:
-        data = spelled("--data", self.data)
+        mix = _joined(self.mix)
         return Settings(
-            data=data, tokenizer=self.tokenizer, chat_template=self.chat_template, length=self.seq_len, pack=self.pack
+            data=spelled("--data", self.data),
+            mix=None if mix is None else parse_mix(mix),
+            token_dtype=self.token_dtype.value if self.token_dtype else None,
+            tokenizer=self.tokenizer,
+            chat_template=self.chat_template,
+            length=self.seq_len,
+            pack=self.pack,
         )
 
 

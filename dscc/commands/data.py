@@ -2,22 +2,27 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
+from dscc.commands.feed import open_data, own_data, with_tokenizer
 from dscc.commands.request import Request
 from dscc.commands.settings import LENGTH, Settings
-from dscc.runtime.data.encoding.store import Corpus
+from dscc.commands.source_rows import Data
+from dscc.runtime.data.batches import Batches
+from dscc.runtime.data.encoding.documents import Documents
 from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, is_byte_vocabulary, load_tokenizer, template_source
 from dscc.runtime.data.encoding.tokens import IGNORED, Ids
+from dscc.runtime.data.mixture import Joined, Mixture
 from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.rows import Classified, Concatenated, Padded, Rows, Synthetic
 from dscc.runtime.data.torch_dataset import ids_and_labels
@@ -29,6 +34,8 @@ from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.terminal import printable, say
 
 _ROWS, _TOKENS_SHOWN = 3, 4096
+_LONGEST_LINE = 2**24
+"""A longer document, as a whole token file may be, is shown in pieces."""
 _OPEN, _CLOSE = "«", "»"
 
 
@@ -46,10 +53,10 @@ def run(request: Request, settings: Settings, *, rows: int | None, as_json: bool
         data, format = _opened(program, settings)
         for note in data.notes:
             say(f"note: {note}")
-        source, is_cut = data.batches.rows, settings.length is not None
+        source, is_cut = data.batches.rows, settings.length is not None or bool(settings.mix)
         is_endless = isinstance(source, Synthetic)
         usual = None if as_json and not is_endless else _ROWS
-        shown = islice(_rows(source, format, is_cut=is_cut), usual if rows is None else rows)
+        shown = islice(_rows(data.batches, format, is_cut=is_cut), usual if rows is None else rows)
         if as_json:
             for row in shown:
                 say(json.dumps(_as_json(row, source)), file=out)
@@ -66,12 +73,14 @@ def _opened(program: Program, settings: Settings) -> tuple[Data, TokenFormat]:
     templating = Templating(None if chat_template is None else template_source(chat_template))
     # Without a length, documents are shown one by one, so they need not fill a row.
     options: dict[str, Any] = {"usual_length": LENGTH, "templating": templating, "must_fill": length is not None}
-    options["pack"] = bool(settings.pack)
+    options |= {"pack": bool(settings.pack), "reading": settings.reading}
     data = open_data(program, spelling, length, 0, **options) if spelling else own_data(program, length, 0, **options)
     if data is None:
         raise DsccError("there is no data to show", "add --data PATH, or define dataset() in the model's file")
     rows = _unpacked(data.batches.rows)
-    format = rows.format if isinstance(rows, Padded | Concatenated | Synthetic) else program.manifest.recipe.tokens
+    format = program.manifest.recipe.tokens
+    if isinstance(rows, Padded | Concatenated | Joined | Synthetic):
+        format = rows.format
     if format is None:
         raise DsccError(f"dscc data shows rows of tokens, and {program.manifest.model} takes other tensors")
     return data, format
@@ -81,11 +90,41 @@ def _unpacked(rows: Rows | Packed) -> Rows:
     return rows.padded if isinstance(rows, Packed) else rows
 
 
-def _rows(rows: Rows | Packed, format: TokenFormat, *, is_cut: bool) -> Iterator[list[Shown]]:
-    """The examples of each row. Only a packed row has several."""
+def _rows(batches: Batches, format: TokenFormat, *, is_cut: bool) -> Iterator[list[Shown]]:
+    """In the order of the data, or of a mixture's first epoch."""
+    rows, order = batches.rows, batches.order
+    if isinstance(rows, Concatenated) and not is_cut:
+        return ([Shown(ids, ids)] for ids in _documents(rows.documents))
+    indices: Iterable[int] = range(rows.count)
+    if isinstance(order, Mixture):
+        indices = (order.trained(place, 0, (batches.seed,)) for place in indices)
+    return (_row(rows, index, format) for index in indices)
+
+
+def _documents(documents: Documents) -> Iterator[Ids]:
+    for starts, ends in documents.bounds():
+        for first, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            for start in range(first, end, _LONGEST_LINE):
+                yield documents.stream(start, min(_LONGEST_LINE, end - start))
+
+
+def _row(rows: Rows | Packed, index: int, format: TokenFormat) -> list[Shown]:
+    """Its examples, unpadded, and with each label at the place of its own token. Only a packed row has several."""
     if isinstance(rows, Packed):
-        return ([_example(rows.padded, member) for member in rows.members([index])] for index in range(rows.count))
-    return ([row] for row in _in_order(rows, format, is_cut=is_cut))
+        return [_example(rows.padded, member) for member in rows.members([index])]
+    if isinstance(rows, Padded):
+        return [_example(rows, index)]
+    if isinstance(rows, Concatenated | Joined):
+        ids = np.empty(rows.width, np.int64)
+        rows.fill(ids, index)
+        return [Shown(ids, ids)]
+    row = rows.row(index, 0)
+    ids, labels = ids_and_labels(row, format, format.labels or format.ids)
+    if format.shift and format.labels:
+        ids, labels = np.append(ids, max(labels[-1], 0)), np.insert(labels, 0, IGNORED)
+    elif "attention_mask" in row and format.causal:
+        ids, labels = (values[row["attention_mask"].bool().numpy()] for values in (ids, labels))
+    return [Shown(ids, labels)]
 
 
 def _example(rows: Padded, index: int) -> Shown:
@@ -101,26 +140,6 @@ def _as_json(row: list[Shown], rows: Rows | Packed) -> dict[str, Any]:
         "labels": np.hstack([example.labels for example in row]).tolist(),
         "seq_lengths": [len(example.ids) for example in row],
     }
-
-
-def _in_order(rows: Rows, format: TokenFormat, *, is_cut: bool) -> Iterator[Shown]:
-    """Unpadded, and with each label at the place of its own token."""
-    if isinstance(rows, Concatenated):
-        step = rows.width - format.overlap
-        spans = ((index * step, rows.width) for index in range(rows.count)) if is_cut else rows.corpus.documents()
-        yield from (Shown(ids, ids) for ids in (rows.corpus.stream(*span) for span in spans))
-        return
-    for index in range(rows.count):
-        if isinstance(rows, Padded):
-            yield _example(rows, index)
-            continue
-        row = rows.row(index, 0)
-        ids, labels = ids_and_labels(row, format, format.labels or format.ids)
-        if format.shift and format.labels:
-            ids, labels = np.append(ids, max(labels[-1], 0)), np.insert(labels, 0, IGNORED)
-        elif "attention_mask" in row and format.causal:
-            ids, labels = (values[row["attention_mask"].bool().numpy()] for values in (ids, labels))
-        yield Shown(ids, labels)
 
 
 @dataclass(frozen=True)
@@ -180,22 +199,37 @@ def _size(row: list[Shown]) -> tuple[int, int]:
 
 def _summary(data: Data, format: TokenFormat, *, is_cut: bool) -> Iterator[str]:
     rows = data.batches.rows
-    if isinstance(rows, Concatenated):
-        lengths = _lengths(rows.corpus) if not is_cut else np.full(rows.count, rows.width)
-        labels = int(lengths.sum())
-    else:
-        sizes = map(_size, _rows(rows, format, is_cut=True))
-        lengths, counts = np.fromiter(sizes, np.dtype((np.int64, 2)), rows.count).T
-        labels = int(counts.sum())
-    yield f"{len(lengths):,} rows, {lengths.sum():,} tokens, {labels:,} labels; {_OPEN}these{_CLOSE} are trained"
-    least, median, high, higher, most = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+    lengths, labels = _counted(rows, format, is_cut=is_cut)
+    tokens = sum(length * count for length, count in lengths.items())
+    yield f"{lengths.total():,} rows, {tokens:,} tokens, {labels:,} labels; {_OPEN}these{_CLOSE} are trained"
+    least, median, high, higher, most = _percentiles(lengths, [0, 50, 90, 99, 100])
     yield f"tokens in a row: min {least:,}, median {median:,}, 90% {high:,}, 99% {higher:,}, max {most:,}"
     if isinstance(rows, Packed):
         filled = rows.padded.sizes().sum() / (rows.count * rows.length)
         yield f"{rows.padded.count:,} examples fill {filled:.1%} of these rows of {rows.length:,} tokens"
     if isinstance(rows, Concatenated) and not is_cut:
         yield f"these are documents: training joins them into {max(0, rows.count):,} rows of {data.length} tokens"
+    if isinstance(order := data.batches.order, Mixture):
+        yield from order.described(0)
 
 
-def _lengths(corpus: Corpus) -> Ids:
-    return np.fromiter((count for _, count in corpus.documents()), np.int64)
+def _counted(rows: Rows | Packed, format: TokenFormat, *, is_cut: bool) -> tuple[Counter[int], int]:
+    """How many rows have each length, and the labels in all."""
+    lengths, labels = Counter[int](), 0
+    if isinstance(rows, Concatenated) and not is_cut:
+        for starts, ends in rows.documents.bounds():
+            lengths.update((ends - starts)[ends > starts].tolist())
+        return lengths, rows.documents.tokens
+    if isinstance(rows, Concatenated | Joined):
+        return Counter({rows.width: rows.count}), rows.width * rows.count
+    for index in range(rows.count):
+        tokens, labelled = _size(_row(rows, index, format))
+        lengths[tokens] += 1
+        labels += labelled
+    return lengths, labels
+
+
+def _percentiles(counts: Counter[int], percents: list[int]) -> list[int]:
+    values = sorted(counts)
+    through = list(accumulate(100 * counts[value] for value in values))
+    return [values[bisect_left(through, percent * counts.total())] for percent in percents]

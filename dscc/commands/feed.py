@@ -1,11 +1,13 @@
 """Chooses the rows that a command runs on: those of `--data`, of the model's file, or made-up ones."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from dscc.commands.classifier import Classifier, classifier_of
 from dscc.commands.dataset_hook import HOOK, is_ready, opened, own_source, reopened
+from dscc.commands.source_rows import Data, Options, RowMaker, of_padded
 from dscc.compiler.capture.example import is_causal
 from dscc.compiler.loading.source import ModelSource
 from dscc.models import source_of
@@ -14,40 +16,16 @@ from dscc.passes.analysis.places.shift import looks_only_back, with_shift
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.encode import Encoder
 from dscc.runtime.data.encoding.store import Corpus
-from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, load_tokenizer, pinned_tokenizer
-from dscc.runtime.data.encoding.turns import Unobeyable
+from dscc.runtime.data.encoding.tokenizer import BYTES, load_tokenizer, pinned_tokenizer
 from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.reading.records import SYNTHETIC, Source, Spelling, find
-from dscc.runtime.data.rows import LOSS_MASK, Classified, Concatenated, Padded, Synthetic, row_width
+from dscc.runtime.data.rows import Classified, Padded, Synthetic, row_width
 from dscc.runtime.data.torch_dataset import Items, aligned
 from dscc.runtime.engine.program import Program
 from dscc.runtime.program.compiled import example_like
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
 from dscc.schedules.package import tokens_of
-
-
-@dataclass(frozen=True)
-class Data:
-    batches: Batches
-    length: int | None
-    """The tokens in the longest row; None for a model that takes something else."""
-    limit: int | None
-    """The --seq-len that gives these rows. None for examples that only the model limits."""
-    notes: tuple[str, ...] = ()
-    plain: bool = True
-    """Whether each row is taken as it stands, with no template, no rule for a column and no token left out."""
-
-
-@dataclass(frozen=True)
-class _Options:
-    length: int | None
-    seed: int
-    usual_length: int
-    templating: Templating | None
-    must_fill: bool
-    resumed: bool
-    pack: bool
 
 
 def with_tokenizer(program: Program, text: str) -> Program:
@@ -70,25 +48,12 @@ def with_chat_template(program: Program, source: str) -> Program:
     return replace(program, manifest=replace(manifest, recipe=replace(manifest.recipe, chat_template=source)))
 
 
-def open_data(
-    program: Program,
-    spelling: Spelling | None,
-    length: int | None,
-    seed: int,
-    *,
-    usual_length: int,
-    templating: Templating | None = None,
-    must_fill: bool = True,
-    resumed: bool = False,
-    pack: bool = False,
-) -> Data:
+def open_data(program: Program, spelling: Spelling | None, length: int | None, seed: int, **more: Any) -> Data:
     """The data that `spelling` names; without one, random tokens, or else the rows of the example batch.
 
-    `must_fill` is whether documents that are too short for one row are refused. A run that is `resumed` may have
-    trained on rows that are refused today, and leaves those out.
+    The keywords are those of `Options`.
     """
-    format = program.manifest.recipe.tokens
-    options = _Options(length, seed, usual_length, templating, must_fill, resumed, pack)
+    format, options = program.manifest.recipe.tokens, Options(length, seed, **more)
     if format is None:
         if spelling is not None and spelling not in SYNTHETIC:
             classifier = classifier_of(program)
@@ -106,21 +71,11 @@ def open_data(
     _refuse_packing(options, "synthetic tokens have none")
     if spelling == "arange":  # In the others, each token is as good a target as the next.
         format = _teaching_format(program, format)
-    length = _length(format, length, usual_length)
+    length = options.row_length(format)
     return Data(Batches(Synthetic(str(spelling or "random"), format, row_width(format, length)), seed), length, length)
 
 
-def own_data(
-    program: Program,
-    length: int | None,
-    seed: int,
-    *,
-    usual_length: int,
-    templating: Templating | None = None,
-    must_fill: bool = True,
-    resumed: bool = False,
-    pack: bool = False,
-) -> Data | None:
+def own_data(program: Program, length: int | None, seed: int, **more: Any) -> Data | None:
     """What the `dataset()` of the model's file returns, if it has one."""
     origin, format = program.manifest.recipe.origin, program.manifest.recipe.tokens
     if origin is None:
@@ -130,7 +85,7 @@ def own_data(
         return None
     items, indexed, first = opened(hook)
     inputs = program.manifest.training[0].inputs
-    options = _Options(length, seed, usual_length, templating, must_fill, resumed, pack)
+    options = Options(length, seed, **more)
     if format and not (indexed and is_ready(first, inputs)):
         return _for_program(program, format, own_source(hook), options)
     is_text = isinstance(first, Mapping) and not inputs.keys() <= first.keys()
@@ -154,35 +109,21 @@ def own_data(
 
 
 def examples_to_plan_for(
-    model: ModelSource,
-    format: TokenFormat,
-    spelling: Spelling | None,
-    length: int | None,
-    *,
-    usual_length: int,
-    tokenizer: str | None,
-    templating: Templating | None,
-    resumed: bool,
-    pack: bool,
+    model: ModelSource, format: TokenFormat, spelling: Spelling | None, tokenizer: str | None, options: Options
 ) -> Padded | Packed | None:
     """The rows of `--data`, or else of a `dataset()` of rows, unless all of their places hold a token and a label."""
-    options = _Options(length, 0, usual_length, templating, False, resumed, pack)
     if spelling in SYNTHETIC or not (spelling or model.dataset):
         _refuse_packing(options, "synthetic tokens have none")
         return None
     name = model.tokenizer if tokenizer is None else pinned_tokenizer(tokenizer)
     source = find(spelling) if spelling else own_source(model.dataset)
-    rows = _tokenised(type(model.module).__name__, name, format, source, options).batches.rows
+    rows = RowMaker(type(model.module).__name__, name, format, options).data(source).batches.rows
     return rows if isinstance(rows, Padded | Packed) else None
 
 
-def _refuse_packing(options: _Options, reason: str) -> None:
+def _refuse_packing(options: Options, reason: str) -> None:
     if options.pack:
         raise DsccError(f"--pack fills rows with examples or documents, and {reason}", "leave it out, or give --data")
-
-
-def _length(format: TokenFormat, asked: int | None, usual: int) -> int:
-    return asked or min(usual, format.max_length or usual)
 
 
 def _teaching_format(program: Program, format: TokenFormat) -> TokenFormat:
@@ -238,100 +179,21 @@ def _example_rows(program: Program, seed: int) -> Batches:
     return Batches(Items(partial(list, items), "the example batch", inputs), seed, constants=constants)
 
 
-def _for_program(program: Program, format: TokenFormat, source: Source, options: _Options) -> Data:
+def _for_program(program: Program, format: TokenFormat, source: Source, options: Options) -> Data:
     manifest = program.manifest
-    return _tokenised(manifest.model, manifest.recipe.tokenizer, _teaching_format(program, format), source, options)
+    return RowMaker(manifest.model, manifest.recipe.tokenizer, _teaching_format(program, format), options).data(source)
 
 
-def _tokenised(model: str, tokenizer: str | None, format: TokenFormat, source: Source, options: _Options) -> Data:
-    length, templating = _length(format, options.length, options.usual_length), options.templating or Templating()
-    width = row_width(format, length)
-    encoder = Encoder(tokenizer, format.vocab, format.causal, templating)
-    try:
-        corpus = Corpus.of(source, encoder)
-    except Unobeyable:
-        if not options.resumed:
-            raise
-        corpus = Corpus.of(source, replace(encoder, leaves_out=True))
-    notes = (*source.notes, *corpus.notes)
-    if templating.template and not corpus.templated:
-        notes += (f"no row of {source.name} is a conversation, so --chat-template changes none",)
-    can_ignore = format.labels is not None or LOSS_MASK in format.ones
-    if corpus.examples:
-        if not can_ignore:
-            raise DsccError(
-                f"{source.name} says which tokens to predict, and {model} has no way to take that",
-                f"give its batch labels or a {LOSS_MASK}, or train on plain text",
-            )
-        data = _examples(corpus, format, source.name, options)
-        return replace(data, notes=notes + data.notes, plain=corpus.plain)
-    if format.labels and not format.causal:
-        raise DsccError(
-            f"{model} does not predict the next token, so on {source.name} it would learn to copy its input",
-            "give rows with input_ids and labels",
-            "for texts with a label, name a classifier: --arg architectures=BertForSequenceClassification, or the like",
-        )
-    if options.pack:
-        if not can_ignore:
-            raise DsccError(
-                f"--pack pads documents, and {model} has no way to keep the padding out of its loss",
-                f"give its batch labels or a {LOSS_MASK}, or leave --pack out",
-            )
-        data = _packed_documents(corpus, format, source.name, length, options.seed)
-        return replace(data, notes=notes + data.notes, plain=corpus.plain)
-    if corpus.tokens < width and options.must_fill:
-        raise DsccError(
-            f"{source.name} has {corpus.tokens} tokens, and one row needs {width}",
-            "give a longer text, or a smaller --seq-len",
-        )
-    return Data(Batches(Concatenated(corpus, format, width), options.seed), length, length, notes, corpus.plain)
-
-
-def _packed_documents(corpus: Corpus, format: TokenFormat, name: str, length: int, seed: int) -> Data:
-    pieces, short = corpus.pieces(row_width(format, length), format.overlap)
-    if not pieces.count:
-        raise DsccError(f"no row of {name} has a token to predict", "under --pack, a document needs two tokens")
-    rows = Packed.of(Padded(pieces, corpus.digest, format), length)
-    notes = (f"{short:,} of the documents in {name} are left out, as they have no token to predict",) if short else ()
-    return Data(Batches(rows, seed), length, length, notes)
-
-
-def _classified(program: Program, classifier: Classifier, source: Source, options: _Options) -> Data:
+def _classified(program: Program, classifier: Classifier, source: Source, options: Options) -> Data:
     format, tokenizer = classifier.format, program.manifest.recipe.tokenizer
+    if options.reading.mix:
+        raise DsccError(f"--mix is for language models, and {program.manifest.model} is a classifier", "leave it out")
+    if tokens := next((part for part in source.parts or (source,) if part.token_files), None):
+        raise DsccError(f"{tokens.name} holds only tokens, and a classifier needs rows with a text and a label")
     limit = row_width(format, options.length) if options.length else format.max_length
     corpus = Corpus.of(source, Encoder(tokenizer, format.vocab, causal=False, classes=classifier.classes, limit=limit))
     rows = Classified(corpus.fitting(None), corpus.digest, format, classes=classifier.classes)
     if not format.ones:  # A model that takes no mask would see how much padding a step has.
         _refuse_packing(options, f"{program.manifest.model} takes no attention_mask to hide their padding")
         rows = replace(rows, lengths=(rows.length,))
-    return replace(_of_examples(rows, options), notes=(*source.notes, *corpus.notes), plain=False)
-
-
-def _examples(corpus: Corpus, format: TokenFormat, name: str, options: _Options) -> Data:
-    """Unless a length was asked for, only the model's limit cuts an example."""
-    asked = options.length
-    length = asked or format.max_length
-    examples = corpus.fitting(length and row_width(format, length))
-    within = f" among the first {length}" if length else ""
-    if not examples.count:
-        raise DsccError(
-            f"no row of {name} has a token to predict{within}",
-            "use a larger --seq-len" if asked else None,
-            "a conversation needs a turn of the assistant's",
-        )
-    if not format.causal:  # Padding is out of sight only for a model that looks backwards.
-        format = replace(format, ones=tuple(dict.fromkeys((*format.ones, "attention_mask"))))
-    rows = Padded(examples, corpus.digest, format)
-    counts = {
-        f"are cut to {length} tokens" + ("" if asked else ", the model's limit"): examples.cut,
-        f"are left out, as they have no token to predict{within}": corpus.examples - examples.count,
-    }
-    notes = (f"{count:,} of {corpus.examples:,} rows of {name} {fate}" for fate, count in counts.items() if count)
-    return replace(_of_examples(rows, options), notes=tuple(notes))
-
-
-def _of_examples(rows: Padded, options: _Options) -> Data:
-    if not options.pack:
-        return Data(Batches(rows, options.seed), rows.length, options.length)
-    length = options.length or max(rows.length, _length(rows.format, None, options.usual_length))
-    return Data(Batches(Packed.of(rows, length), options.seed), length, options.length)
+    return replace(of_padded(rows, options), notes=(*source.notes, *corpus.notes), plain=False)

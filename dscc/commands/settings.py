@@ -9,6 +9,7 @@ from typing import Any
 
 from dscc.runtime.checkpoint.format.folder import read_state
 from dscc.runtime.data.encoding.tokenizer import Templating, today
+from dscc.runtime.data.reading.choices import Reading, is_same_mix, require_weight_each, shown_mix
 from dscc.runtime.data.reading.records import anchored
 from dscc.runtime.spec.credentials import is_credential, without_credentials
 from dscc.runtime.spec.errors import DsccError
@@ -29,6 +30,9 @@ class Settings:
     """The options of a training run. None stands for one that was left out."""
 
     data: str | tuple[str, ...] | None = None
+    mix: tuple[float, ...] | None = None
+    token_dtype: str | None = None
+    stream: bool | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
     date: str | None = None
@@ -63,6 +67,8 @@ class Settings:
         for flag, value in (("--save-every", self.save_every), ("--keep", self.keep), ("--resume", self.resume)):
             if value and self.no_save:
                 raise DsccError(f"{flag} is for a run with checkpoints, and --no-save writes none", "drop one")
+        if self.mix and (self.data or not self.resume):
+            require_weight_each(self.mix, len(self.data) if isinstance(self.data, tuple | list) else 1)
         if self.resume and self.out is None:
             raise DsccError("--resume needs the folder of the run", "add --out RUN; runs without one are in runs/")
         for flag, number in (("--lr", self.lr), ("--weight-decay", self.weight_decay)):
@@ -78,6 +84,10 @@ class Settings:
     @property
     def templating(self) -> Templating:
         return Templating(self.chat_template, self.date or today())
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.token_dtype, self.mix, self.stream)
 
     def remembered(self) -> dict[str, Any]:
         """What a resume takes over, as JSON data."""
@@ -178,6 +188,17 @@ class Saved:
             raise DsccError(
                 f"{flag} would change the rows of the run in {given.out}, which {began} them",
                 "leave the flag out; for other rows, export the run and start a new one from that",
+            )
+        streams = old["stream"] = bool(old.get("stream"))
+        if given.stream not in (None, streams):
+            began = "streams its data" if streams else "does not stream"
+            notes.append(f"--{'' if given.stream else 'no-'}stream is ignored: the run {began}, and keeps its order")
+        given = replace(given, stream=None)
+        if given.mix and not is_same_mix(given.mix, old.get("mix")):
+            began = f"mixes its sources {shown_mix(old['mix'])}" if old.get("mix") else "began without one"
+            raise DsccError(
+                f"--mix is {shown_mix(given.mix)}, and the run in {given.out} {began}",
+                "leave it out; for another mixture, export the run and start a new one from that",
             )
         if given.seed not in (None, old["seed"]):
             notes.append(f"--seed is ignored: the run goes on with its seed, {old['seed']}")

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dscc.runtime.data.mixture import Joined
+from dscc.runtime.data.order import Order, Shuffled
 from dscc.runtime.data.packing import Packed
-from dscc.runtime.data.rows import Padded, Rows
+from dscc.runtime.data.rows import Concatenated, Padded, Rows, trained_whole
 from dscc.runtime.data.shuffle import shuffled
 from dscc.runtime.spec.errors import DsccError
 
@@ -21,7 +24,7 @@ class Amount(NamedTuple):
 
 @dataclass(frozen=True)
 class Batches:
-    """An endless stream of rows, in which each epoch has every row once, in an order of its own."""
+    """An endless stream of rows, which can be entered at any place."""
 
     rows: Rows | Packed
     seed: int
@@ -29,6 +32,12 @@ class Batches:
     """How many rows are kept out of the stream. Which they are does not depend on the seed."""
     constants: Mapping[str, Tensor] = field(default_factory=dict)
     """Values that have no rows, and go into every batch."""
+    own_order: Order | None = None
+    """In the place of a shuffle of all rows."""
+
+    @property
+    def order(self) -> Order:
+        return self.own_order or Shuffled(self.rows.count)
 
     def take(self, position: int, count: int) -> dict[str, Tensor]:
         """`count` rows, from the place `position` in the stream on."""
@@ -36,10 +45,13 @@ class Batches:
 
     def amount(self, position: int, count: int) -> Amount | None:
         """What those rows hold, if they are examples of their own lengths."""
-        rows, indices = self.rows, list(self._indices(position, count))
+        rows = self.rows
+        if not isinstance(rows, Padded | Packed):
+            return None
+        indices = list(self._indices(position, count))
         if isinstance(rows, Packed):
             indices, rows = rows.members(indices), rows.padded
-        return Amount(len(indices), sum(map(rows.size, indices))) if isinstance(rows, Padded) else None
+        return Amount(len(indices), sum(map(rows.size, indices)))
 
     def batch(self, step: int, rows: int) -> dict[str, Tensor]:
         """The global batch of a step, counted from 0."""
@@ -53,14 +65,17 @@ class Batches:
 
     def held_out_share(self, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
         """This data-parallel rank's micro-batches of the rows that are held out. The very last may be short."""
-        indices = self.held_out_indices()
+        return self.share_of(self.held_out_indices(), dp_rank=dp_rank, dp_size=dp_size, rows=rows)
+
+    def share_of(self, indices: list[int], *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
+        """The same of any rows."""
         source = self._holding(indices)
-        for start in range(dp_rank * rows, self.held_out, dp_size * rows):
+        for start in range(dp_rank * rows, len(indices), dp_size * rows):
             own = indices[start : start + rows]
             yield self._stacked(source, own, range(start, start + len(own)))
 
     def held_out_indices(self) -> list[int]:
-        return [self._index(place) for place in range(self.held_out)]
+        return self.order.held(self.held_out)
 
     def _holding(self, indices: Iterable[int]) -> Rows | Packed:
         """Padding goes by all the rows of a step, never by a micro-batch's, since a loss may depend on it.
@@ -74,15 +89,16 @@ class Batches:
         return self._stacked(source, self._indices(position, count), visits)
 
     def _indices(self, position: int, count: int) -> Iterator[int]:
-        size = self.rows.count - self.held_out
-        places = (divmod(place, size) for place in range(position, position + count))
-        return (self._index(self.held_out + shuffled(place, size, self.seed, epoch)) for epoch, place in places)
-
-    def _index(self, place: int) -> int:
-        # Data often comes sorted, so its first rows would be no fair sample.
-        return shuffled(place, self.rows.count) if self.held_out else place
+        order, seed = self.order, (self.seed,)
+        return (order.trained(place, self.held_out, seed) for place in range(position, position + count))
 
     def _stacked(self, source: Rows | Packed, indices: Iterable[int], visits: Iterable[int]) -> dict[str, Tensor]:
+        if isinstance(source, Concatenated | Joined):  # At once, as a tensor for each row takes longer than its read.
+            indices = list(indices)
+            tokens = np.empty((len(indices), source.width), np.int64)
+            for row, index in zip(tokens, indices, strict=True):
+                source.fill(row, index)
+            return trained_whole(torch.from_numpy(tokens), source.format)
         first, *others = source.unpacked(indices) if isinstance(source, Packed) else map(source.row, indices, visits)
         return {key: torch.stack([first[key], *(row[key] for row in others)]) for key in first} | dict(self.constants)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from dscc.runtime.data.encoding.cache import cached
-from dscc.runtime.data.encoding.store import PLACE, read_array
+from dscc.runtime.data.encoding.token_files import PLACE, read_array
 from dscc.runtime.data.encoding.tokens import Ids
 from dscc.runtime.data.rows import Padded
 
@@ -36,6 +36,12 @@ class Packed:
         key = ["packed", padded.identity, padded.examples.spans.parent.name, padded.format.overlap, length, GRID]
         folder, facts = cached(key, partial(_write, padded, length))
         return cls(padded, length, folder, **facts)
+
+    @classmethod
+    def joined(cls, padded: Padded, parts: Sequence["Packed"]) -> "Packed":
+        """The rows of the parts in turn. `padded` has their examples in turn."""
+        folder, count = cached(["joined", [part.folder.name for part in parts]], partial(_write_joined, parts))
+        return cls(padded, max(part.length for part in parts), folder, count, padded.identity)
 
     def members(self, indices: Iterable[int]) -> list[int]:
         """The examples in these rows."""
@@ -109,3 +115,15 @@ def _write(padded: Padded, length: int, folder: Path) -> dict[str, Any]:
         (folder / name).write_bytes(content)
         digest.update(content)
     return {"count": len(starts) - 1, "identity": digest.hexdigest()}
+
+
+def _write_joined(parts: Sequence[Packed], folder: Path) -> int:
+    members, starts, first = [], [np.zeros(1, PLACE)], 0
+    for part in parts:
+        own_members, own_starts = part.table()
+        members.append(own_members + first)
+        starts.append(own_starts[1:] + first)
+        first += part.padded.count
+    for name, blocks in (("members", members), ("starts", starts)):
+        np.concatenate(blocks).astype(PLACE).tofile(folder / name)
+    return sum(part.count for part in parts)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from dscc.runtime.data.encoding.classes import Classes
-from dscc.runtime.data.encoding.store import Corpus, Examples
+from dscc.runtime.data.encoding.documents import Documents
+from dscc.runtime.data.encoding.examples import Examples
 from dscc.runtime.data.encoding.tokens import IGNORED, Ids
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
@@ -60,7 +61,7 @@ class Synthetic:
         if self.identity != "random":
             stride = 1 if self.identity == "arange" else 0
             tokens = (tokens[0] + np.arange(self.width) * stride) % self.format.vocab
-        return _whole(torch.from_numpy(tokens), self.format)
+        return trained_whole(torch.from_numpy(tokens), self.format)
 
 
 @dataclass(frozen=True)
@@ -70,21 +71,26 @@ class Concatenated:
     Where the data supplies the targets, a row's last is the next row's first input, so no token is skipped.
     """
 
-    corpus: Corpus
+    documents: Documents
     format: TokenFormat
     width: int
 
     @property
     def count(self) -> int:
-        return (self.corpus.tokens - self.format.overlap) // (self.width - self.format.overlap)
+        return (self.documents.tokens - self.format.overlap) // (self.width - self.format.overlap)
 
     @property
     def identity(self) -> str:
-        return self.corpus.digest
+        return self.documents.digest
 
     def row(self, index: int, visit: int) -> dict[str, Tensor]:
-        tokens = self.corpus.stream(index * (self.width - self.format.overlap), self.width)
-        return _whole(torch.from_numpy(tokens), self.format)
+        tokens = np.empty(self.width, np.int64)
+        self.fill(tokens, index)
+        return trained_whole(torch.from_numpy(tokens), self.format)
+
+    def fill(self, tokens: Ids, index: int) -> None:
+        """Overwrite `tokens` with those of a row."""
+        self.documents.fill(tokens, index * (self.width - self.format.overlap))
 
 
 @dataclass(frozen=True)
@@ -158,18 +164,23 @@ class Classified(Padded):
         return _completed(row | dict.fromkeys(format.ones, present), format)
 
 
-def _whole(tokens: Tensor, format: TokenFormat) -> dict[str, Tensor]:
-    ids, labels = (tokens[:-1], tokens[1:]) if format.shift else (tokens, tokens)
-    row = {format.ids: ids} | ({format.labels: labels} if format.labels else {})
-    return _completed(row | {key: torch.ones_like(ids) for key in format.ones}, format)
+def trained_whole(tokens: Tensor, format: TokenFormat) -> dict[str, Tensor]:
+    """A row, or a batch of rows, in which every token is trained."""
+    ids, labels = (tokens[..., :-1], tokens[..., 1:]) if format.shift else (tokens, tokens)
+    row = {format.ids: ids.contiguous()}
+    if format.labels:
+        row[format.labels] = labels.clone(memory_format=torch.contiguous_format)
+    return _completed(row | {key: torch.ones_like(row[format.ids]) for key in format.ones}, format)
 
 
 def _completed(row: dict[str, Tensor], format: TokenFormat) -> dict[str, Tensor]:
-    """With the keys that follow from its length, and in the example's dtypes."""
-    places = torch.arange(len(row[format.ids]))
-    row |= {key: places + first for key, first in format.positions.items()}
-    row |= {key: torch.zeros_like(places) for key in format.zeros}
+    """A row, or a batch of rows, with the keys that follow from its length, and in the example's dtypes."""
+    *rows, length = row[format.ids].shape
+    places = torch.arange(length)
+    alike = {key: places + first for key, first in format.positions.items()}
+    alike |= {key: torch.zeros_like(places) for key in format.zeros}
     for key, (past, future, dims) in format.triangles.items():
         values = torch.tensor([past, future], dtype=torch.float64)
-        row[key] = values[(places > places[:, None]).long()].view(*(1,) * (dims - 3), len(places), len(places))
-    return {key: x.to(dtype_of(format.dtypes.get(key, "int64"))) for key, x in row.items()}
+        alike[key] = values[(places > places[:, None]).long()].view(*(1,) * (dims - 3), length, length)
+    row |= {key: x.expand(*rows, *x.shape) for key, x in alike.items()}
+    return {key: x.to(dtype_of(format.dtypes.get(key, "int64"))).contiguous() for key, x in row.items()}

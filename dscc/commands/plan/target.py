@@ -3,13 +3,14 @@
 import math
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from dscc.commands.request import Request
 from dscc.commands.settings import LENGTH, ROWS, Settings
 from dscc.runtime.data.encoding.tokenizer import Templating, template_source
+from dscc.runtime.data.reading.choices import Reading
 from dscc.runtime.data.reading.records import Spelling
 from dscc.runtime.launch.local import launch
 from dscc.runtime.spec.errors import DsccError
@@ -49,6 +50,7 @@ class Target:
     templating: Templating | None = None
     """The planner needs its template as Jinja source, and a printed command as the user named it."""
     pack: bool = False
+    reading: Reading = field(default_factory=Reading)
 
     def __post_init__(self) -> None:
         if self.memory is not None:
@@ -65,6 +67,7 @@ class Target:
             tokenizer=settings.tokenizer,
             templating=settings.templating,
             pack=bool(settings.pack),
+            reading=settings.reading,
         )
 
     def data_arguments(self) -> list[str]:
@@ -73,6 +76,7 @@ class Target:
         template = self.templating and self.templating.template
         options = [*(("--data", x) for x in sources), ("--tokenizer", self.tokenizer), ("--chat-template", template)]
         arguments = [word for flag, value in options if value for word in (flag, str(value))]
+        arguments += self.reading.arguments()
         return [*arguments, "--pack"] if self.pack else arguments
 
     def with_template_read(self) -> "Target":
@@ -136,6 +140,7 @@ class Target:
         """The most tokens in a row, and the data if its examples have lengths of their own."""
         from dscc.commands.dataset_hook import own_length
         from dscc.commands.feed import examples_to_plan_for
+        from dscc.commands.source_rows import Options
 
         source, example = schedule.traced.source, schedule.traced.example
         own = own_length(source.dataset, example, tokens) if source.dataset and not self.data else None
@@ -143,17 +148,9 @@ class Target:
             raise DsccError("--pack fills rows with examples or documents, and dataset() returns finished tensors")
         if own:
             return self.length or own, None
-        rows = examples_to_plan_for(
-            source,
-            tokens,
-            self.data,
-            self.length,
-            usual_length=LENGTH,
-            tokenizer=self.tokenizer,
-            templating=self.templating,
-            resumed=self.resumed_micro_batch is not None,
-            pack=self.pack,
-        )
+        resumed = self.resumed_micro_batch is not None
+        options = Options(self.length, 0, LENGTH, self.templating, False, resumed, self.pack, self.reading)
+        rows = examples_to_plan_for(source, tokens, self.data, self.tokenizer, options)
         usual = rows.length if rows else min(LENGTH, tokens.max_length or LENGTH)
         return self.length or usual, rows
 

@@ -4,11 +4,13 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 
-from dscc.commands.feed import Data, open_data, own_data, with_tokenizer
+from dscc.commands.feed import open_data, own_data, with_tokenizer
 from dscc.commands.settings import EVAL_ROWS, LENGTH, Saved, Settings
+from dscc.commands.source_rows import Data
 from dscc.commands.train.resuming import correction
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.tokenizer import BYTES
+from dscc.runtime.data.mixture import Mixture
 from dscc.runtime.data.reading.records import SYNTHETIC, Spelling, find
 from dscc.runtime.data.rows import Synthetic
 from dscc.runtime.engine.program import Program
@@ -43,24 +45,35 @@ def run_data(
     batches, most, held = data.batches, settings.eval_rows or EVAL_ROWS, None
     notes += data.notes
     if settings.eval_data:
-        other = _opened(program, settings.eval_data, settings, saved, seed=0, usual_length=data.limit or LENGTH)
-        held = replace(other.batches, held_out=min(most, other.batches.rows.count))
+        unmixed = replace(settings, mix=None)
+        other = _opened(program, settings.eval_data, unmixed, saved, seed=0, usual_length=data.limit or LENGTH)
+        held = replace(other.batches, held_out=other.batches.order.rows_up_to(most))
         batches = replace(batches, held_out=saved.held_out if saved else 0)
         notes += other.notes
     elif isinstance(batches.rows, Synthetic) and (settings.eval_every or settings.eval_rows):
         held = replace(batches, held_out=most)  # There are so many rows that training meets none of these.
     elif settings.eval_every or settings.eval_rows:
-        count, size = batches.rows.count, settings.eval_rows or min(most, max(1, batches.rows.count // 10))
-        if size >= count:
-            raise DsccError(f"cannot hold out {size} of the data's {count} rows", "give more data, or --eval-data")
-        held = batches = replace(batches, held_out=size)
-        notes.append(f"{size:,} of {count:,} rows are held out for evaluation")
+        held = batches = _holding_out(batches, settings.eval_rows, notes)
     note = correction(saved, settings.data, data) if saved else None
     if note:
         notes.append(note)
     elif saved:
         saved.require_same_data(batches.rows.identity, batches.held_out, settings.out)
     return replace(data, batches=batches), held
+
+
+def _holding_out(batches: Batches, asked: int | None, notes: list[str]) -> Batches:
+    """By default a tenth of the rows at most, and in a mixture of each source's."""
+    order, way_out = batches.order, "give more data, or --eval-data"
+    size = asked or max(1, order.rows_up_to(10 * EVAL_ROWS) // 10)
+    if isinstance(order, Mixture):
+        if name := order.used_up_by(size):
+            raise DsccError(f"cannot hold out {size} rows: the share of {name} would be all that it has", way_out)
+    elif (count := order.rows_up_to(size + 1)) <= size:
+        raise DsccError(f"cannot hold out {size} of the data's {count} rows", way_out)
+    count = order.epoch_rows(0)
+    notes.append(f"{size:,}{f' of {count:,}' if count else ''} rows are held out for evaluation")
+    return replace(batches, held_out=size)
 
 
 def _training_data(program: Program, settings: Settings, saved: Saved | None) -> Data:
@@ -74,6 +87,7 @@ def _training_data(program: Program, settings: Settings, saved: Saved | None) ->
             templating=settings.templating,
             resumed=saved is not None,
             pack=bool(settings.pack),
+            reading=settings.reading,
         )
         if own:
             return own
@@ -103,6 +117,7 @@ def _opened(
         templating=settings.templating,
         resumed=saved is not None,
         pack=bool(settings.pack),
+        reading=settings.reading,
     )
 
 

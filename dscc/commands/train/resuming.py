@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dscc.commands.feed import Data
 from dscc.commands.settings import Saved
+from dscc.commands.source_rows import Data
 from dscc.compiler.deferred.tensors import Deferring
 from dscc.compiler.loading.configs import quietly
 from dscc.runtime.checkpoint.format.index import damaged, read_index

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dscc import api
-from dscc.commands.feed import Data, with_chat_template, with_tokenizer
+from dscc.commands.feed import with_chat_template, with_tokenizer
 from dscc.commands.micro_batch import resumed_micro_batch, with_micro_batch
 from dscc.commands.plan.run import settled_for_training
 from dscc.commands.plan.target import Target
@@ -16,6 +16,7 @@ from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
 from dscc.commands.settings import KEEP, MICRO, SAVE_SECONDS, TOTAL, Saved, Settings
 from dscc.commands.shapes import fitted_for_evaluation, fitted_for_training
+from dscc.commands.source_rows import Data
 from dscc.commands.train.config import kept_dtype, own_optimizer, own_scheduler, resolved_config
 from dscc.commands.train.data import found, run_data, steps_for, trained_on_bytes
 from dscc.commands.train.faster import faster_settings

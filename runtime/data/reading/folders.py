@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,8 +15,10 @@ from dscc.runtime.data.reading.formats import (
     format_of,
     is_named_as_data,
     is_named_as_readable,
+    is_named_as_tokens,
     start_of,
     stem_of,
+    tokens_in,
 )
 from dscc.runtime.data.reading.splits import TRAIN, held_out_name, is_held_out, is_named_for_training, splits_of
 from dscc.runtime.spec.errors import DsccError
@@ -27,6 +30,9 @@ _ABOUT = re.compile(
     r"|(README|LICEN[CS]E)[-_.].*|NOTICE|AUTHORS|CITATION|CONTRIBUTING|VERSION|Makefile|Dockerfile|_SUCCESS"
 )
 _DESCRIPTIONS = re.compile(r"(config|info|meta|metadata|stats|state|manifest|index)\.json|metadata\.(csv|jsonl)")
+_OF_A_TOKENIZER = re.compile(r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt")
+_MOST_BYTES_A_TOKEN_BYTE = 4
+"""A text is at most about so many times as large as its token file."""
 _MARKUP = (".md", ".markdown", ".rst")
 _NAMES_SHOWN = 40
 _HIDDEN, _OUTSIDE = "hidden", "outside the data card's data_dir"
@@ -43,7 +49,7 @@ class Selection:
     """The data card's."""
 
     def notes(self) -> list[str]:
-        return [f"from {self.folder}, reading {_listed(self.files)}", *_skipping(self.folder, self.skipped)]
+        return [f"from {self.folder}, reading {listed(self.files)}", *_skipping(self.folder, self.skipped)]
 
 
 def select(folder: Path, config: str | None, split: str | None, *, settle: bool) -> Selection:
@@ -97,9 +103,9 @@ class _Choice:
 
     def refuse_held_out(self, files: Iterable[Path], doubt: str, split: str) -> NoReturn:
         raise DsccError(
-            f"cannot tell which files of {self.folder} to train on: {_listed(files)} may be held out, and {doubt}",
+            f"cannot tell which files of {self.folder} to train on: {listed(files)} may be held out, and {doubt}",
             "put the training data there, unpacked and in a format that dscc reads, or give it with its own --data",
-            f"to read {_listed(self.files)} all the same, write {self.folder}@{split}",
+            f"to read {listed(self.files)} all the same, write {self.folder}@{split}",
         )
 
     def unread(self) -> list[Path]:
@@ -122,7 +128,7 @@ def _choose_by_card(choice: _Choice, splits: Mapping[str, list[Path]], wanted: s
     if wanted is None and is_held_out(names[0]) and choice.files and not choice.settle:
         rivals = [file for file in choice.unread() if is_named_as_data(file) and is_named_for_training(file)]
         if rivals:
-            choice.refuse_held_out(choice.files, f"the data card does not list {_listed(rivals)}", names[0])
+            choice.refuse_held_out(choice.files, f"the data card does not list {listed(rivals)}", names[0])
 
 
 def _choose_by_names(choice: _Choice, card: Card, wanted: str | None) -> None:
@@ -144,9 +150,11 @@ def _choose_by_names(choice: _Choice, card: Card, wanted: str | None) -> None:
 
 
 def _keep_data(choice: _Choice) -> None:
-    choice.skip("no data file", lambda file: not is_named_as_readable(file) or _is_special(choice.folder / file))
-    if not all(map(_is_about, choice.files)):
-        choice.skip("about the data", _is_about)
+    choice.skip("no data file", lambda file: _is_special(choice.folder / file))
+    choice.skip("no data file", lambda file: not is_named_as_readable(file) and not is_named_as_tokens(file))
+    _keep_tokens_or_others(choice)
+    if not all(map(is_about, choice.files)):
+        choice.skip("about the data", is_about)
     else:
         choice.skip("about the data", lambda file: _ABOUT.fullmatch(stem_of(file)))
     unreadable = set()
@@ -160,6 +168,27 @@ def _keep_data(choice: _Choice) -> None:
             unreadable.add(file)
     choice.skip("no text", unreadable.__contains__)
     choice.skip("empty", lambda file: file not in choice.formats)
+
+
+def _keep_tokens_or_others(choice: _Choice) -> None:
+    """Token files may lie beside the text that they were made from, or be other arrays that go with some rows."""
+    tokens = list(filter(is_named_as_tokens, choice.files))
+    if not tokens:
+        return
+    others = [file for file in choice.files if not is_named_as_tokens(file) and not is_about(file)]
+    others = [file for file in others if not _OF_A_TOKENIZER.fullmatch(file.name)]
+    if not others:
+        choice.skip("about the data", lambda file: not is_named_as_tokens(file))
+        choice.files = list(dict.fromkeys(file.with_name(tokens_in(choice.folder / file).name) for file in tokens))
+    elif _size(choice, tokens) > _size(choice, others) / _MOST_BYTES_A_TOKEN_BYTE:
+        doubt = f"there are tokens in {listed(tokens)}, and there is other data in {listed(others)}"
+        choice.skip_or_refuse(tokens, doubt, f"for the token files, give a glob, such as '{choice.folder}/*.bin'")
+    else:
+        choice.skip("no data file", is_named_as_tokens)
+
+
+def _size(choice: _Choice, files: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for file in files if (path := choice.folder / file).exists())
 
 
 def _keep_split(choice: _Choice, directory: Path, wanted: str | None) -> str:
@@ -179,9 +208,9 @@ def _keep_split(choice: _Choice, directory: Path, wanted: str | None) -> str:
     way_out = f"{choice.folder}@{name} leaves that out"
     if wanted is None:
         doubtful = [directory / file for file in inner if file in found.doubtful]
-        choice.skip_or_refuse(doubtful, f"{_listed(doubtful)} may be meant for evaluation", way_out)
+        choice.skip_or_refuse(doubtful, f"{listed(doubtful)} may be meant for evaluation", way_out)
     if wanted is None and for_training:
-        choice.skip_or_refuse(unnamed, f"some are named for the split {name}, and {_listed(unnamed)} for none", way_out)
+        choice.skip_or_refuse(unnamed, f"some are named for the split {name}, and {listed(unnamed)} for none", way_out)
     for other in [*names, None]:
         if other != name:
             reason = f"in the split {other}" if other else "in no split"
@@ -206,7 +235,7 @@ def _require_only_split(choice: _Choice, directory: Path, split: str) -> None:
     """A held-out split is the default only if its files are named alike, and nothing else there may be data."""
     if len({held_out_name(file.relative_to(directory)) for file in choice.files}) > 1:
         choice.refuse_held_out(choice.files, "they are not named as shards of one split are", split)
-    others = [file for file in choice.unread() if not _is_about(file)]
+    others = [file for file in choice.unread() if not is_about(file)]
     if rivals := [file for file in others if not held_out_name(file.relative_to(directory))]:
         choice.refuse_held_out(choice.files, f"what may be for training is not read: {_reasons(choice, rivals)}", split)
 
@@ -216,7 +245,7 @@ def _without_folders(file: Path, names: Collection[str]) -> Path:
 
 
 def _reasons(choice: _Choice, files: Sequence[Path]) -> str:
-    return f"{_listed(files)} ({', '.join(dict.fromkeys(choice.skipped[file] for file in files))})"
+    return f"{listed(files)} ({', '.join(dict.fromkeys(choice.skipped[file] for file in files))})"
 
 
 def _keep_one_copy(choice: _Choice) -> None:
@@ -226,7 +255,7 @@ def _keep_one_copy(choice: _Choice) -> None:
         original = first.setdefault(file.with_name(stem_of(file)), file)
         if original.name.lower() != file.name.lower():
             copies[file] = original
-    choice.skip_or_refuse(copies, f"{_listed(copies)} may be a copy of {_listed(set(copies.values()))}")
+    choice.skip_or_refuse(copies, f"{listed(copies)} may be a copy of {listed(set(copies.values()))}")
 
 
 def _keep_one_kind(choice: _Choice) -> None:
@@ -234,8 +263,8 @@ def _keep_one_kind(choice: _Choice) -> None:
     prose = [file for file in choice.files if choice.is_prose(file)]
     rows = [file for file in choice.files if not choice.is_prose(file)]
     if prose and rows:
-        smaller = min(prose, rows, key=lambda files: sum((choice.folder / file).stat().st_size for file in files))
-        choice.skip_or_refuse(smaller, f"there is prose in {_listed(prose)}, and there are rows in {_listed(rows)}")
+        smaller = min(prose, rows, key=partial(_size, choice))
+        choice.skip_or_refuse(smaller, f"there is prose in {listed(prose)}, and there are rows in {listed(rows)}")
 
 
 def _keep_lists(choice: _Choice) -> None:
@@ -247,7 +276,7 @@ def _keep_lists(choice: _Choice) -> None:
     ]
     if len(objects) < len(choice.files):
         way_out = "if its rows are under a key, name that as the field of a data card"
-        choice.skip_or_refuse(objects, f"{_listed(objects)} holds one JSON object, and no rows", way_out)
+        choice.skip_or_refuse(objects, f"{listed(objects)} holds one JSON object, and no rows", way_out)
 
 
 def _walk(folder: Path, inner: Path, around: set[Path]) -> Iterator[Path]:
@@ -278,7 +307,7 @@ def _is_special(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _is_about(file: Path) -> bool:
+def is_about(file: Path) -> bool:
     return bool(_ABOUT.fullmatch(stem_of(file)) or _DESCRIPTIONS.fullmatch(file.name))
 
 
@@ -290,10 +319,10 @@ def _skipping(folder: Path, skipped: Mapping[Path, str]) -> list[str]:
     by_reason = defaultdict[str, list[Path]](list)
     for file, reason in skipped.items():
         by_reason[reason].append(file)
-    return [f"from {folder}, not reading {_listed(files)}: {reason}" for reason, files in by_reason.items()]
+    return [f"from {folder}, not reading {listed(files)}: {reason}" for reason, files in by_reason.items()]
 
 
-def _listed(files: Iterable[Path]) -> str:
+def listed(files: Iterable[Path]) -> str:
     names: Sequence[str] = [file.as_posix() for file in files]
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

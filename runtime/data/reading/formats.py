@@ -12,15 +12,18 @@ from dscc.runtime.system.text_file import UNPACKERS, open_bytes, read_pieces
 
 
 class Format(Enum):
-    """The values are the names of the builders in `datasets`."""
+    """But for the last, the values are the names of the builders in `datasets`."""
 
     PROSE = "text"
     JSON = "json"
     SPREADSHEET = "csv"
     PARQUET = "parquet"
     ARROW = "arrow"
+    TOKENS = "tokens"
 
 
+NUMPY_MARK = b"\x93NUMPY"
+_TOKEN_SUFFIXES = (".npy", ".bin", ".idx")
 _SUFFIXES = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), Format.PROSE),
     **dict.fromkeys((".jsonl", ".ndjson", ".json", ".jl", ".jsonlines", ".ldjson"), Format.JSON),
@@ -48,6 +51,34 @@ def is_named_as_data(path: Path) -> bool:
     return bool(_suffixes(path))
 
 
+def is_named_as_tokens(path: Path) -> bool:
+    return path.suffix.lower() in _TOKEN_SUFFIXES
+
+
+def index_beside(tokens: Path) -> Path | None:
+    """The `.idx` that makes a `.bin` one of Megatron's pair."""
+    return _of_prefix(tokens.with_suffix(""), ".idx") if tokens.suffix.lower() == ".bin" else None
+
+
+def tokens_of_prefix(prefix: Path) -> Path | None:
+    """The `.bin` of the pair that Megatron would take `prefix` for."""
+    return _of_prefix(prefix, ".bin") if _of_prefix(prefix, ".idx") else None
+
+
+def tokens_in(path: Path) -> Path:
+    """The file itself, or for an `.idx` its `.bin`."""
+    if path.suffix.lower() != ".idx":
+        return path
+    if tokens := tokens_of_prefix(path.with_suffix("")):
+        return tokens
+    raise DsccError(f"{path} is an index, and its tokens, {path.stem}.bin, are not beside it")
+
+
+def _of_prefix(prefix: Path, suffix: str) -> Path | None:
+    files = (Path(f"{prefix}{each}") for each in (suffix, suffix.upper()))
+    return next((file for file in files if file.is_file()), None)
+
+
 def is_named_as_readable(path: Path) -> bool:
     """Whether its suffix, but for a packer's or a shard's number, is that of a format that is read, or it has none."""
     suffixes = [suffix.lower() for suffix in path.suffixes]
@@ -58,7 +89,7 @@ def is_named_as_readable(path: Path) -> bool:
 def stem_of(path: Path) -> str:
     """The file's name without the suffixes of formats and packers."""
     first, *rest = path.name.split(".")
-    known = {*_SUFFIXES, *_NOT_READ, *UNPACKERS}
+    known = {*_SUFFIXES, *_NOT_READ, *_TOKEN_SUFFIXES, *UNPACKERS}
     return ".".join([first, *(part for part in rest if f".{part.lower()}" not in known)])
 
 
@@ -72,12 +103,22 @@ def start_of(path: Path) -> tuple[str, bool]:
     return start, not list(islice(pieces, 1))
 
 
-def format_of(path: Path) -> Format | None:
-    """The file's format, or None if it is empty or blank."""
+def format_of(path: Path, *, may_be_text: bool = False) -> Format | None:
+    """The file's format, or None if it is empty or blank.
+
+    With `may_be_text`, a file that is named as tokens and holds text is text, as it was to an earlier release.
+    """
     with open_bytes(path, "data file") as file:
         first_bytes = file.read(len(ARROW_MARK))
     if not first_bytes:
         return None
+    inner = path.with_suffix("") if path.suffix.lower() in UNPACKERS else path
+    if first_bytes == NUMPY_MARK or (is_named_as_tokens(inner) and not (may_be_text and _is_text(path))):
+        if inner != path:
+            raise DsccError(f"{path} is compressed, and token files are read where they lie", "unpack it")
+        return Format.TOKENS
+    if path.suffix.lower() == ".npz":
+        raise DsccError(f"{path} is an archive of arrays", "save the tokens with numpy.save, as a .npy")
     suffix = next((suffix for suffix in _suffixes(path) if _SUFFIXES.get(suffix) is not Format.PROSE), "")
     named = _SUFFIXES.get(suffix)
     if first_bytes.startswith(PARQUET_MARK) and not first_bytes.isalnum():
@@ -97,3 +138,11 @@ def format_of(path: Path) -> Format | None:
     if suffix in _NOT_READ:
         raise refusal
     return Format.SPREADSHEET if is_table(start, is_complete=is_complete) else Format.PROSE
+
+
+def _is_text(path: Path) -> bool:
+    try:
+        start, is_complete = start_of(path)
+    except DsccError:
+        return False
+    return not is_complete or " " in start  # A few tokens may be valid UTF-8 by chance.

@@ -10,8 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from dscc.runtime.data.reading.files import DataFile
-from dscc.runtime.data.reading.folders import chosen_split, select
-from dscc.runtime.data.reading.formats import format_of, is_named_as_data
+from dscc.runtime.data.reading.folders import chosen_split, is_about, listed, select
+from dscc.runtime.data.reading.formats import (
+    Format,
+    format_of,
+    is_named_as_data,
+    is_named_as_tokens,
+    tokens_in,
+    tokens_of_prefix,
+)
 from dscc.runtime.data.reading.hub_sets import HubSet, builder_of, hub_name, pinned, reading
 from dscc.runtime.data.reading.json_or_text import is_json
 from dscc.runtime.data.reading.row_limit import NO_LIMIT, ROW_LIMIT
@@ -53,6 +60,10 @@ class Source:
     """What of it is read, and what is not."""
     parts: tuple["Source", ...] = ()
     """The source of each `--data`, if it joins several."""
+    token_files: tuple[Path, ...] = ()
+    """Those that it consists of, in the place of records."""
+    place: str = ""
+    """Its spelling, as it is from any working folder."""
 
 
 Spelling = str | tuple[str, ...] | Source
@@ -60,7 +71,7 @@ Spelling = str | tuple[str, ...] | Source
 
 
 def find(spelling: Spelling, *, resumed: bool = False) -> Source:
-    """A file, or a folder or `NAME[@REVISION]` on the hub with an optional `:CONFIG` and `@SPLIT`; or several in turn.
+    """A file, a glob, or a folder or `NAME[@REVISION]` on the hub with an optional `:CONFIG` and `@SPLIT`; or several.
 
     A run that is `resumed` has trained on them already, so it is refused no large row and no ambiguous folder.
     """
@@ -68,10 +79,14 @@ def find(spelling: Spelling, *, resumed: bool = False) -> Source:
         return spelling
     if isinstance(spelling, tuple):
         return _joined([find(each, resumed=resumed) for each in spelling])
+    return replace(_found(spelling, resumed), place=_anchored(spelling))
+
+
+def _found(spelling: str, resumed: bool) -> Source:
     as_path = Path(spelling).expanduser()
     limit = NO_LIMIT if resumed else ROW_LIMIT
     if as_path.is_file():
-        format = format_of(as_path)
+        format = format_of(as_path, may_be_text=resumed)
         if format is None:
             raise DsccError(f"the data file {spelling} is empty")
         return _of_files(f"the data file {spelling}", [DataFile(as_path, format, {}, limit)])
@@ -83,15 +98,46 @@ def find(spelling: Spelling, *, resumed: bool = False) -> Source:
         selection = select(path, config, split, settle=resumed)
         files = [DataFile(path / file, kind, selection.options, limit) for file, kind in selection.files.items()]
         return _of_files(f"the data folder {spelling}", files, selection.notes())
+    if tokens := tokens_of_prefix(as_path):
+        return _of_files(f"the data file {tokens}", [DataFile(tokens, Format.TOKENS, {}, limit)])
     if path.exists():
         raise DsccError(
             f"cannot read {spelling!r} as data", "give a plain file, or a folder with its :CONFIG or @SPLIT"
         )
+    if glob.has_magic(spelling):
+        return _of_glob(spelling, limit)
     if _is_on_the_hub(spelling):
         found = pinned(spelling)
         return Source(f"the data set {spelling}", str(found), partial(_hub_set, found))
     neighbours = (neighbour.name for neighbour in path.parent.glob(f"*{glob.escape(path.suffix)}"))
     raise DsccError(f"the data file {spelling} does not exist", nearest(path.name, neighbours))
+
+
+def _of_glob(pattern: str, limit: int) -> Source:
+    """The files that match, in the order of their paths."""
+    matches = [Path(name) for name in sorted(set(glob.glob(_with_literal_folder(pattern), recursive=True)))]
+    folders = [match for match in matches if match.is_dir()]
+    about = [match for match in matches if is_about(match) and not match.is_dir()]
+    others = set(matches).difference(folders, about)
+    formats = {match: format_of(match) for match in matches if match in others}
+    files = [DataFile(file, format, {}, limit) for file, format in formats.items() if format]
+    skipped = {
+        "folders, whose files /** would match": [] if pattern.endswith("**") else folders,
+        "about the data": about,
+        "empty": [file for file, format in formats.items() if not format],
+    }
+    notes = [f"of {pattern}, not reading {listed(paths)}: {reason}" for reason, paths in skipped.items() if paths]
+    if not files:
+        raise DsccError(f"no data file matches {pattern}", *notes)
+    read = dict.fromkeys(tokens_in(file.path) for file in files)
+    return _of_files(f"the data {pattern}", files, [f"of {pattern}, reading {listed(read)}", *notes])
+
+
+def _with_literal_folder(pattern: str) -> str:
+    """A folder that exists is meant as it is written, although its name has a glob's characters."""
+    path = Path(pattern).expanduser()
+    folder = next(parent for parent in path.parents if parent.is_dir())
+    return str(Path(glob.escape(str(folder)), path.relative_to(folder)))
 
 
 def anchored(spelling: str | tuple[str, ...]) -> str | tuple[str, ...]:
@@ -103,12 +149,14 @@ def _anchored(spelling: str) -> str:
     parts = _SPELLING.fullmatch(spelling)
     if parts and spelling not in SYNTHETIC and any(map(os.path.exists, (spelling, parts["name"]))):
         return os.path.abspath(spelling)
+    if glob.has_magic(spelling) or tokens_of_prefix(Path(spelling).expanduser()):
+        return os.path.abspath(os.path.expanduser(spelling))
     return str(pinned(spelling)) if _is_on_the_hub(spelling) else spelling
 
 
 def _is_on_the_hub(spelling: str) -> bool:
     path = Path(hub_name(spelling) or "")
-    return not path.parent.exists() and not is_named_as_data(path)
+    return not path.parent.exists() and not is_named_as_data(path) and not is_named_as_tokens(path)
 
 
 def rows_of(items: Iterable[Any], name: str) -> Iterator[Row]:
@@ -161,7 +209,8 @@ def _joined(sources: Sequence[Source]) -> Source:
         for part in parts:
             yield from part.records()
 
-    name = " and ".join(part.name for part in parts)
+    names = [part.name for part in parts]
+    name = " and ".join(names if len(names) < 5 else [names[0], f"{len(names) - 1:,} other sources"])
     notes = tuple(note for part in parts for note in part.notes)
     return Source(name, [part.stamp for part in parts], records, notes, parts)
 
@@ -175,6 +224,15 @@ def _some_records(source: Source) -> Iterator[Record]:
 
 
 def _of_files(name: str, files: Sequence[DataFile], notes: Iterable[str] = ()) -> Source:
+    if tokens := [file.path for file in files if file.format is Format.TOKENS]:
+        if others := [file.path for file in files if file.format is not Format.TOKENS]:
+            raise DsccError(
+                f"{name} has tokens in {listed(tokens[:3])}, and other data in {listed(others[:3])}",
+                "give each kind with a --data of its own",
+            )
+        paths = tuple(dict.fromkeys(map(tokens_in, tokens)))
+        return Source(name, None, partial(iter, ()), tuple(notes), token_files=paths)
+
     def records() -> Iterator[Record]:
         for file in files:
             if file.is_one_document:

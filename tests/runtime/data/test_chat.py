@@ -67,7 +67,7 @@ def marked(data):
 
 
 def stream(data):
-    corpus = data.batches.rows.corpus
+    corpus = data.batches.rows.documents
     return AutoTokenizer.from_pretrained("tokenizer").decode(corpus.stream(0, corpus.tokens))
 
 
@@ -291,7 +291,7 @@ def test_a_template_prints_the_day_that_it_is_given_and_the_cache_knows():
     assert marked(opened(file, date="2025-03-04"))[0].startswith("4 Mar 2025")
     assert str(datetime.date.today().year) in marked(opened(file))[0]
     undated = (opened(file, template=PLAIN, date=day).batches.rows.examples for day in ("2024-02-03", "2025-03-04"))
-    assert len({rows.ids for rows in undated}) == 1
+    assert len({rows.ids.files[0].path for rows in undated}) == 1
 
 
 def test_other_special_tokens_give_other_tokens():

@@ -26,6 +26,7 @@ from dscc.runtime.data.encoding.cache import cached
 from dscc.runtime.data.encoding.encode import Encoder
 from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.reading import records
+from dscc.runtime.data.reading.choices import Reading
 from dscc.runtime.data.shuffle import shuffled
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
@@ -58,11 +59,11 @@ def lines(*rows, name="data.jsonl"):
     return write("".join(json.dumps(row) + "\n" for row in rows), name)
 
 
-def opened(spelling, format=CAUSAL, length=4, *, seed=0, tokenizer="bytes", pack=False):
+def opened(spelling, format=CAUSAL, length=4, *, seed=0, tokenizer="bytes", pack=False, **reading):
     """The data of a program, of which only the recipe matters here."""
     recipe = SimpleNamespace(tokens=format, tokenizer=tokenizer, origin=None)
     program = SimpleNamespace(manifest=SimpleNamespace(recipe=recipe, model="LM"), source="")
-    return open_data(program, spelling, length, seed, usual_length=8, pack=pack)
+    return open_data(program, spelling, length, seed, usual_length=8, pack=pack, reading=Reading(**reading))
 
 
 def every_row(data):
@@ -75,7 +76,7 @@ def as_text(tokens):
 
 
 def all_tokens(spelling, tokenizer="bytes"):
-    corpus = Corpus.of(records.find(spelling), Encoder(tokenizer, 300))
+    corpus = Corpus.of(records.find(spelling), Encoder(tokenizer, 300)).documents()
     return corpus.stream(0, corpus.tokens).tolist()
 
 
@@ -206,7 +207,7 @@ def test_data_is_tokenised_once_and_again_when_it_or_its_cache_changes(monkeypat
     first = opened(write(LETTERS)).batches.rows
     reads.clear()
     assert opened("data.txt", length=7, seed=3).batches.rows.identity == first.identity and not reads
-    (first.corpus.folder / "ids").write_bytes(b"cut")
+    first.documents.files[0].path.write_bytes(b"cut")
     assert bytes(all_tokens("data.txt")).decode() == LETTERS + "\n"
     assert opened(write(LETTERS, "copy.txt")).batches.rows.identity == first.identity
     assert opened(write(LETTERS.upper())).batches.rows.identity != first.identity
