@@ -21,6 +21,7 @@ from dscc.runtime.ops.experts.dispatch import (
     split_rows,
 )
 from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.ops.logits import reduce_logits
 from dscc.runtime.ops.looping import Looping
 from dscc.runtime.ops.norms_rotary import rms_norm, rotate
 from dscc.runtime.ops.outputs import hand_out, hand_out_as
@@ -72,6 +73,7 @@ __all__ = [
     "nonzero",
     "pack",
     "reach",
+    "reduce_logits",
     "require_indices",
     "rms_norm",
     "rotate",

@@ -21,6 +21,7 @@ from dscc.passes.experts.spread import Spreads, spread_experts
 from dscc.passes.experts.waits import count_rows_first
 from dscc.passes.fusion.accumulation import accumulate_in_place
 from dscc.passes.fusion.head import fuse_head
+from dscc.passes.fusion.logits.rewrite import fuse_reductions
 from dscc.passes.fusion.norms_rotary import fuse_norms, fuse_rotations
 from dscc.passes.fusion.overlap import bucket_sums, fuse_entries
 from dscc.passes.fusion.siblings import fuse_siblings
@@ -87,8 +88,12 @@ def _sharing(unit: Unit) -> None:
 
 
 def _head(unit: Unit) -> None:
-    splits = unit[CONSTRAINTS]
-    fuse_head(unit.trace, lambda head: unit.plan.tp == 1 or splits.of(head) is not Split.ROWS)
+    def allowed(head: Node) -> bool:
+        return unit.plan.tp == 1 or unit[CONSTRAINTS].of(head) is not Split.ROWS
+
+    fuse_head(unit.trace, allowed)
+    if unit.schedule.by_cost:  # A program of format 1 must compile to the code that it has.
+        fuse_reductions(unit.trace, allowed)
 
 
 def _lists(unit: Unit) -> Lists | None:

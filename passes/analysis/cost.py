@@ -37,6 +37,14 @@ class Cost:
         count = op_info(node).flops
         return count(node, self) if count else 0
 
+    def backward_flops(self, node: Node, learning: Collection[Node]) -> Any:
+        """Backward takes one matmul for each factor that needs a gradient."""
+        if node not in learning:
+            return 0
+        if count := op_info(node).backward_flops:
+            return count(node, self, learning)
+        return self.flops(node) * sum(x in learning for x in node.all_input_nodes[:2])
+
     def payload(self, node: Node) -> Any:
         """The bytes of the unsharded tensor that a collective sends."""
         sends = op_info(node).collective
@@ -75,16 +83,11 @@ class Costs(Cost):
         return np.array([float(expected.xreplace(batch)) for batch in self._batches])
 
 
-def backward_matmuls(node: Node, learning: Collection[Node]) -> int:
-    """Backward takes one matmul for each factor that needs a gradient."""
-    return sum(x in learning for x in node.all_input_nodes[:2]) if node in learning else 0
-
-
 def training_flops(trace: Trace) -> Size:
     """The FLOPs of the matmuls, forwards and backwards, in the batch's sizes. Recomputation is not counted."""
     cost, learning = Cost(trace, symbolic=True), analyse(trace).differentiable
     total = 0
     for node in trace.graph.nodes:
         if (flops := cost.flops(node)) != 0:
-            total += (1 + backward_matmuls(node, learning)) * flops
+            total += flops + cost.backward_flops(node, learning)
     return sympy.expand(total)

@@ -84,7 +84,7 @@ class _Path:
         x = node.args[0] if node.args else None
         if not isinstance(x, Node) or node.kwargs or shape(x)[-1:] != shape(node)[-1:]:
             return False
-        if _moves_tokens(node, x):
+        if moves_tokens(node, x):
             self.moves.append(node)
         elif node.target is aten.to.dtype:
             pass
@@ -108,7 +108,8 @@ class _Path:
         return True
 
 
-def _moves_tokens(node: Node, x: Node) -> bool:
+def moves_tokens(node: Node, x: Node) -> bool:
+    """Whether it only chooses or rearranges the tokens of `x`, given that it keeps the size of the last dim."""
     last = len(shape(x)) - 1
     if node.target in (aten.slice.Tensor, aten.select.int):
         return bool(argument(node, "dim") < last)

@@ -9,9 +9,10 @@ import operator
 from torch.fx import Node
 
 from dscc.compiler.ir.graph import Ambient, Trace, info, insert, is_data_dependent, shape, symbols, wrap
-from dscc.compiler.ir.ops.queries import is_opaque
+from dscc.compiler.ir.ops.queries import collective, is_opaque
 from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.sharding.needs import varying_dims
+from dscc.runtime.ops.logits import reduce_logits
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.rank.block import Block
 
@@ -40,7 +41,8 @@ def _decides(node: Node) -> bool:
     # An opaque module agrees on all of its results as it returns them.
     if node.target in (operator.getitem, Block.call_original) or op_info(node).ignores_rounding:
         return False
-    return any(map(_is_discrete, _results(node)))
+    is_joint = node.target is reduce_logits and collective(node)  # All ranks decide from the numbers that they shared.
+    return not is_joint and any(map(_is_discrete, _results(node)))
 
 
 def _results(node: Node) -> list[Node]:

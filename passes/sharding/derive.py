@@ -10,7 +10,7 @@ from itertools import pairwise
 from sympy import divisors
 from torch.fx import Node
 
-from dscc.compiler.ir.arguments import argument, arguments_named, producer
+from dscc.compiler.ir.arguments import argument, producer
 from dscc.compiler.ir.dataflow import analyse, ancestors
 from dscc.compiler.ir.graph import Trace, aten, info, operands, shape
 from dscc.compiler.ir.ops.queries import is_pointwise, labels, projection
@@ -21,9 +21,11 @@ from dscc.passes.sharding.needs import everything, varying_dims, with_dim
 from dscc.passes.sharding.regions import Model, Region, Walk, contraction
 from dscc.passes.sharding.rules import Local, by_labels, replicated
 from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.ops.logits import reduce_logits
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.layout import Assignment
 
+FUSED_HEADS = (linear_cross_entropy, reduce_logits)
 MINOR = 8
 """A projection outside every region is worth a collective of its own if the largest is at most this much larger."""
 
@@ -61,16 +63,22 @@ class _Candidate:
     probe: Region = field(compare=False)
 
 
-def weight_of(node: Node) -> Node | None:
-    """The matrix of a projection, a fused head or a lookup."""
+def weights_of(node: Node) -> list[Node]:
+    """The matrix of a projection or a lookup, or those of fused heads."""
     if found := projection(node):
-        return found.weight
-    return argument(node, "weight") if op_info(node).vocabulary else None
+        return [found.weight]
+    if node.target is reduce_logits:
+        return list(argument(node, "weights"))
+    return [argument(node, "weight")] if op_info(node).vocabulary else []
+
+
+def weight_of(node: Node) -> Node | None:
+    """Of several, the narrowest."""
+    return min(weights_of(node), key=lambda weight: shape(weight)[-1:], default=None)
 
 
 def weight_names(node: Node) -> list[str]:
-    weight = weight_of(node)
-    return sorted(str(x.target) for x in ancestors([weight]) if x.op == "get_attr") if weight else []
+    return sorted(str(x.target) for x in ancestors(weights_of(node)) if x.op == "get_attr")
 
 
 def find_regions(trace: Trace, ranks: int, constraints: Constraints) -> list[Region]:
@@ -145,7 +153,7 @@ class _Search:
         vocabulary = max((_matrix(node)[0] for node in by_token), default=0)
         for node in self._weighted:
             rows, width = _matrix(node)
-            if node.target is linear_cross_entropy:
+            if node.target in FUSED_HEADS:
                 usual = rows >= width or rows == vocabulary
             else:
                 usual = node in by_token and rows == vocabulary
@@ -231,13 +239,17 @@ def _matrix(node: Node) -> tuple[int, int]:
     """The outputs and inputs of a projection or a head; the rows and width of a table."""
     if found := projection(node):
         return found.outputs, found.inputs
-    rows, width = shape(argument(node, "weight"))
+    weight = weight_of(node)
+    assert weight is not None
+    rows, width = shape(weight)
     return rows, width
 
 
 def _by_vocabulary(node: Node, assignment: Assignment) -> Local:
     """A lookup or a head, of whose weight and bias each rank has some rows."""
-    sharded = arguments_named(node, "weight", "bias") if node.target is linear_cross_entropy else [weight_of(node)]
+    sharded = weights_of(node)
+    if node.target in FUSED_HEADS:
+        sharded += argument(node, "biases") if node.target is reduce_logits else [argument(node, "bias")]
     local = replicated(node)
     pairs = zip(operands(node), local.takes, strict=True)
     return Local(local.gives, tuple(with_dim(need, 0, assignment) if x in sharded else need for x, need in pairs))

@@ -32,13 +32,12 @@ from dscc.compiler.ir.graph import (
 from dscc.compiler.ir.ops.queries import is_random, projection
 from dscc.compiler.ir.ops.record import Projection
 from dscc.compiler.ir.ops.table import op_info
-from dscc.passes.sharding.derive import Constraints, find_regions
+from dscc.passes.sharding.derive import FUSED_HEADS, Constraints, find_regions
 from dscc.passes.sharding.edges import addends
 from dscc.passes.sharding.needs import Need, assigned, everything, local_shape, union, varying_dims, with_dim
 from dscc.passes.sharding.reasons import note_replicated_attention
 from dscc.passes.sharding.regions import Region
 from dscc.passes.sharding.rules import Local, is_static_pick
-from dscc.runtime.ops.head import linear_cross_entropy
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.layout import Assignment
@@ -225,8 +224,9 @@ def _end_region(node: Node, local: Local, unsharded: Shape) -> None:
         annotate(node, label=None)
     elif node.target is aten.linalg_vector_norm.default:
         _combine_norms(node, len(assignment.runs))
-    elif node.target is linear_cross_entropy:
-        rebuild(node, linear_cross_entropy, *node.args, **node.kwargs, group=GROUP, assignment=assignment)
+    elif node.target in FUSED_HEADS:
+        set_argument(node, "group", GROUP)
+        set_argument(node, "assignment", assignment)
     elif varying_dims(local.gives):
         wrap(node, TensorGroup.gather, GROUP, node, varying_dims(local.gives)[0], assignment, shape=unsharded)
     else:

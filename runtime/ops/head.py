@@ -44,13 +44,18 @@ def linear_cross_entropy(
     """
     assignment = assignment or Assignment.even(len(weight), 1)
     options = _Options(class_weights, ignore_index, smoothing, scale, cap, group or TensorGroup(), assignment)
-    inputs = [hidden.reshape(-1, hidden.size(-1)), weight, bias]
-    if torch.is_autocast_enabled(kind := hidden.device.type):  # It passes over matmuls that are given their result.
-        inputs = [None if x is None else x.to(torch.get_autocast_dtype(kind)) for x in inputs]
+    inputs = as_autocast_would([hidden.reshape(-1, hidden.size(-1)), weight, bias])
     if per_token:
         return _EachToken.apply(*inputs, target.flatten(), options).view(target.shape)  # type: ignore[no-any-return]
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
     return _Summed.apply(*inputs, target.flatten(), options, wanted)  # type: ignore[no-any-return]
+
+
+def as_autocast_would(operands: list[Any]) -> list[Any]:
+    """The operands of a head's matmul. Autocast passes over those that are given their result, and over backward."""
+    if not torch.is_autocast_enabled(kind := operands[0].device.type):
+        return operands
+    return [None if x is None else x.to(torch.get_autocast_dtype(kind)) for x in operands]
 
 
 def chunk_rows(classes: int, width: int, *, accelerator: bool) -> int:

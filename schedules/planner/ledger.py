@@ -17,7 +17,7 @@ from dscc.compiler.ir.dataflow import analyse
 from dscc.compiler.ir.graph import Call, Info, Mode, Trace, info
 from dscc.compiler.ir.ops.costs import Collective, Footprint
 from dscc.compiler.ir.ops.queries import collective
-from dscc.passes.analysis.cost import Costs, backward_matmuls
+from dscc.passes.analysis.cost import Costs
 from dscc.passes.analysis.footprint import Footprints, is_gathered_twice
 from dscc.passes.pipeline.partition import Partitioner, Span
 from dscc.passes.recompute.selective import cheap_stretches
@@ -157,7 +157,7 @@ class Ledger:
         forward, backward, flops = self._forward[index], self._backward[index], cost.flops(node)
         forward[OPS], backward[OPS], self._scratch[index], self._late[index] = 1, learns, found.scratch, found.late
         if found.view_of is None:
-            forward[FLOPS], backward[FLOPS] = flops, flops * backward_matmuls(node, learning)
+            forward[FLOPS], backward[FLOPS] = flops, cost.backward_flops(node, learning) + found.repeated
             forward[BYTES] = sum(map(cost.bytes, inputs), cost.bytes(node))
             backward[BYTES] = 2 * learns * forward[BYTES]
         if kind := collective(node):

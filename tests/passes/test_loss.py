@@ -200,18 +200,18 @@ def test_a_term_that_pools_is_averaged_over_the_micro_batches():
 
 
 @pytest.mark.parametrize(
-    ("loss", "plan", "fused"),
+    ("loss", "plan", "op"),
     [
-        (with_every_option, "tp4", True),
-        (with_a_ranks_tokens_banned, "tp2", True),
-        (masked, "tp2dp2", True),
-        (selected, "tp2pp2", True),
-        (several_terms, "tp3", False),
+        (with_every_option, "tp4", "linear_cross_entropy"),
+        (with_a_ranks_tokens_banned, "tp2", "linear_cross_entropy"),
+        (masked, "tp2dp2", "linear_cross_entropy"),
+        (selected, "tp2pp2", "linear_cross_entropy"),
+        (several_terms, "tp3", "reduce_logits"),
     ],
 )
-def test_a_users_loss_on_split_logits(loss, plan, fused):
+def test_a_users_loss_on_split_logits(loss, plan, op):
     program = assert_trains_alike(Logits, plan, loss=loss)
-    assert ("linear_cross_entropy" in program.source) == fused
+    assert op in program.source and "tp.gather(" not in program.source
 
 
 @pytest.mark.parametrize("plan", ["tp1", "pp2dp2"])

@@ -34,6 +34,8 @@ class Footprint:
     """What it needs only while it runs."""
     late: Any = 0
     """The gradient of a weight that its backward makes without that weight."""
+    repeated: Any = 0
+    """The FLOPs that its backward spends on what it did not keep."""
     strides: tuple[int, ...] | None = None
     """Of the result, unless it is contiguous. They decide whether a later reshape copies."""
 

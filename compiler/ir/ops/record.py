@@ -4,7 +4,7 @@ An op whose labels cannot say how it treats indices, such as a reshape, also has
 them: `passes/sharding/rules.py`, `passes/analysis/rows/rules.py` or `passes/analysis/places/rules.py`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from typing import Any
@@ -84,7 +84,7 @@ class OpInfo:
     attention: bool = False
     """Its parameters begin with the query, the key, the value, the mask and the dropout."""
     vocabulary: bool = False
-    """Its `weight` has a row for each token id."""
+    """Its `weight`, or each of its `weights`, has a row for each token id."""
     loss: Loss | None = None
     chooses: bool = False
     """It can return the positions of some elements, as a router's top-k does."""
@@ -114,6 +114,8 @@ class OpInfo:
 
     flops: Callable[[Node, Sizes], Any] | None = None
     """Of its matmuls, going forwards. Its bytes are those of its operands and its result."""
+    backward_flops: Callable[[Node, Sizes, Collection[Node]], Any] | None = None
+    """Given the values that learn. By default, `flops` for each of its first two operands that does."""
     footprint: Callable[[Node, Setting], Footprint | None] | None = None
     """What it allocates and autograd keeps. Without one, the op is run on meta tensors to find out."""
     saves_activations: bool = True

@@ -1,6 +1,6 @@
 """The graph in which the host works out a micro-batch's live tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -8,13 +8,14 @@ import torch
 from torch.fx import Graph, Node
 
 from dscc.compiler.ir.dataflow import Dataflow, ancestors
-from dscc.compiler.ir.graph import Ambient, Info, Shape, Target, Trace, annotate, aten, info, shape
+from dscc.compiler.ir.graph import Ambient, Info, Shape, Target, Trace, annotate, aten, form, info, shape
 
 
 class HostGraph:
     def __init__(self, trace: Trace, flow: Dataflow) -> None:
         self.graph = Graph()
         self._copies = {x: self.graph.node_copy(x) for x in trace.graph.find_nodes(op="placeholder")}
+        self._made: dict[Hashable, Node] = {}
         self._flow, self._from_totals = flow, set[Node]()
         for node in trace.graph.nodes:
             if (node.args and node.args[0] is Ambient.TOTALS) or not self._from_totals.isdisjoint(node.all_input_nodes):
@@ -37,16 +38,24 @@ class HostGraph:
     def call(
         self, target: Target, *args: Any, shape: Shape = (), dtype: torch.dtype | None = None, **kwargs: Any
     ) -> Node:
-        return annotate(self.graph.call_function(target, args, kwargs), Info(tuple(shape), dtype))
+        return self._once(self.graph.call_function(target, args, kwargs), Info(tuple(shape), dtype))
+
+    def _once(self, node: Node, record: Info) -> Node:
+        """Several values are often read under one mask."""
+        first = self._made.setdefault(form(node, id), node)
+        if first is node:
+            return annotate(node, record)
+        self.graph.erase_node(node)
+        return first
 
     def mask(self, target: Target, *args: Any, shape: Shape | None = None) -> Node:
         """An op that gives booleans, by default in the shape of its first operand."""
         return self.call(target, *args, shape=info(args[0]).shape if shape is None else shape, dtype=torch.bool)
 
     def filled(self, sizes: Shape, value: bool) -> Node:
-        node = self.call(aten.full.default, list(sizes), value, shape=sizes, device=Ambient.DEVICE)
-        node.update_kwarg("dtype", torch.bool)
-        return annotate(node, dtype=torch.bool)
+        args: Any = list(sizes), value
+        options: Any = {"device": Ambient.DEVICE, "dtype": torch.bool}
+        return self._once(self.graph.call_function(aten.full.default, args, options), Info(tuple(sizes), torch.bool))
 
     def reshaped(self, x: Node, sizes: Sequence[Any]) -> Node:
         while x.target is aten.reshape.default:

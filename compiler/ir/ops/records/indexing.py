@@ -1,6 +1,7 @@
 """Ops that read or write at indices that are themselves tensors."""
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
@@ -58,6 +59,15 @@ def _indices_along_dim(node: Node) -> list[Lookup]:
     return [] if dim is None else [(dim, argument(node, "indices"))]
 
 
+def _fake_take(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """torch would fix all of their sizes."""
+    if dim is None:
+        return x.new_empty(indices.numel())
+    x, indices = x.movedim(dim, -1), indices.movedim(dim, -1)
+    others = torch.broadcast_shapes(x.shape[:-1], indices.shape[:-1])
+    return x.new_empty((*others[: dim % x.ndim], indices.size(-1), *others[dim % x.ndim :]))
+
+
 RECORDS = [
     OpInfo(
         aten.index.Tensor,
@@ -67,7 +77,7 @@ RECORDS = [
     ),
     OpInfo(aten.index_select.default, lookups=_index_along_dim),
     OpInfo(aten.gather.default, labels=_gather_labels, mixes=mixes_dim, lookups=_index_along_dim),
-    OpInfo(aten.take_along_dim.default, mixes=mixes_dim, lookups=_indices_along_dim),
+    OpInfo(aten.take_along_dim.default, mixes=mixes_dim, lookups=_indices_along_dim, shape_function=_fake_take),
     OpInfo(aten.index_add.default, labels=_index_add_labels),
     OpInfo((aten.scatter, aten.scatter_add, aten.scatter_reduce), mixes=mixes_dim),
     OpInfo(aten.one_hot, mixes=lambda node, x: ()),

@@ -1,18 +1,22 @@
-"""Losses, and the output projection that is fused with its cross-entropy."""
+"""Losses, and the output projections that are fused with them."""
 
+import math
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, broadcast_shapes
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
-from dscc.compiler.ir.graph import aten, shape
+from dscc.compiler.ir.graph import aten, info, shape
 from dscc.compiler.ir.ops.costs import GATHER, Collective, Footprint, Setting, Sizes
 from dscc.compiler.ir.ops.labels import einsum
 from dscc.compiler.ir.ops.record import Loss, OpInfo
 from dscc.runtime.ops.head import chunk_rows, linear_cross_entropy
+from dscc.runtime.ops.logits import reduce_logits
 
 NO_REDUCTION, MEAN, SUM = range(3)
 """The values of ATen's `reduction`."""
@@ -56,7 +60,7 @@ def _class_loss(op: Any) -> OpInfo:
 
 def _head_flops(node: Node, sizes: Sizes) -> Any:
     hidden, weight = arguments_named(node, "hidden", "weight")
-    return 2 * sizes.elements(hidden) * sizes.size(shape(weight)[0])
+    return _matmul_flops(hidden, weight, sizes)
 
 
 def _head_payload(node: Node, sizes: Sizes) -> Any:
@@ -90,6 +94,51 @@ def _head_footprint(node: Node, setting: Setting) -> Footprint:
     )
 
 
+def _heads(node: Node) -> list[tuple[Node, Node]]:
+    """The input and the weight of each head that a sweep reduces."""
+    return list(zip(*arguments_named(node, "hidden", "weights"), strict=True))
+
+
+def _matmul_flops(hidden: Node, weight: Node, sizes: Sizes) -> Any:
+    return 2 * sizes.elements(hidden) * sizes.size(shape(weight)[0])
+
+
+def _sweep_flops(node: Node, sizes: Sizes) -> Any:
+    return sum(_matmul_flops(*head, sizes) for head in _heads(node))
+
+
+def _sweep_backward_flops(node: Node, sizes: Sizes, learning: Collection[Node]) -> Any:
+    return sum(_matmul_flops(*head, sizes) for head in _heads(node) for x in head if x in learning)
+
+
+def _sweep_payload(node: Node, sizes: Sizes) -> Any:
+    """Each statistic, and two numbers for each of the logits."""
+    tokens = math.prod(map(sizes.size, shape(argument(node, "hidden")[0])[:-1]))
+    numbers = sum(map(sizes.elements, node.users)) + 2 * tokens * len(argument(node, "scalings"))
+    return _FP32 * numbers * len(argument(node, "assignment").runs)
+
+
+def _sweep_footprint(node: Node, setting: Setting) -> Footprint:
+    """It keeps the logits of few tokens in fp32. Those of more it computes again, a chunk at a time."""
+    sizes, heads, count = setting.sizes, _heads(node), len(argument(node, "scalings"))
+    classes, width = setting.shape(heads[0][1])
+    tokens = sizes.elements(heads[0][0]) / width
+    rows = chunk_rows(classes * count, width, accelerator=setting.accelerator)
+    chunk = _FP32 * classes * np.minimum(tokens, rows)
+    if node not in setting.differentiable:
+        return Footprint(scratch=(count + 1) * chunk)
+    keeps = tokens <= max(rows, width)
+    learning = (weight for _, weight in heads if weight in setting.differentiable)
+    narrow = (weight for weight in learning if (info(weight).dtype or torch.float32).itemsize < _FP32)
+    totals = (tokens > rows) * _FP32 * sum(map(sizes.elements, narrow))
+    return Footprint(
+        saves=setting.all_operands(node),
+        hidden=keeps * _FP32 * classes * tokens * count,
+        scratch=np.where(keeps, count, 2 * count) * chunk + totals,
+        repeated=np.where(keeps, 0, _sweep_flops(node, sizes)),
+    )
+
+
 RECORDS = [
     _class_loss(aten.cross_entropy_loss.default),
     _class_loss(aten.nll_loss_nd.default),
@@ -120,5 +169,22 @@ RECORDS = [
             payload=_head_payload,
         ),
         result_name="loss",
+    ),
+    OpInfo(
+        reduce_logits,
+        mixes=lambda node, x: (len(shape(x)) - 1,),
+        vocabulary=True,
+        flops=_sweep_flops,
+        backward_flops=_sweep_backward_flops,
+        footprint=_sweep_footprint,
+        collective=Collective(
+            "tp",
+            GATHER,
+            None,
+            "the vocabulary is split, so the ranks share a few numbers a token",
+            payload=_sweep_payload,
+        ),
+        result_name="statistics",
+        unpacks=lambda node: len(node.users) == len(argument(node, "statistics")),
     ),
 ]

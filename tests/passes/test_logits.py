@@ -1,0 +1,132 @@
+"""What a loss reduces over the vocabulary is computed in one sweep, on split heads, and only where it is read."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import dscc
+from tests.models import ragged, scored
+from tests.models.ragged import LM, Masked, rows_of
+from tests.models.scored import Distilling, per_token
+from tests.passes.test_tokens import ODD, PAIRS, RIGHT, obstacles, sizes
+from tests.support.harness import (
+    assert_computes_alike,
+    assert_same_tensors,
+    assert_trains_alike,
+    compiled,
+    noisy,
+    run_program,
+    sgd_config,
+)
+
+FOUR = rows_of("abcdefGH..", "klmNO.....", "abcdefIJKL", "klmPQRS...")
+
+
+def sweeps(program):
+    """How often the code for training runs a fused head. It fails if logits are made in any other way."""
+    assert "softmax" not in program.source and "logsumexp(" not in program.source
+    return program.source.count("reduce_logits(")
+
+
+@pytest.mark.parametrize("name", scored.SCORES)
+def test_each_spelling_is_one_sweep_over_the_labelled_places(name):
+    build = partial(LM, Masked, loss=per_token(scored.SCORES[name]))
+    program = assert_computes_alike(build, [RIGHT, PAIRS, ODD])
+    assert (sweeps(program), sizes(program, build, PAIRS), obstacles(program)) == (1, (13, 7), {})
+
+
+@pytest.mark.parametrize("name", scored.NEED_THE_LOGITS)
+def test_a_head_whose_logits_are_needed_stays_as_it_is(name):
+    program = assert_computes_alike(partial(LM, Masked, loss=per_token(scored.NEED_THE_LOGITS[name])), [RIGHT])
+    assert "reduce_logits" not in program.source
+
+
+@pytest.mark.parametrize("loss", [scored.with_z_loss, scored.preference, scored.group_relative])
+def test_objectives_skip_padding_and_share_their_prompts(loss):
+    build = partial(LM, Masked, Masked, loss=loss)
+    program = assert_computes_alike(build, [FOUR])
+    assert (sweeps(program), sizes(program, build, FOUR)) == (1, (17, 12))
+
+
+@pytest.mark.parametrize(
+    ("loss", "teacher", "expected"),
+    [
+        (scored.forward_kl, "frozen", (13, 7)),
+        (scored.forward_kl, "detached", (13, 7)),
+        (scored.reverse_kl, "no_grad", (13, 7)),
+        (scored.reverse_kl, "trained", (13, 7)),
+        (scored.selected_kl, "trained", (13, 7)),
+        (scored.symmetric_kl, "trained", (13, 7)),
+        (scored.soft_labels, "frozen", (13, 7)),
+        (scored.batch_mean_kl, "frozen", None),
+        (scored.offset_kl, "trained", None),
+    ],
+)
+def test_a_divergence_between_two_heads_is_one_sweep(loss, teacher, expected):
+    build = partial(Distilling, loss, teacher)
+    program = assert_computes_alike(build, [RIGHT, PAIRS])
+    assert sweeps(program) == 1
+    assert expected is None or sizes(program, build, PAIRS) == expected
+
+
+def test_one_head_may_choose_the_tokens_of_another():
+    assert sweeps(assert_computes_alike(partial(Distilling, scored.teachers_choice), [RIGHT])) == 2
+
+
+def all_scores(logits, labels):
+    return sum(per_token(score)(logits, labels) for score in scored.SCORES.values()) / 10
+
+
+@pytest.mark.parametrize(
+    ("build", "plan"),
+    [
+        (partial(LM, Masked, loss=all_scores), "tp2"),
+        (partial(Distilling, scored.symmetric_kl, "trained"), "tp2pp2sp"),
+        (partial(Distilling, scored.forward_kl, "detached"), "tp3"),
+        (partial(Distilling, scored.reverse_kl), "dp2zero3"),
+    ],
+)
+def test_on_ranks(build, plan):
+    program = assert_trains_alike(build, plan, [FOUR, {key: x.flip(0)[:, :8] for key, x in FOUR.items()}])
+    assert sweeps(program) == 1 and "tp.gather(" not in program.source
+    assert ("group=self.tp" in program.source) == ("tp" in plan)
+
+
+class Reporting(LM):
+    """It trains on a cross-entropy, unless it is given `targets`."""
+
+    def forward(self, input_ids, attention_mask, labels=None, targets=None):
+        logits = super().forward(input_ids, attention_mask, None)
+        return ragged.shifted(logits, labels) if targets is None else scored.statistics(logits, targets)
+
+
+def called(model, backward):
+    """The results of a call with and without autograd. `backward` starts from one of them."""
+    batch = {"input_ids": FOUR["input_ids"], "attention_mask": FOUR["attention_mask"], "targets": FOUR["labels"]}
+    results = model(**batch)
+    backward(results["log_probs"].sum(1).square().mean() / 50)
+    with torch.no_grad():
+        return {name: x.detach() for name, x in results.items()}, model(**batch)
+
+
+def called_on_ranks(weights, program):
+    engine = dscc.initialize(program, config=sgd_config(4, 4), weights=weights)
+    engine.keep_gradients()
+    results = called(engine, engine.backward)
+    engine.step()
+    batch = {"input_ids": FOUR["input_ids"], "attention_mask": FOUR["attention_mask"], "targets": FOUR["labels"]}
+    return results, engine.full_gradients(), program.for_calls(batch, keep_logits=False).source
+
+
+@pytest.mark.parametrize("plan", ["tp1", "tp2"])
+def test_statistics_that_a_call_returns(plan):
+    build = partial(Reporting, Masked, Masked, loss=scored.logits_alone)
+    model = noisy(build)
+    runs = run_program(partial(called_on_ranks, model.state_dict()), compiled(build, plan, FOUR), build)
+    want = called(model, torch.Tensor.backward)
+    for results, _, source in runs:
+        torch.testing.assert_close(results, want)
+        assert source.count("reduce_logits(") == 1 and "softmax" not in source and "tp.gather(" not in source
+        assert "to_labelled(" in source and "inputs=[" in source and "wanted=" not in source
+    assert_same_tensors(runs[0][1], {name: x.grad for name, x in model.named_parameters()}, "the gradient")
