@@ -2,11 +2,13 @@
 
 from collections.abc import Container, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dscc.runtime.checkpoint.background import Background
 from dscc.runtime.checkpoint.export.export import export_dtype, write_export
 from dscc.runtime.checkpoint.export.output import Output
 from dscc.runtime.checkpoint.failures import together
@@ -14,7 +16,7 @@ from dscc.runtime.checkpoint.format.folder import Folder
 from dscc.runtime.checkpoint.load import Loader
 from dscc.runtime.checkpoint.model.description import Description, describe
 from dscc.runtime.checkpoint.model.provenance import Provenance
-from dscc.runtime.checkpoint.save import Position, rehearse, save
+from dscc.runtime.checkpoint.save import Position, Save, rehearse
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
@@ -43,18 +45,26 @@ class CheckpointManager:
     ) -> None:
         """`groups` are the `members` of the optimizer as the user made it. The starting weights lie in `read`."""
         self._program, self._module, self._mesh, self._state, self._groups = program, module, mesh, state, groups
+        self.background = Background(mesh)
         with together(mesh, "take the model's tokenizer and configs"):
             self._provenance = Provenance(program, read) if mesh.rank == 0 else None
 
-    def save(self, folder: Folder, seed: int, state: Any, keep: int | None) -> Path:
+    def save(self, folder: Folder, seed: int, state: Any, keep: int | None, *, wait: bool) -> Path:
+        self.background.settle(block=True)
         position = Position(self._state.step, seed, self._state.progress(), state)
-        return save(self._share(), position, self._describe, Path(folder).expanduser(), keep=keep)
+        save = Save.of(self._share(), position, self._describe, Path(folder).expanduser(), keep=keep)
+        if wait or not self.background.has_room(save.part.nbytes()):
+            return save.write(self._mesh)
+        # The program may change its working directory meanwhile.
+        self.background.start(replace(save.copied(self._mesh), folder=save.folder.absolute()).write)
+        return save.path
 
     def rehearse(self, folder: Folder, state: Any, steps: Container[int]) -> None:
         rehearse(self._share(), state, self._describe, Path(folder).expanduser(), steps)
 
     def load(self, folder: Folder, changing: AbstractContextManager[None]) -> Position:
         """Nothing is changed until all is checked, and then only inside `changing`."""
+        self.background.settle(block=True)
         self._state.set_apart()
         share = self._share()
         loader = Loader(share, folder)
@@ -72,6 +82,7 @@ class CheckpointManager:
 
     def export(self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool) -> None:
         """The ranks write the weights side by side, and rank 0 goes on as `dscc export` does."""
+        self.background.settle(block=True)
         output = Output(folder)
         first = self._mesh.rank == 0
         action = f"export to {folder}"
@@ -81,7 +92,8 @@ class CheckpointManager:
                 if first:
                     output.begin()
             position = Position(self._state.step, 0, {})
-            weights = save(self._share(), position, self._describe, output.scratch, weights_only=True)
+            save = Save.of(self._share(), position, self._describe, output.scratch, weights_only=True)
+            weights = save.write(self._mesh)
             with together(self._mesh, action):
                 if first:
                     write_export(weights, output, wanted, merge=merge)

@@ -48,16 +48,21 @@ class Hosts:
         """
         yield
 
+    def aside(self) -> "Hosts":
+        """The same ranks in a second group, for work in the background, whose calls have an order of their own."""
+        return self
+
 
 class _Connected(Hosts):
     """One thread does all the talking, in the order of the calls. So a rank can give signs of life while it works."""
 
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, meeting: Meeting, connect: Callable[[], Any]) -> None:
         self.meeting = meeting
+        self._aside: _Connected | None = None
         self._jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]()
         threading.Thread(target=self._serve, name="dscc hosts", daemon=True).start()
         # In the background, so that a rank can refuse its input without waiting for the others.
-        self._group = self._last = self._submit(meeting.connect)
+        self._group = self._last = self._submit(connect)
         atexit.register(self._finish)
 
     def share(self, value: T) -> list[T]:
@@ -76,6 +81,13 @@ class _Connected(Hosts):
         finally:
             done.set()
         self._result(all_done)
+
+    def aside(self) -> Hosts:
+        if self._aside is None:
+            self._result(self._group)
+            self._aside = _Connected(self.meeting, partial(self.meeting.further_group, "/aside"))
+            self._result(self._aside._group)  # Now, as the groups that train may need the same store.
+        return self._aside
 
     def _finish(self) -> None:
         """A thread that returns from gloo while the interpreter is finalising aborts the process."""
@@ -145,4 +157,5 @@ def meeting() -> Meeting:
 
 @cache
 def _connected(rank: int, world: int) -> _Connected:
-    return _Connected(Meeting(rank, world))
+    meeting = Meeting(rank, world)
+    return _Connected(meeting, meeting.connect)

@@ -60,7 +60,11 @@ class Meeting:
             raise self._refusal
         if self.place:
             self._store = self._open_store(*self.place)
-        store: Any = dist.PrefixStore(self._name, self._store)  # type: ignore[attr-defined]
+        return self.further_group("")
+
+    def further_group(self, name: str) -> Any:
+        """Another gloo group of all ranks, after `connect`."""
+        store: Any = dist.PrefixStore(self._name + name, self._store)  # type: ignore[attr-defined]
         gloo: Any = dist.ProcessGroupGloo
         # By itself gloo would listen where the host's name leads, which on many hosts is the loopback. NCCL does not.
         address = reachable_address(self._routes(store), self.rank)

@@ -155,6 +155,7 @@ class Engine:
 
         A step that is not finite changes nothing, and raises `NonFiniteError` on every rank. So does `step`.
         """
+        self.settle_checkpoint(wait=False)
         return self._driver.train_batch(batches)
 
     @naming_timeouts()
@@ -175,7 +176,10 @@ class Engine:
     @naming_timeouts()
     def step(self) -> None:
         """Call it after each `backward`. Every `gradient_accumulation_steps`th call updates the weights."""
+        before = self.global_step
         self._driver.step()
+        if self.global_step > before:
+            self.settle_checkpoint(wait=False)
 
     def train(self, mode: bool = True) -> "Engine":
         """The mode of `engine(...)`. `train_batch` and `eval_batch` have their own."""
@@ -195,10 +199,18 @@ class Engine:
         return state_dict(self._manifest, self._module.value_of, self._mesh)
 
     @naming_timeouts()
-    def save_checkpoint(self, folder: Folder, state: Any = None, *, keep: int | None = None) -> Path:
-        """Publish `folder/step-N` with rank 0's `state`, and leave the last `keep` checkpoints."""
+    def save_checkpoint(self, folder: Folder, state: Any = None, *, keep: int | None = None, wait: bool = True) -> Path:
+        """Publish `folder/step-N` with rank 0's `state`, and leave the last `keep` checkpoints.
+
+        Without `wait`, it returns once the state is copied to the host's memory. A later step raises a failure.
+        """
         self._driver.require_settled("save a checkpoint")
-        return self._checkpoints.save(folder, self._driver.seed, state, keep)
+        return self._checkpoints.save(folder, self._driver.seed, state, keep, wait=wait)
+
+    @naming_timeouts()
+    def settle_checkpoint(self, *, wait: bool = True) -> bool:
+        """Wait for a save in the background, and raise its failure. Without `wait`, say whether it has ended."""
+        return self._checkpoints.background.settle(block=wait)
 
     @naming_timeouts()
     def rehearse_checkpoint(self, folder: Folder, state: Any = None, *, steps: Container[int] = ()) -> None:

@@ -29,8 +29,9 @@ SHARD_BYTES = 2**30
 class Writer:
     """Writes pieces to files of about a shard each. `files` describes those that are on the disk."""
 
-    def __init__(self, folder: Path, stem: str, files: dict[str, File]) -> None:
-        self._folder, self._stem, self._files = folder, stem, files
+    def __init__(self, folder: Path, stem: str, files: dict[str, File], *, copies: bool = True) -> None:
+        """Without `copies`, each tensor that is added must be a `host_copy` already."""
+        self._folder, self._stem, self._files, self._copies = folder, stem, files, copies
         self._pending: dict[str, Tensor] = {}
         self._bytes = self._count = 0
 
@@ -38,7 +39,7 @@ class Writer:
         if self._bytes + values.nbytes > SHARD_BYTES:
             self.flush()
         key = f"{label}#{len(self._pending)}"
-        self._pending[key] = values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._pending[key] = host_copy(values) if self._copies else values
         self._bytes += values.nbytes
         return Stored(shape, dtype_name(values.dtype), (Piece(self._name, key, box),))
 
@@ -51,6 +52,10 @@ class Writer:
     @property
     def _name(self) -> str:
         return f"{self._stem}-{self._count}.safetensors"
+
+
+def host_copy(values: Tensor) -> Tensor:
+    return values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
