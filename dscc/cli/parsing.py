@@ -20,7 +20,8 @@ from dscc.runtime.system.launchers import is_first
 
 _KEYS = {"arg": re.compile(r"^\s*([^=]*?)\s*=")} | dict.fromkeys(("lora", "moe"), re.compile(r"(?:^|,)\s*(\w+)\s*="))
 """The flags that take `K=V`, and what finds their keys. These are merged key by key."""
-_REPLACES = {"steps": {"epochs"}, "epochs": {"steps"}, "no_save": {"save_every", "keep", "resume"}}
+_ENDS = {"steps", "epochs", "tokens"}
+_REPLACES = dict.fromkeys(_ENDS, _ENDS) | {"no_save": {"save_every", "keep", "resume"}}
 """A flag wins over these entries of the file too, as they cannot stand beside it."""
 _SWITCH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 

@@ -11,6 +11,7 @@ from dscc.runtime.checkpoint.format.folder import read_state
 from dscc.runtime.data.encoding.tokenizer import Templating, today
 from dscc.runtime.data.reading.choices import Reading, is_same_mix, require_weight_each, shown_mix
 from dscc.runtime.data.reading.records import anchored
+from dscc.runtime.data.skipping import Skips, show_span
 from dscc.runtime.spec.credentials import is_credential, without_credentials
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.init import Init
@@ -19,7 +20,7 @@ from dscc.runtime.spec.plan import Plan
 STEPS, LENGTH, ROWS, RATE, KEEP, EVAL_ROWS = 20, 128, 8, 1e-4, 3, 256
 SAVE_SECONDS = 30 * 60
 TOTAL, MICRO, ACCUMULATED = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_OF_ONE_LAUNCH = ("micro_batch", "config", "out", "no_save", "resume", "timeout")
+_OF_ONE_LAUNCH = ("micro_batch", "config", "out", "no_save", "resume", "timeout", "profile")
 _FROM_THE_HUB = ("data", "eval_data", "tokenizer")
 # The rest of a config is about the hardware, which a resume may change.
 _RECIPE = ("optimizer", "scheduler", "gradient_clipping", "tensorboard", "wandb", "comet", "csv_monitor")
@@ -39,7 +40,8 @@ class Settings:
     """The day on which the run began, which is the one that a chat template prints. No flag sets it."""
     steps: int | None = None
     epochs: float | None = None
-    """Once the data is known, `steps` is worked out from it."""
+    tokens: int | None = None
+    """Once the data is known, `steps` is worked out from either."""
     length: int | None = None
     pack: bool | None = None
     batch: int | None = None
@@ -50,7 +52,13 @@ class Settings:
     weight_decay: float | None = None
     warmup: int | None = None
     decay: str | None = None
+    decay_start: int | None = None
     decay_steps: int | None = None
+    min_lr: float | None = None
+    held_until: int | None = None
+    """The last step from which the run was resumed before any decay. None starts earlier. No flag sets it."""
+    skip_bad_steps: int | None = None
+    skip_rows: tuple[str, ...] | None = None
     config: Path | None = None
     eval_data: str | tuple[str, ...] | None = None
     eval_every: int | None = None
@@ -62,6 +70,8 @@ class Settings:
     resume: bool = False
     report_to: tuple[str, ...] | None = None
     timeout: int | None = None
+    profile: int | range | None = None
+    """So many steps, or those of these numbers."""
 
     def __post_init__(self) -> None:
         for flag, value in (("--save-every", self.save_every), ("--keep", self.keep), ("--resume", self.resume)):
@@ -71,7 +81,7 @@ class Settings:
             require_weight_each(self.mix, len(self.data) if isinstance(self.data, tuple | list) else 1)
         if self.resume and self.out is None:
             raise DsccError("--resume needs the folder of the run", "add --out RUN; runs without one are in runs/")
-        for flag, number in (("--lr", self.lr), ("--weight-decay", self.weight_decay)):
+        for flag, number in (("--lr", self.lr), ("--weight-decay", self.weight_decay), ("--min-lr", self.min_lr)):
             if not math.isfinite(number or 0):
                 raise DsccError(f"{flag} is {number}")
         if self.epochs is not None and not 0 < self.epochs < math.inf:
@@ -80,6 +90,23 @@ class Settings:
     @property
     def last_step(self) -> int:
         return self.steps or STEPS
+
+    @property
+    def skips(self) -> Skips:
+        return Skips.parse(self.skip_rows or ())
+
+    @property
+    def decays(self) -> bool:
+        return bool(self.decay) or self.decay_start is not None
+
+    @property
+    def has_schedule(self) -> bool:
+        return bool(self.warmup) or self.decays
+
+    @property
+    def last_at_peak(self) -> int:
+        """The step after which a decay starts."""
+        return max(self.warmup or 0, self.decay_start or 0, self.held_until or 0)
 
     @property
     def templating(self) -> Templating:
@@ -114,15 +141,19 @@ class Settings:
             optimizer = optimizer | {"params": optimizer.get("params", {}) | flags}
         return config | sizes | {"optimizer": optimizer}
 
-    def rate_factor(self) -> Callable[[int], float]:
-        """The function from the number of steps taken to the next step's share of the learning rate."""
-        warmup, end = self.warmup or 0, self.decay_steps or self.last_step
+    def rate_factor(self, peak: float = RATE) -> Callable[[int], float]:
+        """The function from the number of steps taken to the next step's share of the learning rate `peak`."""
+        warmup, start, end = self.warmup or 0, self.last_at_peak, self.decay_steps or self.last_step
+        floor = min(1.0, (self.min_lr or 0) / peak) if peak else 0.0
 
         def factor(taken: int) -> float:
             if taken < warmup:
                 return (taken + 1) / warmup
-            done = min(1.0, (taken - warmup) / max(1, end - warmup))
-            return {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}.get(self.decay or "", 1.0)
+            if taken < start or not self.decays:
+                return 1.0
+            done = min(1.0, (taken - start) / max(1, end - start))
+            left = (1 + math.cos(math.pi * done)) / 2 if self.decay == "cosine" else 1 - done
+            return floor + (1 - floor) * left
 
         return factor
 
@@ -142,7 +173,10 @@ class Saved:
     held_out: int
     step: int = 0
     position: int = 0
-    """How many rows the steps so far have taken."""
+    rows: int | None = None
+    tokens: int | None = None
+    bad_steps: int = 0
+    """These five are the run's `Progress`. A run of the first release has counted only the first two."""
     model: dict[str, Any] | None = None
     """The options that made the model, such as `--arg heads`, where they are known."""
     micro_batch: int | None = None
@@ -161,6 +195,10 @@ class Saved:
             ) from None
         return saved
 
+    @property
+    def options(self) -> Settings:
+        return Settings(**self.settings)
+
     def to_state(self) -> dict[str, Any]:
         """The settings to store, without credentials. A resume takes those from its options or the environment."""
         state: dict[str, Any] = without_credentials(asdict(replace(self, model=self.model and _public(self.model))))
@@ -174,8 +212,10 @@ class Saved:
         """`given`, with the run's value for each option left out, and notes on those that differ."""
         old: dict[str, Any] = {key: tuple(x) if isinstance(x, list) else x for key, x in self.settings.items()}
         notes = []
-        if given.steps or given.epochs:
-            old |= {"steps": None, "epochs": None}
+        if given.steps or given.epochs or given.tokens:
+            old |= {"steps": None, "epochs": None, "tokens": None}
+        if not self.options.decays or self.step <= self.options.last_at_peak:
+            old["held_until"] = self.step
         if given.length not in (None, old["length"]):
             rows = f"has rows of {old['length']} tokens" if old["length"] else "began without one"
             raise DsccError(
@@ -216,7 +256,24 @@ class Saved:
         left_out = {key: value for key, value in old.items() if getattr(given, key) is None}
         # The same command goes on with the same commit, wherever the hub's branch has gone since.
         left_out |= {key: old[key] for key in _FROM_THE_HUB if _is_pinned(old.get(key), getattr(given, key))}
-        return replace(given, **left_out | {"seed": old["seed"], "init": old["init"]}), notes
+        skip_rows = self._with_skips(given, notes).spelled() or None
+        return replace(given, **left_out | {"seed": old["seed"], "init": old["init"], "skip_rows": skip_rows}), notes
+
+    def _with_skips(self, given: Settings, notes: list[str]) -> Skips:
+        """The run's spans, and what lies ahead of it of those that are given."""
+        own = self.options.skips
+        for span in given.skips.spans:
+            passed = range(span.start, min(span.stop, self.position))
+            kept = own.number(passed.stop) - own.number(passed.start) if passed else 0
+            if kept == len(span):
+                raise DsccError(
+                    f"the run in {given.out} has passed the rows of --skip-rows {show_span(span)} by step {self.step}",
+                    "to go back, copy an earlier step-N of the run into a new folder, and resume that",
+                )
+            if kept and own.number(span.stop) - own.number(span.start) > kept:
+                notes.append(f"--skip-rows {show_span(span)} counts from row {self.position} on, where the run stands")
+        ahead = (range(max(span.start, self.position), span.stop) for span in given.skips.spans)
+        return Skips.of([*own.spans, *ahead])
 
     def changes_to_model(self, new: Mapping[str, Any] | None, run: os.PathLike[str] | None) -> list[str]:
         """Notes on them. One that is forgotten is refused: a count of heads or `lora_alpha` changes no shape."""

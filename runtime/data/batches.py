@@ -13,6 +13,7 @@ from dscc.runtime.data.order import Order, Shuffled
 from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.rows import Concatenated, Padded, Rows, trained_whole
 from dscc.runtime.data.shuffle import shuffled
+from dscc.runtime.data.skipping import Skips
 from dscc.runtime.spec.errors import DsccError
 
 
@@ -34,6 +35,8 @@ class Batches:
     """Values that have no rows, and go into every batch."""
     own_order: Order | None = None
     """In the place of a shuffle of all rows."""
+    skips: Skips = field(default_factory=Skips)
+    """They keep their places, and are passed over."""
 
     @property
     def order(self) -> Order:
@@ -59,9 +62,9 @@ class Batches:
 
     def share(self, position: int, total: int, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
         """The `micro_batches` of `take(position, total)`, without reading the tokens of other ranks."""
-        start, size = position + dp_rank * total // dp_size, total // dp_size
+        start, size = self.skips.number(position) + dp_rank * total // dp_size, total // dp_size
         source = self._holding(self._indices(position, total))
-        return (self._taken(source, place, rows) for place in range(start, start + size, rows))
+        return (self._taken(source, self.skips.position(kept), rows) for kept in range(start, start + size, rows))
 
     def held_out_share(self, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
         """This data-parallel rank's micro-batches of the rows that are held out. The very last may be short."""
@@ -85,12 +88,12 @@ class Batches:
         return self.rows.holding(indices) if isinstance(self.rows, Padded) else self.rows
 
     def _taken(self, source: Rows | Packed, position: int, count: int) -> dict[str, Tensor]:
-        visits = (shuffled(place % 2**32, 2**32, self.seed) for place in range(position, position + count))
+        visits = (shuffled(place % 2**32, 2**32, self.seed) for place in self.skips.following(position, count))
         return self._stacked(source, self._indices(position, count), visits)
 
     def _indices(self, position: int, count: int) -> Iterator[int]:
         order, seed = self.order, (self.seed,)
-        return (order.trained(place, self.held_out, seed) for place in range(position, position + count))
+        return (order.trained(place, self.held_out, seed) for place in self.skips.following(position, count))
 
     def _stacked(self, source: Rows | Packed, indices: Iterable[int], visits: Iterable[int]) -> dict[str, Tensor]:
         if isinstance(source, Concatenated | Joined):  # At once, as a tensor for each row takes longer than its read.

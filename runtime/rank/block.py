@@ -1,10 +1,11 @@
 """What emitted code builds on."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.profiler import record_function
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
@@ -22,6 +23,9 @@ from dscc.runtime.rank.routing import Tally
 from dscc.runtime.rank.store import Store
 from dscc.runtime.spec.errors import DsccError
 
+FORWARD = " forward"
+"""In a profiler's trace, it follows the name of a module."""
+
 
 class Block(nn.Module):
     """A module of the original model on one rank. Its tensors and children are attached under their original names."""
@@ -32,6 +36,12 @@ class Block(nn.Module):
         self._mesh, self._tally, self._path, self._store = mesh, tally, path, store or Store()
         self._tensors: dict[str, Tensor] = {}
         self._original: list[Original] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return super().__call__(*args, **kwargs)
+        with _named_in_traces(self):
+            return super().__call__(*args, **kwargs)
 
     def attach(self, name: str, value: nn.Module | Tensor) -> None:
         """Unlike `setattr`, this takes any name. Buffers stay unregistered, so that nothing casts them."""
@@ -127,7 +137,7 @@ class Block(nn.Module):
     def compiled(self, *args: Any) -> Any:
         """Call it through `torch.compile`, which compiles a class once, for all sizes."""
         args = tuple(x.padded if isinstance(x, Segments) else x for x in args)
-        with self._store.in_place(self.parameters()):
+        with _named_in_traces(self), self._store.in_place(self.parameters()):
             return inductor.compiled(type(self).forward)(self, *args)
 
     def stand_for(self, original: Original) -> None:
@@ -145,6 +155,12 @@ class Block(nn.Module):
     def __getitem__(self, name: int | str) -> Any:
         """A child or a tensor whose name cannot follow a dot."""
         return self.__getattr__(str(name))
+
+
+def _named_in_traces(block: Block) -> AbstractContextManager[object]:
+    if not torch.autograd._profiler_enabled():
+        return nullcontext()
+    return record_function((block._path or type(block).__name__) + FORWARD)
 
 
 def require_indices(indices: Tensor, count: int, where: str, ignored: int | None = None) -> None:

@@ -15,18 +15,18 @@ _SETTINGS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momen
 
 
 class Rates:
-    """The schedule of `--warmup` and `--decay`."""
+    """The schedule of `--warmup` and `--decay`. `factor_for(peak)` gives a group's share of its peak by the step."""
 
-    def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
-        self._optimizer, self._factor = optimizer, factor
-        self._peaks = [group["lr"] for group in optimizer.param_groups]
+    def __init__(self, optimizer: Optimizer, factor_for: Callable[[float], Callable[[int], float]]) -> None:
+        self._optimizer = optimizer
+        self._schedules = [(group["lr"], factor_for(group["lr"])) for group in optimizer.param_groups]
         self.step(0)
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         taken = self.last_batch_iteration + 1 if last_batch_iteration is None else last_batch_iteration
         self.last_batch_iteration: int = taken
-        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=False):
-            group["lr"] = peak * self._factor(taken)
+        for group, (peak, factor) in zip(self._optimizer.param_groups, self._schedules, strict=False):
+            group["lr"] = peak * factor(taken)
 
     def state_dict(self) -> dict[str, int]:
         return {"last_batch_iteration": self.last_batch_iteration}
@@ -36,14 +36,19 @@ class Rates:
 
 
 @contextmanager
-def keeping_settings(engine: Engine) -> Iterator[None]:
-    """A checkpoint loaded inside gives the place in the schedule. All other settings stay as this run has made them."""
+def keeping_settings(engine: Engine, *, new_schedule: bool) -> Iterator[None]:
+    """A checkpoint loaded inside gives the place in the schedule. All other settings stay as this run has made them.
+
+    With `new_schedule`, the checkpoint is of a run that had none.
+    """
     stepping, scheduler = engine.deepspeed.optimizer, engine.deepspeed.lr_scheduler
     # An optimizer may also keep state in its groups, which is the checkpoint's to give.
     chosen = {*inspect.signature(type(getattr(stepping, "optimizer", stepping))).parameters, *_SETTINGS}
     settings = [{key: x for key, x in group.items() if key in chosen - {"params"}} for group in stepping.param_groups]
     schedule = scheduler and {key: _copied(x) for key, x in scheduler.state_dict().items()}
+    engine.deepspeed.lr_scheduler = None if new_schedule else scheduler
     yield
+    engine.deepspeed.lr_scheduler = scheduler
     for group, values in zip(stepping.param_groups, settings, strict=True):
         group.update(values)
     if scheduler:

@@ -1,12 +1,10 @@
 """The training loop of `dscc train`."""
 
-import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,32 +12,17 @@ import torch.distributed as dist
 from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.rows import Synthetic
+from dscc.runtime.data.skipping import show_span
 from dscc.runtime.engine.engine import Engine
-from dscc.runtime.spec.errors import DsccError, RunError
+from dscc.runtime.spec.errors import DsccError, NonFiniteError, RunError
 from dscc.runtime.spec.terminal import say
 from dscc.runtime.system.signals import catching
 from dscc.runtime.system.timeout import naming_timeouts
 from dscc.runtime.train import report
-from dscc.runtime.train.learning_rate import keeping_settings
-from dscc.runtime.train.run_folder import RunFolder
+from dscc.runtime.train.profile import Profiler
+from dscc.runtime.train.progress import End, Progress
+from dscc.runtime.train.saving import Saver, Saving
 from dscc.runtime.train.trackers import Tracking
-
-
-@dataclass(frozen=True)
-class Saving:
-    folder: RunFolder
-    steps: int | None
-    seconds: float | None
-    """A checkpoint is due after so many steps, or so many seconds. With neither, the folder gets only the metrics."""
-    keep: int
-    resume: bool
-    """Whether there is a checkpoint to start from."""
-    state: Mapping[str, Any]
-    """Goes into each checkpoint, beside the step and the position in the data."""
-
-    @property
-    def has_checkpoints(self) -> bool:
-        return self.steps is not None or self.seconds is not None
 
 
 @dataclass(frozen=True)
@@ -52,99 +35,157 @@ class Evaluation:
 @dataclass(frozen=True)
 class Loop:
     data: Batches
-    steps: int
+    start: Progress
+    end: End
     length: int | None
     """The tokens in the longest row."""
     evaluation: Evaluation | None
-    saving: Saving | None
+    skip_bad_steps: int
+    """How many steps in a row may be skipped because they are not finite."""
+    profiled: range = range(0)
+    saving: Saving | None = None
     tracking: Tracking | None = None
 
     @naming_timeouts()
     def run(self, engine: Engine) -> int:
-        """Train up to step `steps`. Returns the number of the signal that ended it sooner, or 0."""
-        rows, micro = (engine.config.values[key] for key in ("train_batch_size", "train_micro_batch_size_per_gpu"))
-        where = {"dp_rank": engine.dp_rank, "dp_size": engine.dp_size, "rows": micro}
-        position, meter, stop = self._start(engine), report.Meter(dist.get_world_size()), 0
-        saving = self.saving if self.saving and self.saving.has_checkpoints else None
-        saved_step, saved_at = engine.global_step, time.monotonic()
-        epoch_size = epoch_rows(self.data)
+        """Train up to the `end`. Returns the number of the signal that ended it sooner, or 0."""
+        _require_agreement(self)
+        saver = Saver(engine, self.saving, self.start, self.end)
         with ExitStack() as stack:
-            signals = stack.enter_context(_deferred_signals()) if saving else []
+            signals = stack.enter_context(_deferred_signals()) if saver.saves else []
             with hosts().patiently():  # A tracker may take long to reach its server.
                 reporters = self._reporters(engine, stack) if engine.rank == 0 else []
-            while engine.global_step < self.steps and not stop:
-                padding = [0] * engine.dp_size
-                batches = _counting_padding(self.data.share(position, rows, **where), padding, engine.dp_rank)
-                started, lr = time.perf_counter(), engine.lr
-                try:
-                    loss = _step(engine, batches)
-                except DsccError:  # All ranks have refused the batch, and the steps before it are good.
-                    if saving and engine.global_step > saved_step:
-                        _save(engine, saving, position)
-                    raise
-                seconds, position, eval_loss = time.perf_counter() - started, position + rows, None
-                reported = engine.metrics
-                if self.evaluation and self._is_due(engine, self.evaluation.every):
-                    eval_loss = float(engine.eval_batch(self.evaluation.data.held_out_share(**where)))
-                    reported |= {f"eval_{name}": x for name, x in engine.metrics.items()}
-                # A signal reaches the ranks at different moments, or only one of them, and their clocks differ.
-                is_late = bool(saving and saving.seconds is not None and time.monotonic() - saved_at >= saving.seconds)
-                stop, late, memory, *padding = _largest(
-                    engine, max(signals, default=0), is_late, report.peak_memory(engine.device), *padding
-                )
-                epoch = epoch_size and position / epoch_size
-                samples, tokens = self._amount(position - rows, rows, sum(padding))
-                metrics = meter.measure(
-                    engine,
-                    samples=samples,
-                    tokens=tokens,
-                    epoch=epoch,
-                    loss=loss,
-                    lr=lr,
-                    seconds=seconds,
-                    memory=memory,
-                    eval_loss=eval_loss,
-                    reported=reported,
-                )
-                for tell in reporters:
-                    tell(metrics)
-                if saving and (stop or late or self._is_due(engine, saving.steps)):
-                    _save(engine, saving, position)
-                    saved_step, saved_at = engine.global_step, time.monotonic()
-        return stop if engine.global_step < self.steps else 0
+            return _Run(self, engine, saver, signals, reporters).train()
 
-    def _amount(self, position: int, rows: int, padding: int) -> tuple[int, int | None]:
-        """A step's samples and tokens. The `padding` of their masks is all that is known of a data set's tensors."""
-        return self.data.amount(position, rows) or (rows, self.length and rows * self.length - padding)
-
-    def _start(self, engine: Engine) -> int:
-        """Load the checkpoint, if there is one, and return the position in the data."""
-        saving = self.saving
-        _require_agreement([self.data.rows.identity, self.data.seed, self.steps, saving and saving.resume])
-        position = 0
-        if saving and saving.resume:
-            with keeping_settings(engine):
-                position = engine.load_checkpoint(saving.folder.path)["position"]
-        with hosts().patiently():
-            if saving and engine.rank == 0:
-                saving.folder.begin(engine.global_step, engine.config.values)
-        if saving and saving.has_checkpoints:
-            _require_shared(saving.folder)
-            every = saving.steps or self.steps
-            due = {self.steps, *range((engine.global_step // every + 1) * every, self.steps, every)}
-            engine.rehearse_checkpoint(saving.folder.path, dict(saving.state), steps=due)
-        return int(position)
-
-    def _reporters(self, engine: Engine, stack: ExitStack) -> list[Callable[[report.Metrics], None]]:
-        reporters: list[Callable[[report.Metrics], None]] = [self.saving.folder.log] if self.saving else []
+    def _reporters(self, engine: Engine, stack: ExitStack) -> list[report.Reporter]:
+        reporters: list[report.Reporter] = [self.saving.folder.log] if self.saving else []
         if self.saving and self.tracking:
             track = stack.enter_context(self.tracking.started(self.saving.folder, engine.global_step))
             reporters.append(lambda metrics: track(report.scalars(metrics), metrics["step"]))
-        show = stack.enter_context(report.display(engine.global_step, self.steps))
+        show = stack.enter_context(report.display(engine.global_step, self.end.step))
         return [*reporters, show, lambda metrics: report.monitor(engine, metrics)]
 
-    def _is_due(self, engine: Engine, every: int | None) -> bool:
-        return engine.global_step == self.steps or (every is not None and engine.global_step % every == 0)
+
+class _Run:
+    """A loop under way on one rank."""
+
+    def __init__(
+        self, loop: Loop, engine: Engine, saver: Saver, signals: list[int], reporters: list[report.Reporter]
+    ) -> None:
+        self._loop, self._engine, self._saver, self._signals, self._reporters = loop, engine, saver, signals, reporters
+        config = engine.config.values
+        self._rows, micro = config["train_batch_size"], config["train_micro_batch_size_per_gpu"]
+        self._where = {"dp_rank": engine.dp_rank, "dp_size": engine.dp_size, "rows": micro}
+        self._meter = report.Meter(dist.get_world_size())
+        self._profiler = Profiler(loop.profiled, loop.saving.folder if loop.saving else None, engine.rank)
+        self._progress, self._stop = loop.start, 0
+
+    def train(self) -> int:
+        position, bad_steps = self._progress.position, 0
+        while not self._is_over and not self._stop:
+            span = self._loop.data.skips.covering(position, self._rows)
+            try:
+                self._step(span, bad_steps)
+                bad_steps = 0
+            except NonFiniteError as error:
+                bad_steps += 1
+                self._skip_or_raise(error, span, bad_steps)
+            position = span.stop
+        self._profiler.write()
+        self._saver.finish(self._progress)
+        return 0 if self._is_over else self._stop
+
+    @property
+    def _is_over(self) -> bool:
+        return self._loop.end.is_reached(self._progress)
+
+    def _step(self, span: range, bad_steps: int) -> None:
+        """Trains on the rows of `span`, which follow so many `bad_steps`. It evaluates, reports and saves."""
+        loop, engine, rows = self._loop, self._engine, self._rows
+        padding = [0] * engine.dp_size
+        batches = _counting_padding(loop.data.share(span.start, rows, **self._where), padding, engine.dp_rank)
+        with self._profiler.step(engine.global_step + 1):
+            started, lr = time.perf_counter(), engine.lr
+            loss = self._train_batch(batches, span)
+            seconds, reported = time.perf_counter() - started, engine.metrics
+        self._profiler.write(next_step=engine.global_step + 1)
+        is_late, memory, *padding = self._agree(self._saver.is_late(), report.peak_memory(engine.device), *padding)
+        # The padding of their masks is all that is known of a data set's tensors.
+        samples, tokens = loop.data.amount(span.start, rows) or (
+            rows,
+            loop.length and rows * loop.length - sum(padding),
+        )
+        self._progress = self._progress.after(span, rows, tokens, bad_steps)
+        eval_loss = None
+        if loop.evaluation and self._is_due(loop.evaluation.every):
+            eval_loss = float(engine.eval_batch(loop.evaluation.data.held_out_share(**self._where)))
+            reported |= {f"eval_{name}": x for name, x in engine.metrics.items()}
+            is_late, memory = self._agree(self._saver.is_late(), report.peak_memory(engine.device))
+        epoch_size = epoch_rows(loop.data)
+        metrics = self._meter.measure(
+            engine,
+            self._progress,
+            rows=span,
+            samples=samples,
+            tokens=tokens,
+            epoch=epoch_size and span.stop / epoch_size,
+            loss=loss,
+            lr=lr,
+            seconds=seconds,
+            memory=memory,
+            eval_loss=eval_loss,
+            reported=reported,
+        )
+        for tell in self._reporters:
+            tell(metrics)
+        if not self._is_over and not self._stop:
+            self._saver.after_step(self._progress, is_late=bool(is_late))
+
+    def _train_batch(self, batches: Iterator[dict[str, torch.Tensor]], span: range) -> float:
+        step = self._engine.global_step + 1
+        try:
+            return float(self._engine.train_batch(batches))
+        except NonFiniteError:
+            raise
+        except RunError as error:
+            raise RunError(f"at step {step}, {error}") from error
+        except DsccError as error:  # All ranks have refused the batch, and the steps before it are good.
+            self._profiler.write()
+            self._saver.finish(self._progress)
+            raise DsccError(f"at step {step}, {error}\n  {self._way_past(span)}") from error
+
+    def _skip_or_raise(self, error: NonFiniteError, span: range, bad_steps: int) -> None:
+        allowed = self._loop.skip_bad_steps
+        if bad_steps <= allowed:
+            if self._engine.rank == 0:
+                say(f"{error}; skipped the rows {show_span(span)} ({bad_steps} of up to {allowed} steps in a row)")
+            self._agree()
+            return
+        lines = [f"at {error}", self._way_past(span)]
+        if allowed:
+            lines.append(f"that makes {bad_steps} such steps in a row, and --skip-bad-steps allows {allowed}")
+        else:
+            lines.append("to skip such steps as they come, add --skip-bad-steps N")
+        self._profiler.write()
+        try:
+            self._saver.finish(self._progress, prune=False)  # The weights may have diverged, and be of no use.
+        except RunError as failure:
+            lines.append(str(failure))
+        raise NonFiniteError("\n  ".join(lines)) from error
+
+    def _agree(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks. It also settles whether to stop, as a signal may reach only one."""
+        largest = torch.tensor([max(self._signals, default=0), *values], device=self._engine.device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        self._stop, *others = largest.tolist()
+        return others
+
+    def _way_past(self, span: range) -> str:
+        """From the last step that was taken, as no checkpoint has what was skipped since."""
+        return f"to leave its rows out, add --skip-rows {show_span(range(self._progress.position, span.stop))}"
+
+    def _is_due(self, every: int | None) -> bool:
+        return self._is_over or (every is not None and self._progress.step % every == 0)
 
 
 def epoch_rows(data: Batches) -> int | None:
@@ -152,65 +193,37 @@ def epoch_rows(data: Batches) -> int | None:
     return None if isinstance(data.rows, Synthetic) else data.rows.count - data.held_out
 
 
+def masked_places(batch: Mapping[str, torch.Tensor]) -> int:
+    mask = batch.get("attention_mask")
+    return int((mask == 0).sum()) if mask is not None and mask.ndim == 2 else 0
+
+
 def _counting_padding(
     batches: Iterator[dict[str, torch.Tensor]], padding: list[int], dp_rank: int
 ) -> Iterator[dict[str, torch.Tensor]]:
     """`batches`, whose masked places are added to this rank's entry of `padding` as they are drawn."""
     for batch in batches:
-        mask = batch.get("attention_mask")
-        if mask is not None and mask.ndim == 2:
-            padding[dp_rank] += int((mask == 0).sum())
+        padding[dp_rank] += masked_places(batch)
         yield batch
 
 
-def _step(engine: Engine, batches: Iterator[Mapping[str, Any]]) -> float:
-    step = engine.global_step + 1
-    try:
-        loss = float(engine.train_batch(batches))
-    except RunError as error:
-        raise RunError(f"at step {step}, {error}") from error
-    except DsccError as error:
-        raise DsccError(f"at step {step}, {error}") from error
-    if not math.isfinite(loss):
-        raise RunError(f"at step {step}, the loss is {loss}")
-    return loss
-
-
-def _save(engine: Engine, saving: Saving, position: int) -> None:
-    with hosts().patiently():
-        if engine.rank == 0:
-            saving.folder.settle()
-    state = {**saving.state, "step": engine.global_step, "position": position}
-    engine.save_checkpoint(saving.folder.path, state, keep=saving.keep)
-    if engine.rank == 0:
-        say(f"saved step {engine.global_step} in {saving.folder.path}")
-
-
-def _largest(engine: Engine, *values: int) -> list[int]:
-    """Each value's maximum over the ranks."""
-    largest = torch.tensor(values, device=engine.device)
-    dist.all_reduce(largest, dist.ReduceOp.MAX)
-    return largest.tolist()
-
-
-def _require_agreement(facts: list[Any]) -> None:
+def _require_agreement(loop: Loop) -> None:
+    facts = {
+        "data": loop.data.rows.identity,
+        "--seed": loop.data.seed,
+        "checkpoint": (loop.start, loop.saving and loop.saving.resume),
+        "--skip-rows": loop.data.skips,
+        "--steps": loop.end,
+        "--skip-bad-steps": loop.skip_bad_steps,
+        "--profile": loop.profiled,
+    }
     everyones = hosts().share(facts)
-    for name, seen in zip(("data", "--seed", "--steps", "checkpoint"), zip(*everyones, strict=True), strict=True):
-        if other := next((rank for rank, value in enumerate(seen) if value != seen[0]), 0):
+    for name, first in everyones[0].items():
+        if other := next((rank for rank, theirs in enumerate(everyones) if theirs[name] != first), 0):
             raise DsccError(
                 f"rank {other} and rank 0 differ in their {name}",
                 "give every host the same command and data, and an --out that all of them share",
             )
-
-
-def _require_shared(folder: RunFolder) -> None:
-    """Now, as the first save may be half an hour away."""
-    seen = hosts().share(folder.has_begun())
-    if not all(seen):
-        raise DsccError(
-            f"rank {seen.index(False)} does not see {folder.path}, so no checkpoint could be saved",
-            "give an --out that all hosts share, or --no-save for a trial",
-        )
 
 
 @contextmanager

@@ -12,14 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as ProgressBar
 
+from dscc.runtime.data.skipping import show_span
 from dscc.runtime.engine.engine import Engine
 from dscc.runtime.rank.routing import Routing
 from dscc.runtime.spec.terminal import say
-from dscc.runtime.spec.units import show_bytes
+from dscc.runtime.spec.units import show_bytes, show_count
+from dscc.runtime.train.progress import Progress
 
 Metrics = dict[str, Any]
+Reporter = Callable[[Metrics], None]
 
 _TIMED_STEPS = 1000
 
@@ -33,7 +37,9 @@ class Meter:
     def measure(
         self,
         engine: Engine,
+        progress: Progress,
         *,
+        rows: range,
         samples: int,
         tokens: int | None,
         epoch: float | None,
@@ -54,6 +60,9 @@ class Meter:
         metrics: Metrics = {
             "step": engine.global_step,
             "epoch": epoch,
+            "tokens": progress.tokens,
+            "rows": show_span(rows),
+            "bad_steps": progress.bad_steps,
             "loss": loss,
             "grad_norm": engine.grad_norm,
             "lr": lr,
@@ -95,16 +104,16 @@ def monitor(engine: Engine, metrics: Metrics) -> None:
 
 
 @contextmanager
-def display(start: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+def display(start: int, steps: int) -> Iterator[Reporter]:
     """A line for each step, and on a terminal a progress bar below them."""
     console, last = Console(), list[Metrics]()
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("steps"), TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=steps, completed=start)
+    with ProgressBar(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=steps, completed=start)
 
         def show(metrics: Metrics) -> None:
-            say(f"step {metrics['step']}/{steps}  {_line(metrics)}")
-            progress.update(task, completed=metrics["step"])
+            say(f"step {metrics['step']}/{max(steps, metrics['step'])}  {_line(metrics)}")
+            bar.update(task, completed=metrics["step"])
             last[:] = [metrics]
 
         yield show
@@ -119,6 +128,7 @@ def _line(metrics: Metrics) -> str:
         "loss": "loss {:.4f}",
         "eval_loss": "eval loss {:.4f}",
         "epoch": "epoch {:.2f}",
+        "tokens": "{} tokens",
         "balancing_loss": "balancing loss {:.4f}",
         "dropped": "{:,} tokens dropped",
         "grad_norm": "grad norm {:.3f}",
@@ -130,4 +140,5 @@ def _line(metrics: Metrics) -> str:
     }
     unless_zero = {"dropped": dropped, "balancing_loss": metrics.get("balancing_loss"), "skipped": metrics["skipped"]}
     values = metrics | {key: value or None for key, value in unless_zero.items()}
+    values["tokens"] = metrics["tokens"] and show_count(metrics["tokens"])
     return "  ".join(form.format(values[key]) for key, form in forms.items() if values.get(key) is not None)

@@ -16,8 +16,8 @@ import pytest
 from benchmarks import kills
 from dscc.cli import app
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.train.loop import _require_shared
 from dscc.runtime.train.run_folder import RunFolder
+from dscc.runtime.train.saving import _require_shared
 from tests.commands.test_cli import SHORT, TINY, dscc, metrics, variation  # noqa: F401
 from tests.commands.test_run import saved
 from tests.support.harness import run_ranks

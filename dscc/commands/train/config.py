@@ -12,6 +12,7 @@ from dscc.runtime.rank.optimizer import from_config
 from dscc.runtime.spec.errors import DsccError
 
 _WARMUP = "warmup_num_steps"
+_ADD_A_DECAY = "add --decay linear or --decay cosine"
 # The schedulers that do not go by the optimizer's rate: the entry that they take in its place, and its default.
 _OWN_RATE = {
     "WarmupLR": ("warmup_max_lr", None),
@@ -59,10 +60,10 @@ def resolved_config(config: dict[str, Any], settings: Settings, request: Request
         from dscc.runtime.adapter.schedulers import require_working_scheduler  # Importing DeepSpeed takes seconds.
 
         require_working_scheduler(resolved.values, own_optimizer=bool(own_optimizer(program)))
-    if own_scheduler(program) and (scheduler or settings.warmup or settings.decay):
+    if own_scheduler(program) and (scheduler or settings.has_schedule):
         other = "the DeepSpeed config has a scheduler" if scheduler else "--warmup and --decay set a schedule"
         raise DsccError(f"{other}, and the model's file defines scheduler()", "drop one")
-    if scheduler and (settings.decay or settings.warmup not in (None, scheduler.get("params", {}).get(_WARMUP))):
+    if scheduler and (settings.decays or settings.warmup not in (None, scheduler.get("params", {}).get(_WARMUP))):
         raise DsccError(
             "--warmup and --decay set a schedule, and so does the DeepSpeed config",
             f'drop one; --warmup also fills a {_WARMUP} of "auto"',
@@ -75,9 +76,26 @@ def resolved_config(config: dict[str, Any], settings: Settings, request: Request
                 f"--lr has no effect, because the config's {scheduler['type']} has a {key} of {rate}",
                 "set the rate there" + (', or write "auto" for it' if key == "warmup_max_lr" else ""),
             )
-    if settings.decay_steps and not (settings.decay or scheduler):
-        raise DsccError("--decay-steps has no effect without a decay", "add --decay linear or --decay cosine")
+    if settings.decay_steps and not (settings.decays or scheduler):
+        raise DsccError("--decay-steps has no effect without a decay", _ADD_A_DECAY)
+    rate = None if own_optimizer(program) else resolved.values["optimizer"].get("params", {}).get("lr")
+    _require_sound_decay(settings, rate)
     for flag, value in (("--lr", settings.lr), ("--weight-decay", settings.weight_decay)):
         if value is not None and own_optimizer(program):
             raise DsccError(f"{flag} has no effect, because the model's file defines optimizer()", "set it there")
     return resolved
+
+
+def _require_sound_decay(settings: Settings, rate: float | None) -> None:
+    warmup, start, end = settings.warmup or 0, settings.last_at_peak, settings.decay_steps
+    if settings.min_lr and not settings.decays:
+        raise DsccError("--min-lr has no effect without a decay", _ADD_A_DECAY)
+    if settings.min_lr and rate is not None and settings.min_lr > rate:
+        raise DsccError(f"--min-lr is {settings.min_lr:g}, above the learning rate of {rate:g}", "lower it")
+    if settings.decay_start is not None and settings.decay_start < warmup:
+        raise DsccError(f"--decay-start is {settings.decay_start}, within the --warmup of {warmup} steps", "raise it")
+    if settings.decays and end and warmup < start >= end:
+        raise DsccError(
+            f"the decay starts after step {start}, and --decay-steps ends it at step {end}",
+            "--decay-steps is the step at which it ends, and not its length",
+        )

@@ -1,8 +1,6 @@
-"""The rows of `dscc train`: those to train on, those to evaluate on, and how many steps an epoch has."""
+"""The rows of `dscc train`: those to train on, and those to evaluate on."""
 
-import math
 from dataclasses import replace
-from fractions import Fraction
 
 from dscc.commands.feed import open_data, own_data, with_tokenizer
 from dscc.commands.settings import EVAL_ROWS, LENGTH, Saved, Settings
@@ -15,7 +13,6 @@ from dscc.runtime.data.reading.records import SYNTHETIC, Spelling, find
 from dscc.runtime.data.rows import Synthetic
 from dscc.runtime.engine.program import Program
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.train.loop import epoch_rows
 
 
 def trained_on_bytes(program: Program, settings: Settings, saved: Saved) -> bool:
@@ -59,7 +56,7 @@ def run_data(
         notes.append(note)
     elif saved:
         saved.require_same_data(batches.rows.identity, batches.held_out, settings.out)
-    return replace(data, batches=batches), held
+    return replace(data, batches=replace(batches, skips=settings.skips)), held
 
 
 def _holding_out(batches: Batches, asked: int | None, notes: list[str]) -> Batches:
@@ -124,13 +121,3 @@ def _opened(
 def found(spelling: Spelling | None, saved: Saved | None) -> Spelling | None:
     """The source that a spelling names for this run, new or resumed. Synthetic tokens have none."""
     return spelling if spelling is None or spelling in SYNTHETIC else find(spelling, resumed=saved is not None)
-
-
-def steps_for(epochs: float, batches: Batches, batch: int, saved: Saved | None) -> int:
-    """The first step by which the run has made so many passes over its rows. Earlier steps may have had other sizes."""
-    rows = epoch_rows(batches)
-    if rows is None:
-        raise DsccError("--epochs needs data that ends, and synthetic tokens do not", "give --data, or --steps")
-    step, position = (saved.step, saved.position) if saved else (0, 0)
-    remaining = Fraction(str(epochs)) * rows - position  # As floats, 1.1 * 100 is above 110.
-    return step + max(0, math.ceil(remaining / batch))

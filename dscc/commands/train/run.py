@@ -1,7 +1,7 @@
 """`dscc train`: settles the data and the config before launch, then runs the loop on every rank."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,8 @@ from dscc.commands.settings import KEEP, MICRO, SAVE_SECONDS, TOTAL, Saved, Sett
 from dscc.commands.shapes import fitted_for_evaluation, fitted_for_training
 from dscc.commands.source_rows import Data
 from dscc.commands.train.config import kept_dtype, own_optimizer, own_scheduler, resolved_config
-from dscc.commands.train.data import found, run_data, steps_for, trained_on_bytes
+from dscc.commands.train.data import found, run_data, trained_on_bytes
+from dscc.commands.train.ending import last_step, profiled_steps, start_of
 from dscc.commands.train.faster import faster_settings
 from dscc.commands.train.resuming import origin_of, placeholders, require_same_commits
 from dscc.runtime.comm.hosts import hosts
@@ -32,12 +33,15 @@ from dscc.runtime.launch.local import Stopped, warm_up
 from dscc.runtime.spec.errors import DsccError, RunError
 from dscc.runtime.spec.init import Init
 from dscc.runtime.spec.terminal import say
+from dscc.runtime.spec.units import show_count
 from dscc.runtime.system import timeout
 from dscc.runtime.system.launchers import is_first, launched
 from dscc.runtime.system.signals import stop_with_launcher
 from dscc.runtime.train.learning_rate import Rates
-from dscc.runtime.train.loop import Evaluation, Loop, Saving, epoch_rows
+from dscc.runtime.train.loop import Evaluation, Loop, epoch_rows
+from dscc.runtime.train.progress import End, Progress
 from dscc.runtime.train.run_folder import RunFolder, new_run
+from dscc.runtime.train.saving import Saving
 from dscc.runtime.train.trackers import Tracking, require_trackers
 
 _UNKNOWN_END = 10**9
@@ -80,7 +84,9 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
     request, settings = settled_for_training(request, target, settings, config)
     program = request.program().for_device()
     settings = with_micro_batch(settings, config, program, target.resumed_micro_batch, notes)
-    if settings.epochs:  # The data depends on the config's dtype, and the config's schedule on the data.
+    if (
+        settings.epochs or settings.tokens
+    ):  # The data depends on the config's dtype, and the config's schedule on the data.
         settings = replace(settings, steps=_UNKNOWN_END)
     resolve = partial(resolved_config, config, request=request, program=program)
     resolved = resolve(settings)
@@ -93,22 +99,24 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
     program = program.in_dtype(resolved.dtype)
     program, settings = _with_text_options(program, settings, saved)
     data, evaluation = run_data(program, settings, saved, notes)
-    if settings.epochs:
-        settings = replace(settings, steps=steps_for(settings.epochs, data.batches, resolved.values[TOTAL], saved))
+    start = start_of(saved, data)
+    if settings.epochs or settings.tokens:
+        settings = replace(settings, steps=last_step(settings, data, resolved.values[TOTAL], start, saved))
         resolved = resolve(settings)
-    program, loop = _planned(program, settings, resolved, data, evaluation)
+    program, loop = _planned(program, settings, resolved, data, evaluation, start)
+    loop = replace(loop, profiled=profiled_steps(settings.profile, start.step, settings.last_step, notes))
     if folder:
-        saving = _saving(folder, settings, config, resolved, program, data, resume=bool(saved))
+        saving = _saving(folder, settings, config, resolved, program, data, saved)
         loop = replace(loop, saving=saving, tracking=_tracking(settings, resolved, request, program))
         if first:
             stack.enter_context(folder.claimed())
             if folder.checkpoint(resume=settings.resume) != checkpoint:
                 raise DsccError(f"another run has just saved to {settings.out}", "start this one again")
     if first:
-        _announce(program, settings, resolved, data, saved, notes)
+        _announce(program, settings, resolved, loop, saved, notes)
         if folder and not settings.out:
             say(f"the run's folder is {folder.path}")
-    if saved and saved.step >= settings.last_step:
+    if loop.end.is_reached(start):
         return None
     return partial(_naming_what_is_left, loop, partial(_train, settings, resolved.values, loop), program)
 
@@ -132,8 +140,7 @@ def _saving(
     resolved: Resolved,
     program: Program,
     data: Data,
-    *,
-    resume: bool,
+    saved: Saved | None,
 ) -> Saving:
     # A default that was stored as if it were given would cut the examples of --eval-data after a resume.
     length = settings.length if settings.eval_data else data.limit
@@ -142,14 +149,18 @@ def _saving(
     state = Saved(kept, Saved.recipe_of(config), resolved.values["optimizer"], resolved.dtype, *rows)
     state = replace(state, model=_model_options(program), micro_batch=resolved.values[MICRO])
     seconds = None if settings.no_save or settings.save_every else SAVE_SECONDS
-    return Saving(folder, settings.save_every, seconds, settings.keep or KEEP, resume, state.to_state())
+    new_schedule = bool(saved and _is_by_flags(settings, config) and not saved.options.has_schedule)
+    return Saving(
+        folder, settings.save_every, seconds, settings.keep or KEEP, bool(saved), state.to_state(), new_schedule
+    )
 
 
 def _folder_of(request: Request, settings: Settings) -> RunFolder | None:
     """Without `--out`, each launched rank makes up a name, and rank 0's counts."""
     if settings.out:
         return RunFolder(settings.out.expanduser())
-    return None if settings.no_save and not settings.report_to else RunFolder(new_run(request.model))
+    writes = not settings.no_save or settings.report_to or settings.profile
+    return RunFolder(new_run(request.model)) if writes else None
 
 
 def _tracking(settings: Settings, resolved: Resolved, request: Request, program: Program) -> Tracking:
@@ -175,8 +186,8 @@ def _train(settings: Settings, config: dict[str, Any], loop: Loop, program: Prog
     _set_timeout(settings)
     if loop.saving and not settings.out:
         loop = replace(loop, saving=replace(loop.saving, folder=hosts().share(loop.saving.folder)[0]))
-    by_flags = (settings.warmup or settings.decay) and "scheduler" not in config
-    scheduler = partial(Rates, factor=settings.rate_factor()) if by_flags else own_scheduler(program)
+    by_flags = _is_by_flags(settings, config)
+    scheduler = partial(Rates, factor_for=settings.rate_factor) if by_flags else own_scheduler(program)
     optimizer, seed = own_optimizer(program), loop.data.seed
     start = partial(api.initialize, program, config=config, optimizer=optimizer, scheduler=scheduler, seed=seed)
     init = Init(settings.init or Init.SERIAL)
@@ -185,6 +196,11 @@ def _train(settings: Settings, config: dict[str, Any], loop: Loop, program: Prog
     with hosts().patiently():
         weights = placeholders(program, seed, init)
     return loop.run(start(weights=weights))
+
+
+def _is_by_flags(settings: Settings, config: dict[str, Any]) -> bool:
+    """Whether the flags make the schedule. Beside a config's, `--warmup` only fills in a value."""
+    return settings.has_schedule and "scheduler" not in config
 
 
 def _set_timeout(settings: Settings) -> None:
@@ -203,7 +219,7 @@ def _model_options(program: Program) -> dict[str, Any] | None:
 
 
 def _planned(
-    program: Program, settings: Settings, resolved: Resolved, data: Data, held: Batches | None
+    program: Program, settings: Settings, resolved: Resolved, data: Data, held: Batches | None, start: Progress
 ) -> tuple[Program, Loop]:
     """The program with code for every batch of the run, so that what it cannot take is refused before launch."""
     micro, evaluation = resolved.values[MICRO], None
@@ -211,28 +227,45 @@ def _planned(
     if held:
         program, held = fitted_for_evaluation(program, held, micro)
         evaluation = Evaluation(held, settings.eval_every)
-    return program, Loop(batches, settings.last_step, data.length, evaluation, None)
+    end = End(settings.last_step, settings.tokens)
+    return program, Loop(batches, start, end, data.length, evaluation, settings.skip_bad_steps or 0)
 
 
 def _announce(
-    program: Program, settings: Settings, resolved: Resolved, data: Data, saved: Saved | None, notes: list[str]
+    program: Program, settings: Settings, resolved: Resolved, loop: Loop, saved: Saved | None, notes: list[str]
 ) -> None:
     rows, plan = resolved.values[TOTAL], fitted_plan(program)
-    if saved and saved.step >= settings.last_step:
-        flag = "--epochs" if settings.epochs else "--steps"
-        say(f"the run in {settings.out} is at step {saved.step} already; a larger {flag} takes it further")
+    if loop.end.is_reached(loop.start):
+        flag = "--tokens" if settings.tokens else "--epochs" if settings.epochs else "--steps"
+        say(f"the run in {settings.out} is at step {loop.start.step} already; a larger {flag} takes it further")
         return
     if saved and saved.settings["batch"] != rows:
         notes = [*notes, f"the run goes on with {rows} rows a step, where it had {saved.settings['batch']}"]
+    notes = [*notes, *_decay_notes(settings, loop.start.step)]
     for note in (*program.manifest.notes, *resolved.notes, *notes, *faster_settings(program, plan, resolved)):
         say(f"note: {note}")
-    up_to = "up to " if isinstance(data.batches.rows, Padded) else ""
-    kind = "packed rows" if isinstance(data.batches.rows, Packed) else "rows"
-    sizes = f"{rows} {kind} of {up_to}{data.length} tokens" if data.length else f"{rows} rows"
+    up_to = "up to " if isinstance(loop.data.rows, Padded) else ""
+    kind = "packed rows" if isinstance(loop.data.rows, Packed) else "rows"
+    sizes = f"{rows} {kind} of {up_to}{loop.length} tokens" if loop.length else f"{rows} rows"
     start = f", going on from step {saved.step}" if saved else ""
     ranks = f"{plan.world} ranks" if plan.world > 1 else "1 rank"
     say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
-    if count := epoch_rows(data.batches):
-        step, position = (saved.step, saved.position) if saved else (0, 0)
-        end = (position + (settings.last_step - step) * rows) / count
+    if skips := loop.data.skips.spelled():
+        say(f"the run leaves out the rows {', '.join(skips)}")
+    if settings.tokens:
+        about = "about " if isinstance(loop.data.rows, Padded | Packed) else ""
+        say(f"{show_count(settings.tokens)} tokens take {about}{settings.last_step:,} steps")
+    if count := epoch_rows(loop.data):
+        ahead = max(1, settings.last_step - loop.start.step) * rows
+        end = loop.data.skips.covering(loop.start.position, ahead).stop / count
         say(f"an epoch has {count:,} rows, and the run ends at step {settings.last_step:,}, epoch {end:.2f}")
+
+
+def _decay_notes(settings: Settings, step: int) -> Iterator[str]:
+    if not settings.decays:
+        return
+    start = settings.last_at_peak
+    if start == step > max(settings.decay_start or 0, settings.warmup or 0):
+        yield f"the run has held its rate until step {step}, so the decay starts there"
+    if settings.decay_start and start >= settings.last_step:
+        yield f"the run ends before its decay, which starts after step {start}"
