@@ -6,6 +6,7 @@ A field counts as derived if the config's class gives it the same value when it 
 import copy
 import dataclasses
 import logging
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,17 +20,18 @@ from dscc.runtime.system.patches import patched
 def changed_dataclass(config: Any, changes: Mapping[str, Any], *, derive: bool) -> Any:
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
     given = _independent(type(config), fields) if derive else fields
-    return type(config)(**given | dict(changes))
+    return type(config)(**given | _outermost(fields, changes, derive=derive))
 
 
 def changed_config(config: Any, changes: Mapping[str, Any], *, derive: bool) -> Any:
-    """A copy of a transformers config. A nested config's field is named as in `text_config.hidden_size`."""
-    own = {config.attribute_map.get(name, name): value for name, value in changes.items() if "." not in name}
+    """A copy of a transformers config. A nested field is named as in `text_config.hidden_size`."""
+    changes = {config.attribute_map.get(name, name): value for name, value in changes.items()}
+    if derive:  # Some fields, such as `partial_rotary_factor`, are read from their copy there.
+        rope = getattr(config, "rope_parameters", None) or {}
+        changes = {f"rope_parameters.{name}": value for name, value in changes.items() if name in rope} | changes
+    own = _outermost(vars(config), changes, derive=derive)
     if isinstance(own.get("architectures"), str):
         own["architectures"] = [own["architectures"]]
-    for part in {name.partition(".")[0] for name in changes if "." in name}:
-        inner = {name.partition(".")[2]: value for name, value in changes.items() if name.startswith(f"{part}.")}
-        own[part] = changed_config(getattr(config, part), inner, derive=derive)
     changed = copy.deepcopy(config)
     for name, value in own.items():
         setattr(changed, name, value)
@@ -43,6 +45,44 @@ def changed_config(config: Any, changes: Mapping[str, Any], *, derive: bool) -> 
     if derive:
         vars(changed).update(_following(config, changed, own))
     return changed
+
+
+def field_names(config: Any) -> list[str]:
+    """Of a config, or of the dataclass that is one. Those of a config or a dict within it have a dot."""
+    if isinstance(config, dict):
+        fields = {name: value for name, value in config.items() if isinstance(name, str) and name.isidentifier()}
+        if "rope_type" in fields and "transformers" in sys.modules:  # Another type of rope has further ones.
+            from transformers.modeling_rope_utils import RopeParameters
+
+            fields = dict.fromkeys(RopeParameters.__annotations__) | fields
+    elif is_transformers_config(type(config)):
+        fields = {**vars(config), **dict.fromkeys(config.attribute_map), "label2id": None, "num_labels": None}
+        fields = {name: value for name, value in fields.items() if not name.startswith("_")}
+    elif dataclasses.is_dataclass(config):
+        fields = {field.name: getattr(config, field.name, None) for field in dataclasses.fields(config) if field.init}
+    else:
+        return []
+    nested = (f"{name}.{inner}" for name, x in fields.items() if not isinstance(x, type) for inner in field_names(x))
+    return [*fields, *nested]
+
+
+def is_transformers_config(cls: type) -> bool:
+    configs = sys.modules.get("transformers.configuration_utils")
+    return configs is not None and issubclass(cls, configs.PreTrainedConfig)
+
+
+def _outermost(fields: Mapping[str, Any], changes: Mapping[str, Any], *, derive: bool) -> dict[str, Any]:
+    """`changes` without dots: a field whose own entries change is given whole."""
+    own = {name: value for name, value in changes.items() if "." not in name}
+    for part in dict.fromkeys(name.partition(".")[0] for name in changes if "." in name):
+        inner = {name.partition(".")[2]: value for name, value in changes.items() if name.startswith(f"{part}.")}
+        whole = own.get(part, fields.get(part)) or {}
+        if isinstance(whole, dict):
+            own[part] = whole | _outermost(whole, inner, derive=derive)
+        else:
+            change = changed_config if is_transformers_config(type(whole)) else changed_dataclass
+            own[part] = change(whole, inner, derive=derive)
+    return own
 
 
 def require_few_layers(config: Any) -> None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, get_args
 
 from dscc.compiler.ir.frames import cite
-from dscc.compiler.loading.configs import changed_config, changed_dataclass
+from dscc.compiler.loading.configs import changed_config, changed_dataclass, field_names, is_transformers_config
 from dscc.runtime.spec.errors import DsccError, nearest
 from dscc.runtime.system.patches import patched, patched_value
 
@@ -36,6 +36,8 @@ class Overrides:
         if self._pending:
             name = next(iter(self._pending))
             known = list(dict.fromkeys(self._known))
+            if len(places := _ending_in(name, known)) > 1:
+                raise DsccError(f"{model} has several config fields {name!r}", f"name one: {', '.join(places)}")
             offer = nearest(name, known) or (f"it takes {', '.join(known[:20])}" if known else "it takes none")
             raise DsccError(f"{model} has no argument or config field {name!r}", offer)
 
@@ -75,13 +77,17 @@ class Overrides:
             yield
 
     def configure(self, config: Any, offered: Mapping[str, Any] | None = None) -> Any:
-        """A copy of a config dataclass or a transformers config, with its fields set."""
-        offered = self._pending if offered is None else offered
-        if _is_transformers_config(type(config)):
-            changes = self._take(_config_fields(config), offered)
-            return changed_config(config, changes, derive=self._derive) if changes else config
-        changes = self._take(_fields(config), offered)
-        return changed_dataclass(config, changes, derive=self._derive) if changes else config
+        """A copy of a config dataclass or a transformers config, with its fields set.
+
+        A nested field may be named by the end of its dotted name, as `rope_theta` is, if no other ends so.
+        """
+        offered, names = dict(self._pending if offered is None else offered), field_names(config)
+        changes = self._take(names, offered)
+        for name in [name for name in offered if name in self._pending and self._derive]:
+            if len(places := _ending_in(name, names)) == 1:
+                changes[places[0]] = self._pending.pop(name)
+        change = changed_config if is_transformers_config(type(config)) else changed_dataclass
+        return change(config, changes, derive=self._derive) if changes else config
 
     def _take(self, names: Iterable[str], offered: Mapping[str, Any]) -> dict[str, Any]:
         names = list(names)
@@ -127,7 +133,8 @@ class Overrides:
             elif (value is parameter.empty or value is None) and (cls := _config_class(function, parameter)):
                 changes = self._take(_fields(cls), offered)
                 if changes or value is parameter.empty:
-                    bound.arguments[parameter.name] = cls(**changes)
+                    left = {name: offered[name] for name in offered if name in self._pending}
+                    bound.arguments[parameter.name] = self.configure(cls(**changes), left) if left else cls(**changes)
         missing = [p.name for p in parameters if p.default is p.empty and p.name not in bound.arguments]
         if missing:
             raise DsccError(
@@ -144,13 +151,12 @@ def _definition(function: Callable[..., Any]) -> str | None:
     return None
 
 
-def _is_transformers_config(cls: type) -> bool:
-    configs = sys.modules.get("transformers.configuration_utils")
-    return configs is not None and issubclass(cls, configs.PreTrainedConfig)
+def _ending_in(name: str, fields: Iterable[str]) -> list[str]:
+    return [field for field in fields if field.endswith(f".{name}")]
 
 
 def _is_config(cls: object) -> bool:
-    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or _is_transformers_config(cls))
+    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or is_transformers_config(cls))
 
 
 def _fields(config: Any) -> list[str]:
@@ -172,12 +178,3 @@ def _config_class(function: Callable[..., Any], parameter: inspect.Parameter) ->
         return None
     fits = {cls for cls in scope.values() if _is_config(cls) and {*_fields(cls), *dir(cls)}.issuperset(read)}
     return fits.pop() if len(fits) == 1 else None
-
-
-def _config_fields(config: Any) -> list[str]:
-    """The fields of a transformers config; those of a nested config as `text_config.hidden_size`."""
-    names = [name for name in (*vars(config), *config.attribute_map) if not name.startswith("_")]
-    for name, value in vars(config).items():
-        if _is_transformers_config(type(value)):
-            names += [f"{name}.{inner}" for inner in _config_fields(value)]
-    return [*names, "num_labels"]

@@ -21,6 +21,7 @@ from dscc.compiler.loading.configs import quietly, require_few_layers
 from dscc.compiler.loading.coverage import classes_for, model_class, on_meta
 from dscc.compiler.loading.from_pretrained import Loading
 from dscc.compiler.loading.overrides import Overrides
+from dscc.compiler.loading.vocabulary import growing_vocabulary
 from dscc.runtime.rank.weights import listed, note_once
 from dscc.runtime.spec.errors import DsccError, nearest
 from dscc.runtime.system.hub import Repo
@@ -31,10 +32,11 @@ _NAME_THE_CLASS = "name the class: --arg 'architectures=[\"CLASS\"]'"
 class Pretrained:
     """A transformers model, as a skeleton. It is in float32 and in training mode, and runs no code of the hub's."""
 
-    def __init__(self, repo: Repo, overrides: Overrides, loading: Loading) -> None:
+    def __init__(self, repo: Repo, overrides: Overrides, loading: Loading, *, from_scratch: bool) -> None:
+        self._from_scratch = from_scratch
         self._loading, self._folder = loading, Path(repo.name) if Path(repo.name).is_dir() else None
         with loading.pinned():
-            stored = _read_config(repo)
+            stored = self._stored_config = _read_config(repo)
             self.repo = loading.commits.at(repo)
             fields, _ = transformers.PreTrainedConfig.get_config_dict(repo.name, revision=self.repo.revision)
         self.definition = json.dumps(fields, sort_keys=True).encode()
@@ -44,7 +46,7 @@ class Pretrained:
             require_few_layers(self._config)
             self._class = self._named_class(stored) or self._shown_class()
             self.skeleton = without_weights(self._initialize)
-        if self._may_untie():
+        if not from_scratch and self._may_untie():
             with suppress(DsccError), quietly():  # Compiling needs no weights, so that is for `materialize` to say.
                 self.skeleton = without_weights(partial(self._load, announce=False))
 
@@ -52,11 +54,14 @@ class Pretrained:
         if self._has_weights():
             with seeded(seed):  # For a head that the checkpoint lacks.
                 return self._load(announce=True)
-        note_once(f"{self.repo} holds no weights, so the model starts fresh")
+        if not self._from_scratch:
+            note_once(f"{self.repo} holds no weights, so the model starts fresh")
         with blamed(f"build {self.repo}", "correct its config, or the --arg values"), self._loading.pinned():
             return with_weights(self._initialize, seed)
 
     def _has_weights(self) -> bool:
+        if self._from_scratch:
+            return False
         if self._folder is None or files_in(self._folder):
             return True
         require_no_other_weights(self._folder)
@@ -67,7 +72,8 @@ class Pretrained:
         return model.train()
 
     def _load(self, *, announce: bool) -> nn.Module:
-        with self._loading.checked(announce=announce):
+        growing = growing_vocabulary(self._stored_config, self._config, announce=announce)
+        with self._loading.checked(announce=announce), growing:
             return cast(nn.Module, self._from_pretrained(self._class).train())
 
     def _from_pretrained(self, cls: Any, **options: Any) -> Any:
@@ -145,7 +151,7 @@ class Pretrained:
         if on_meta(cls, self._config) is None:
             return False
         load = partial(self._from_pretrained, cls, ignore_mismatched_sizes=True, output_loading_info=True)
-        with quietly():
+        with quietly(), growing_vocabulary(self._stored_config, self._config, announce=False):
             _, report = without_weights(load)
         return not any(report[f"{kind}_keys"] for kind in ("missing", "unexpected", "mismatched"))
 

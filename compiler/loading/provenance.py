@@ -12,9 +12,14 @@ from dscc.compiler.loading.commits import Commits
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "*.model", "vocab.json", "vocab.txt")
 
 
-def tokenizer_of(module: nn.Module, commits: Commits) -> str | None:
-    """The tokenizer of the one model in `module` that takes tokens. None if there is none, or several that differ."""
-    found = {commits.of_model(name) for name in _token_models(module) if _may_have_tokenizer(name)}
+def tokenizer_of(module: nn.Module, commits: Commits, *, by_learners: bool) -> str | None:
+    """The tokenizer of the one model in `module` that takes tokens. None if there is none, or several that differ.
+
+    With `by_learners`, that of a frozen one, such as a teacher, counts only if no other has one.
+    """
+    models = [(name, model) for name, model in _token_models(module) if _may_have_tokenizer(name)]
+    learners = [(name, model) for name, model in models if any(x.requires_grad for x in model.parameters())]
+    found = {commits.of_model(name) for name, _ in (learners if by_learners and learners else models)}
     return str(found.pop()) if len(found) == 1 else None
 
 
@@ -31,10 +36,10 @@ def pin_adapters(module: nn.Module, commits: Commits) -> None:
             config.revision = commit_of(module, commits) or config.revision
 
 
-def _token_models(module: nn.Module) -> Iterator[str]:
+def _token_models(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     name, takes = _name_or_path(module), getattr(module, "main_input_name", None)
     if name and takes == "input_ids":
-        yield name
+        yield name, module
     elif not (name and takes):  # The decoder of a speech or an image model is no reason to feed that model text.
         for child in module.children():
             yield from _token_models(child)

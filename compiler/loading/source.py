@@ -60,6 +60,7 @@ class _Opening:
     args: Mapping[str, Any]
     recorded: Origin | None
     loading: Loading
+    from_scratch: bool
 
     @property
     def derives(self) -> bool:
@@ -69,12 +70,24 @@ class _Opening:
         return Overrides(self.args, derive=self.derives)
 
 
-def open_model(model: ModelLike, args: Mapping[str, Any] | None = None, recorded: Origin | None = None) -> ModelSource:
+def open_model(
+    model: ModelLike,
+    args: Mapping[str, Any] | None = None,
+    recorded: Origin | None = None,
+    *,
+    from_scratch: bool = False,
+) -> ModelSource:
     """Opens a module, a function that builds one, `file.py`, `file.py:NAME`, or a transformers name or folder.
 
-    `recorded` is the origin of an earlier opening, whose hub commits then hold.
+    `recorded` is the origin of an earlier opening, whose hub commits then hold, as does its `from_scratch`.
     """
-    opening = _Opening(args or {}, recorded, Loading(recorded.commits if recorded else {}))
+    if from_scratch and recorded and not recorded.from_scratch:
+        raise DsccError(
+            "--from-scratch is given, and the run began without it",
+            "leave it out, or start a new run in another folder",
+        )
+    from_scratch = recorded.from_scratch if recorded else from_scratch
+    opening = _Opening(args or {}, recorded, Loading(recorded.commits if recorded else {}), from_scratch)
     source = _open(model, opening)
     module, commits = source.module, opening.loading.commits
     if module is model:
@@ -86,13 +99,15 @@ def open_model(model: ModelLike, args: Mapping[str, Any] | None = None, recorded
     return replace(
         source,
         origin=source.origin and replace(source.origin, commits=dict(commits.pinned), derives=opening.derives),
-        tokenizer=tokenizer_of(module, commits),
+        tokenizer=tokenizer_of(module, commits, by_learners=opening.derives),
         commits=dict(commits.pinned),
         commit=commit_of(module, commits),
     )
 
 
 def _open(model: ModelLike, opening: _Opening) -> ModelSource:
+    if not isinstance(model, str | os.PathLike):
+        _require_own_weights(opening)
     if isinstance(model, nn.Module):
         return _from_module(model, opening.args)
     if isinstance(model, str | os.PathLike):
@@ -182,6 +197,7 @@ def _from_name(text: str, opening: _Opening) -> ModelSource:
 def _from_file(path: Path, name: str | None, opening: _Opening) -> ModelSource:
     if not path.is_file():
         raise _missing(path)
+    _require_own_weights(opening)
     path = path.resolve()
     file = ModelFile(path, name, opening.overrides(), opening.loading, recorded=opening.recorded)
     dataset = file.hook("dataset")
@@ -201,10 +217,19 @@ def _from_file(path: Path, name: str | None, opening: _Opening) -> ModelSource:
 def _from_transformers(repo: Repo, opening: _Opening) -> ModelSource:
     from dscc.compiler.loading.pretrained import Pretrained
 
-    model = Pretrained(repo, opening.overrides(), opening.loading)
+    model = Pretrained(repo, opening.overrides(), opening.loading, from_scratch=opening.from_scratch)
     if commit := model.repo.revision:  # The origin has the bare name, which must lead to the same commit.
         opening.loading.commits.pinned = dict.fromkeys((repo.name, str(repo)), commit)
-    return ModelSource(model.skeleton, model.materialize, Origin.of(repo.name, opening.args, [model.definition]))
+    origin = replace(Origin.of(repo.name, opening.args, [model.definition]), from_scratch=opening.from_scratch)
+    return ModelSource(model.skeleton, model.materialize, origin)
+
+
+def _require_own_weights(opening: _Opening) -> None:
+    if opening.from_scratch:
+        raise DsccError(
+            "only a transformers name or folder can be taken from scratch: your own code decides what it loads",
+            "leave the option out, and build the model there with from_config() in the place of from_pretrained()",
+        )
 
 
 def _require_unquantised(module: nn.Module) -> None:

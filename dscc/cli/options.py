@@ -56,6 +56,9 @@ class ModelOptions:
 
     model: Model
     arg: Args = None
+    from_scratch: Annotated[
+        bool, typer.Option("--from-scratch", help="Take a transformers model's config and tokenizer, not its weights.")
+    ] = False
     dtype: Annotated[Dtype | None, typer.Option(help="What to train in.", show_default="the model's")] = None
     moe: Annotated[
         list[str] | None,
@@ -83,6 +86,7 @@ class ModelOptions:
             plan=None if plan is None or auto else Plan.parse(plan),
             auto=auto,
             args=tuple(self.arg or ()),
+            from_scratch=self.from_scratch,
             dtype=full_name(self.dtype) if self.dtype else None,
             derive=self.derive,
             moe=_joined(self.moe),

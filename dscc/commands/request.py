@@ -23,6 +23,7 @@ class Request:
     _: KW_ONLY
     plan: Plan | None = None
     args: tuple[str, ...] = ()
+    from_scratch: bool = False
     dtype: str | None = None
     derive: bool = True
     moe: str | None = None
@@ -50,6 +51,8 @@ class Request:
         for flag, value in options:
             if value is not None:
                 arguments += [flag, value]
+        if self.from_scratch:
+            arguments.append("--from-scratch")
         if not self.derive:
             arguments.append("--no-derive")
         if self.tuning.torch_compile:
@@ -67,7 +70,7 @@ class Request:
             raise DsccError(f"{self.model} is compiled already", "to choose a plan, give the model that it came from")
         lora = None if self.lora is None else _settings("--lora", self.lora, "r=16")
         paths, moe = ((), None) if self.moe is None else _moe_settings(self.moe)
-        source = open_source(self.model, parse_args(self.args), lora, self.recorded)
+        source = open_source(self.model, parse_args(self.args), lora, self.recorded, from_scratch=self.from_scratch)
         schedule = schedule_of(source, None, None, self.dtype)
         if moe:
             schedule.replace_moe(*paths, **moe)
@@ -97,6 +100,7 @@ class Request:
         args, origin = parse_args(self.args), program.manifest.recipe.origin
         saved = origin.public().args if origin else {}
         other_args = any(key not in saved or saved[key] != x for key, x in without_credentials(args).items())
+        other_args |= self.from_scratch and not (origin and origin.from_scratch)
         changes = other_args or not self.derive or {self.moe, self.lora, self.recompute} != {None}
         if (
             changes

@@ -29,9 +29,11 @@ def open_source(
     args: Mapping[str, Any] | None,
     lora: Mapping[str, Any] | None = None,
     recorded: Origin | None = None,
+    *,
+    from_scratch: bool = False,
 ) -> ModelSource:
     """`recorded` is the origin of the run that is to go on, whose hub commits then hold."""
-    return opened(partial(_open_base, model, args, recorded), lora)
+    return opened(partial(_open_base, model, args, recorded, from_scratch), lora)
 
 
 def opened(open_base: Callable[[], ModelSource], lora: Mapping[str, Any] | None) -> ModelSource:
@@ -43,10 +45,12 @@ def opened(open_base: Callable[[], ModelSource], lora: Mapping[str, Any] | None)
     return source
 
 
-def _open_base(model: ModelLike, args: Mapping[str, Any] | None, recorded: Origin | None) -> ModelSource:
+def _open_base(
+    model: ModelLike, args: Mapping[str, Any] | None, recorded: Origin | None, from_scratch: bool
+) -> ModelSource:
     if isinstance(model, str | os.PathLike) and is_program(model):
         raise DsccError(f"{model} is compiled already", "read it with dscc.load, or give the model that it came from")
-    source = open_model(model, args, recorded)
+    source = open_model(model, args, recorded, from_scratch=from_scratch)
     if inspect.isfunction(model) and model.__globals__.get(model.__qualname__) is model:
         # A saved program can find a top-level builder again through its file.
         file = Path(inspect.getfile(model)).resolve()

@@ -25,6 +25,8 @@ class Origin:
     """The commit of each hub repository that the model was read from, by `NAME` or `NAME@REVISION`."""
     derives: bool = field(default=False, compare=False)
     """Whether a config's derived fields follow `args`. In what format 1 recorded, they did not."""
+    from_scratch: bool = False
+    """Whether a transformers name or folder gives only its config and its tokenizer, and no weights."""
 
     @classmethod
     def of(cls, model: str, args: Mapping[str, Any], contents: Iterable[bytes]) -> Self:
