@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import functools
 import json
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,8 @@ def with_lora(source: ModelSource, fields: Mapping[str, Any]) -> ModelSource:
     """`fields` are those of peft's `LoraConfig`."""
     fields = _checked(fields)
     pinned = {"revision": source.commit} | fields  # peft then loads the adapter onto the base that it was trained on.
+    is_of_format_1 = source.origin is not None and not source.origin.derives  # Such a run goes on as it began.
+    spared = [] if is_of_format_1 else _frozen_counterparts(source.module)
 
     def materialize(seed: int) -> nn.Module:
         return on(source.materialize(seed), seed)
@@ -42,13 +45,13 @@ def with_lora(source: ModelSource, fields: Mapping[str, Any]) -> ModelSource:
 
     def on(base: nn.Module, seed: int) -> nn.Module:
         # Under the base's seed, an adapter would repeat the numbers of the first weights.
-        return with_weights(lambda: _wrapped(base, pinned), seed + 2)
+        return with_weights(lambda: _sparing(base, pinned, spared), seed + 2)
 
     if any(parameter.is_meta for parameter in source.module.parameters()):
-        module = without_weights(lambda: _wrapped(source.module, pinned))
+        module = without_weights(lambda: _sparing(source.module, pinned, spared))
     else:
         with seeded(2):
-            module = _wrapped(source.module, pinned)
+            module = _sparing(source.module, pinned, spared)
     origin = source.origin and replace(source.origin, lora=fields)
     return replace(source, module=module, materialize=materialize, origin=origin, adapt=adapt)
 
@@ -104,6 +107,42 @@ def _wrapped(model: nn.Module, fields: Mapping[str, Any]) -> nn.Module:
     return wrapped
 
 
+def _frozen_counterparts(model: nn.Module) -> list[str]:
+    """The names of a wrapper's frozen models that stand beside one which trains, as a reference or a teacher does.
+
+    Such a one is of the other's class, or has an embedding of as many tokens.
+    """
+    from transformers import PreTrainedModel
+
+    def kinds(part: nn.Module) -> set[type | int]:
+        return {type(part), *(x.num_embeddings for x in part.modules() if isinstance(x, nn.Embedding))}
+
+    if isinstance(model, PreTrainedModel | nn.Sequential):
+        return []
+    parts = {name: part for name, part in model.named_children() if list(part.children())}
+    learning = [name for name, part in parts.items() if any(x.requires_grad for x in part.parameters())]
+    known = {kind for name in learning for kind in kinds(parts[name])} - {nn.ModuleList, nn.Sequential}
+    return [name for name, part in parts.items() if name not in learning and not known.isdisjoint(kinds(part))]
+
+
+def _sparing(model: nn.Module, fields: Mapping[str, Any], spared: list[str]) -> nn.Module:
+    """`_wrapped`, where the children that are `spared` get no adapters, and stay frozen."""
+    if spared and (fields.get("target_modules") or fields.get("target_parameters")):
+        fields = {**fields, "exclude_modules": _excluding(fields.get("exclude_modules"), spared)}
+    elif spared:
+        fields = {**fields, "target_modules": _linear_layers(model, spared)}
+    wrapped = _wrapped(model, fields)
+    for name in spared:  # `modules_to_save` and `bias` know of no exclusion.
+        wrapped.get_submodule(name).requires_grad_(False)
+    return wrapped
+
+
+def _excluding(given: str | list[str] | None, children: list[str]) -> str:
+    """peft's `exclude_modules` for what the user has `given`, and for all within `children`."""
+    own = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given or ()]
+    return "|".join([*own, *(rf"{re.escape(name)}\..*" for name in children)])
+
+
 def _sharing_copy(model: nn.Module) -> nn.Module:
     """A copy that peft may change and freeze, on the same memory."""
     twins = {id(x): nn.Parameter(x.detach(), x.requires_grad) for x in model.parameters()}
@@ -141,13 +180,14 @@ def _task(model: nn.Module) -> str | None:
     return None
 
 
-def _linear_layers(model: nn.Module) -> list[str]:
+def _linear_layers(model: nn.Module, spared: Collection[str] = ()) -> list[str]:
     """All but the head. peft's "all-linear" knows the head only of some transformers models."""
     from transformers.pytorch_utils import Conv1D
 
     # torch's attention reads its output projection's weight and never calls it, so an adapter would do nothing.
     uncalled = {part.out_proj for part in model.modules() if isinstance(part, nn.MultiheadAttention)}
     layers = {part: name for name, part in model.named_modules() if isinstance(part, nn.Linear | Conv1D)}
+    layers = {part: name for part, name in layers.items() if name.partition(".")[0] not in spared}
     skipped = uncalled | _heads(model, list(layers))
     names = [name for part, name in layers.items() if part not in skipped]
     if not names:

@@ -60,10 +60,11 @@ def layers_of(trace: Trace) -> list[Call]:
 
 
 def _load(node: Node, flow: Dataflow, cost: Cost) -> int:
-    """Its FLOPs. Ops that are no matmul count a little, so that a model without any can be cut too."""
+    """Its FLOPs, forwards and backwards. Other ops than matmuls count a little, so that any model can be cut."""
     if flow.is_fixed(node) or not node.args:
         return 0
-    return int(cost.flops(node) + cost.elements(node))
+    flops = cost.flops(node) + cost.backward_flops(node, flow.differentiable)
+    return int(flops + (3 if node in flow.differentiable else 1) * cost.elements(node))
 
 
 def _layers(trace: Trace, flow: Dataflow, cost: Cost) -> list[Call]:
