@@ -13,8 +13,12 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write.")],
     dtype: Annotated[Dtype | None, typer.Option(help="What to write in.", show_default="the training dtype")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Merge LoRA adapters into the weights.")] = False,
+    module: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Write only this part of the model, such as policy.")
+    ] = None,
+    average: Annotated[int, typer.Option(metavar="N", min=1, help="Write the mean of the last N checkpoints.")] = 1,
 ) -> None:
     """Write a run's newest checkpoint as safetensors, under the model's original names."""
     from dscc.commands.export import run as exporting
 
-    exporting.run(run, output, dtype.value if dtype else None, merge)
+    exporting.run(run, output, dtype.value if dtype else None, merge, module, average)

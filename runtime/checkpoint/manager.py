@@ -1,8 +1,9 @@
-"""What an engine does to save, resume and export."""
+"""What an engine does to save, resume and export, and to hand its weights to a sampler."""
 
 from collections.abc import Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,17 @@ import torch
 from dscc.runtime.checkpoint.background import Background
 from dscc.runtime.checkpoint.export.export import export_dtype, write_export
 from dscc.runtime.checkpoint.export.output import Output
+from dscc.runtime.checkpoint.export.record import Record
+from dscc.runtime.checkpoint.export.stream import Sampler, WeightStream
 from dscc.runtime.checkpoint.failures import together
 from dscc.runtime.checkpoint.format.folder import Folder
+from dscc.runtime.checkpoint.format.index import weights_of
 from dscc.runtime.checkpoint.load import Loader
 from dscc.runtime.checkpoint.model.description import Description, describe
 from dscc.runtime.checkpoint.model.provenance import Provenance
 from dscc.runtime.checkpoint.save import Position, Save, rehearse
 from dscc.runtime.program.compiled import CompiledProgram
+from dscc.runtime.rank.assemble import gather_on
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.optimizer import Named
@@ -48,6 +53,7 @@ class CheckpointManager:
         self.background = Background(mesh)
         with together(mesh, "take the model's tokenizer and configs"):
             self._provenance = Provenance(program, read) if mesh.rank == 0 else None
+        self._streams: dict[tuple[Any, ...], WeightStream] = {}
 
     def save(self, folder: Folder, seed: int, state: Any, keep: int | None, *, wait: bool) -> Path:
         self.background.settle(block=True)
@@ -80,7 +86,9 @@ class CheckpointManager:
                 self._provenance.resume(loader.path, loader.index)
         return Position(loader.index.step, loader.index.seed, loader.index.progress, loader.state)
 
-    def export(self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool) -> None:
+    def export(
+        self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool, module: str | None = None
+    ) -> None:
         """The ranks write the weights side by side, and rank 0 goes on as `dscc export` does."""
         self.background.settle(block=True)
         output = Output(folder)
@@ -96,11 +104,35 @@ class CheckpointManager:
             weights = save.write(self._mesh)
             with together(self._mesh, action):
                 if first:
-                    write_export(weights, output, wanted, merge=merge)
+                    write_export(weights, output, wanted, merge=merge, module=module)
                     output.clean()  # Before the others go on, and look into the folder.
         finally:
             if first:
                 output.clean()
+
+    def stream(
+        self, sampler: Sampler | None, dtype: torch.dtype | str | None, *, merge: bool, module: str | None
+    ) -> None:
+        manifest, mesh, options = self._program.manifest, self._mesh, (module, dtype, merge)
+        if options not in self._streams:
+            record = self._record
+            with together(mesh, "find the weights for the sampler"):
+                self._streams[options] = WeightStream(record.of_module(module), export_dtype(dtype), merge=merge)
+        layouts = {layout.name: layout for layout in (*manifest.parameters, *manifest.buffers)}
+
+        def gather(name: str, receivers: list[int]) -> torch.Tensor | None:
+            return gather_on(receivers, layouts[name], self._module.value_of, mesh)
+
+        self._streams[options].send(sampler, gather, mesh)
+
+    @cached_property
+    def _record(self) -> Record:
+        """On every rank, without the tokenizer. All ask together."""
+        with together(self._mesh, "describe the model"):
+            own = self._describe() if self._provenance else Description({})
+        configs = {name: content for name, content in own.files.items() if name.endswith("config.json")}
+        facts, files = self._mesh.share((own.facts, configs))[0]
+        return Record(facts, files, weights_of(self._program.manifest))
 
     def _describe(self) -> Description:
         assert self._provenance, "only rank 0 describes"

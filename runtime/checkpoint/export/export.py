@@ -2,17 +2,20 @@
 
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from dscc.runtime.checkpoint.export.averaging import config_of_mean, is_factor, joined_factors, require_no_adapters
 from dscc.runtime.checkpoint.export.base import is_stored_in, resized_embeddings, weight_files
 from dscc.runtime.checkpoint.export.instructions import BASE, ORIGINAL_CONFIG, instructions
 from dscc.runtime.checkpoint.export.output import Output
 from dscc.runtime.checkpoint.export.published import as_transformers_stores, configs_in, tie_as_trained, write_shards
+from dscc.runtime.checkpoint.export.saved import saved_source
 from dscc.runtime.checkpoint.export.source import Source
 from dscc.runtime.checkpoint.format.index import Index, read_index
 from dscc.runtime.checkpoint.format.shards import save_bytes, save_tensors
@@ -47,42 +50,60 @@ def export_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def write_export(
-    checkpoint: Path, output: Output, dtype: torch.dtype | None, *, merge: bool, index: Index | None = None
+    checkpoint: Path,
+    output: Output,
+    dtype: torch.dtype | None,
+    *,
+    merge: bool,
+    module: str | None = None,
+    earlier: Sequence[Path] = (),
+    index: Index | None = None,
 ) -> Exported:
     """Fill an `output` that has begun, and publish it. Without a `dtype`, each tensor keeps its own.
 
-    `index` is the checkpoint's, with more facts about its model than were saved.
+    It gets the model's `module` alone, if one is named, and the mean with any `earlier` checkpoints. `index` is the
+    checkpoint's, with more facts about its model than were saved.
     """
     index = index or read_index(checkpoint)
-    facts, how = index.model, Rebuild.of(index.model)
+    source = saved_source({checkpoint: index} | {path: read_index(path) for path in earlier}, module, dtype)
+    facts, how = source.facts, Rebuild.of(source.facts)
+    index, parts = replace(index, model=dict(facts)), facts.get("parts", {})
     if merge and "adapter" not in facts:
-        raise DsccError(f"{checkpoint} has no adapter to merge", "export it without merging")
+        holders = (f"or with --module {path}" for path, part in parts.items() if "adapter" in part)
+        what = f"{module} of {checkpoint}" if module else checkpoint
+        raise DsccError(f"{what} has no adapter to merge", "export it without merging", *holders)
+    if module and how in (Rebuild.GRAPH, Rebuild.PROGRAM):
+        raise DsccError(
+            f"{module} cannot be exported by itself, as only the whole program computes what was trained",
+            *facts["changes"],
+            "export the whole model",
+        )
     if merge and how in (Rebuild.GRAPH, Rebuild.PROGRAM):
         raise DsccError(
             "the adapter cannot be merged, as only the program with its adapters computes what was trained",
             *facts["changes"],
             "export it without merging",
         )
-    source = Source(checkpoint, index, dtype)
-    files = source.files()
+    files = dict(source.files)
     output.spare(_needs(facts, files))
     if facts.get("lacks"):
         files |= _fetched_tokenizer(facts["lacks"])
     adapter_config = files.pop(ADAPTER, None)
     files = public(files, without_paths, without_quantization)
     if adapter_config and how is Rebuild.MODEL and not merge:
-        form = _write_adapter(source, json.loads(adapter_config), files, output)
+        form = _write_adapter(source, index, json.loads(adapter_config), files, output)
     else:
-        if merge:
-            source.merge(facts["adapter"], source.skeleton() if source.is_stock else None)
-        names = facts["adapter"]["merged"] if merge else source.state_dict_names()
+        names = source.merge() if merge else source.state_dict_names()
+        if earlier and not merge:
+            require_no_adapters(facts, names)
         form = _write_model(source, names, files, output.draft)
         if not source.is_stock:
             files[_README] = instructions(index, files, merged=merge).encode()
     for name, content in files.items():
         save_bytes(content, output.draft / name)
     output.publish(index.step)
-    return Exported(index.step, form)
+    stock = " or ".join(path for path, part in parts.items() if "class" in part and not part["changed"])
+    return Exported(index.step, f"{form}; --module {stock} writes that part for transformers" if stock else form)
 
 
 def _needs(facts: Mapping[str, Any], files: Mapping[str, bytes]) -> list[Path]:
@@ -103,7 +124,7 @@ def _write_model(source: Source, names: Mapping[str, str], files: dict[str, byte
     """Write the weights, and bring the config among `files` into line with them."""
     if not source.is_stock:
         write_shards(((key, source.read(name)) for key, name in names.items()), draft)
-        if source.index.model["changed"] and CONFIG in files:
+        if source.facts["changed"] and CONFIG in files:
             # Otherwise `from_pretrained` would build the original model.
             files[ORIGINAL_CONFIG] = files.pop(CONFIG)
         return "a state dict, which its README.md shows how to load"
@@ -117,16 +138,21 @@ def _write_model(source: Source, names: Mapping[str, str], files: dict[str, byte
     return "a transformers model"
 
 
-def _write_adapter(source: Source, config: dict[str, Any], files: dict[str, bytes], output: Output) -> str:
+def _write_adapter(
+    source: Source, index: Index, config: dict[str, Any], files: dict[str, bytes], output: Output
+) -> str:
     """The adapter, and its base unless peft finds that very model by the name in `config`."""
-    adapter, draft, form = source.index.model["adapter"], output.draft, "a peft adapter"
+    adapter, draft, form = source.facts["adapter"], output.draft, "a peft adapter"
+    if source.states > 1:
+        config = config_of_mean(config, adapter["layers"], source.states)
+        form = f"{form} of rank {config['r']}"
     base_files = {name: files[name] for name in (CONFIG, GENERATION) if name in files}
     files.pop(CONFIG, None)
     base = config["base_model_name_or_path"]
     base = os.path.abspath(base) if base and os.path.isdir(base) else base
     repo, keys = Repo(base, config.get("revision")) if base else None, dict(adapter["keys"])
     if not (repo and source.is_stock and _is_the_base(repo, source)):
-        if repo and "class" in source.index.model:
+        if repo and "class" in source.facts:
             # As peft does, for those who resize the published model themselves, and so get other new rows.
             names = (adapter["merged"].get(key) for key in resized_embeddings(repo, source.skeleton()))
             keys |= {name: name for name in names if name and name not in adapter["keys"].values()}
@@ -136,15 +162,22 @@ def _write_adapter(source: Source, config: dict[str, Any], files: dict[str, byte
         base, form = str(output.folder.resolve() / BASE), f"{form}, with the base that it trained on in {BASE}/"
         config = config | {key: value for key, value in _FOR_A_TRAINED_BASE.items() if key in config}
         if not source.is_stock:
-            base, files[_README] = None, instructions(source.index, files, adapter=True).encode()
-    save_tensors({key: source.read(name) for key, name in keys.items()}, draft / _ADAPTER_WEIGHTS)
+            base, files[_README] = None, instructions(index, files, adapter=True).encode()
+    save_tensors({key: _adapters_tensor(source, name, config) for key, name in keys.items()}, draft / _ADAPTER_WEIGHTS)
     config = without_paths(without_credentials(config)) | {"base_model_name_or_path": base}
     files[ADAPTER] = json.dumps(config, indent=2, sort_keys=True).encode()
     return form
 
 
+def _adapters_tensor(source: Source, name: str, config: Mapping[str, Any]) -> Tensor:
+    if source.states == 1 or not is_factor(name):
+        return source.read(name)
+    values = [value.float() for value in source.values(name)]
+    return source.as_written(name, joined_factors(name, values * (source.states // len(values)), config))
+
+
 def _is_the_base(repo: Repo, source: Source) -> bool:
-    facts = source.index.model
+    facts = source.facts
     files = weight_files(repo)
     if not files:
         return not os.path.isabs(repo.name) and _started_as_published(facts, repo)
@@ -158,4 +191,5 @@ def _started_as_published(facts: Mapping[str, Any], repo: Repo) -> bool:
     """Whether the run opened a hub name without changes, and read the weights of that commit if it says which."""
     origin = facts["origin"]
     has_read = "needs" not in facts or any(repo.revision in Path(need).parts for need in facts["needs"])
-    return bool(origin and not origin["args"] and not is_python_file(origin["model"]) and has_read)
+    is_unchanged = origin and not origin["args"] and not origin.get("from_scratch")
+    return bool(is_unchanged and not is_python_file(origin["model"]) and has_read)

@@ -74,6 +74,8 @@ def instructions(index: Index, files: Collection[str], *, merged: bool = False, 
     if how is not Rebuild.PROGRAM and origin and is_python_file(origin["model"]):
         lead += f" Do so in the folder of {source.partition(':')[0]!a}, and give paths among its arguments in full."
     if how in (Rebuild.MODEL, Rebuild.SCHEDULE):
+        if path := facts.get("module"):
+            lines.append(f"model = model.get_submodule({path!a})")
         if adapter:
             imports.append("import peft")
         imports.append("from safetensors.torch import load_file")

@@ -45,12 +45,26 @@ def configs_in(config: Any) -> Iterator[Any]:
 
 def as_transformers_stores(model: Any, names: Mapping[str, str], read: Callable[[str], Tensor]) -> Tensors:
     """The tensors in the form of the published files. Mixtral's experts, say, are apart there."""
+    for keys in conversion_groups(model, names):
+        yield from converted(model, {key: read(names[key]) for key in keys})
+
+
+def conversion_groups(model: Any, keys: Iterable[str]) -> Iterator[list[str]]:
+    """Each key by itself, unless a conversion joins several tensors. Those are of one layer."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    patterns = [conversion.target_patterns for conversion in get_model_conversion_mapping(model, add_legacy=False)]
+    joins = any(len(targets) > 1 or "*" in targets[0] for targets in patterns)
+    for _, group in groupby(sorted(keys, key=lambda key: (_layer(key), key)), _layer if joins else None):
+        yield list(group)
+
+
+def converted(model: Any, tensors: Mapping[str, Tensor]) -> Tensors:
+    """One of the `conversion_groups`, as it is published."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    wanted = (key for key in names if key not in (model._keys_to_ignore_on_save or ()))
-    # A conversion may join several tensors of a layer.
-    for _, keys in groupby(sorted(wanted, key=lambda key: (_layer(key), key)), _layer):
-        yield from revert_weight_conversion(model, {key: read(names[key]) for key in keys}).items()
+    wanted = {key: x for key, x in tensors.items() if key not in (model._keys_to_ignore_on_save or ())}
+    yield from revert_weight_conversion(model, wanted).items()
 
 
 def _layer(name: str) -> str:

@@ -47,6 +47,15 @@ def locate(folder: Folder) -> Path:
     )
 
 
+def before(checkpoint: Path) -> list[Path]:
+    """The checkpoints of earlier steps beside one, the newest first."""
+    match = _PUBLISHED.fullmatch(Path(os.path.abspath(checkpoint)).name)
+    if not match:
+        return []
+    found = _published(Path(os.path.abspath(checkpoint)).parent)
+    return [found[step] for step in sorted(found, reverse=True) if step < int(match["step"])]
+
+
 def read_state(checkpoint: Folder) -> Any:
     """The `state` that a checkpoint was saved with, if that was plain JSON data."""
     return read_index(locate(checkpoint)).state

@@ -15,11 +15,11 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from dscc.runtime.checkpoint.model.provenance import PEFT_PREFIX
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.hub import Repo
 from dscc.runtime.system.patches import patched
 
-_PREFIX = "base_model.model."
 _LAYERS: dict[type[nn.Module], Callable[..., nn.Module]] = {
     nn.Linear: lambda rows, columns, bias: nn.Linear(columns, rows, bias),
     nn.Embedding: lambda rows, columns, bias: nn.Embedding(rows, columns),
@@ -78,15 +78,18 @@ def _layer_facts(layer: Any) -> dict[str, Any] | None:
     kind = next((kind for kind in _LAYERS if isinstance(layer, kind)), None)
     if kind is None:
         return None
-    return {"class": kind.__name__, "shape": list(layer.weight.shape), "bias": getattr(layer, "bias", None) is not None}
+    shape, has_bias = list(layer.weight.shape), getattr(layer, "bias", None) is not None
+    return {"class": kind.__name__, "shape": shape, "bias": has_bias, "groups": getattr(layer, "groups", 1)}
 
 
 def _tuned(model: nn.Module) -> dict[str, Any]:
     """The layers that have an adapter, without those inside another, by their paths in the base model."""
     found: dict[str, Any] = {}
     for path, part in model.named_modules():
-        if isinstance(part, BaseTunerLayer) and not any(map(found.__contains__, _parents(path.removeprefix(_PREFIX)))):
-            found[path.removeprefix(_PREFIX)] = part
+        if isinstance(part, BaseTunerLayer) and not any(
+            map(found.__contains__, _parents(path.removeprefix(PEFT_PREFIX)))
+        ):
+            found[path.removeprefix(PEFT_PREFIX)] = part
     return found
 
 
@@ -97,9 +100,11 @@ def _parents(name: str) -> list[str]:
 class Merger:
     """Has peft merge each layer by itself, in a model that is otherwise on the meta device."""
 
-    def __init__(self, facts: Mapping[str, Any], folder: Path, base: Any, read: Callable[[str], Tensor]) -> None:
+    def __init__(self, facts: Mapping[str, Any], config_file: bytes, base: Any) -> None:
         """Without a `base`, a stand-in is made of the layers that have adapters."""
-        config = peft.PeftConfig.from_pretrained(str(folder))
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, peft.utils.CONFIG_NAME).write_bytes(config_file)
+            config = peft.PeftConfig.from_pretrained(folder)
         config.base_model_name_or_path, config.inference_mode, config.task_type = None, False, None
         if hasattr(config, "init_lora_weights"):
             config.init_lora_weights = True  # Others compute with the weights.
@@ -108,19 +113,23 @@ class Merger:
             self._layers = _tuned(peft.get_peft_model(base, config, facts["name"]))
         if missed := facts["layers"].keys() - self._layers.keys():
             raise _cannot_merge(min(missed))
-        self._read = read
 
     def changes(self, name: str) -> bool:
         return self._path(name) is not None
 
-    def merged(self, name: str) -> Tensor:
+    def parts(self, name: str) -> list[str]:
+        """The checkpoint's tensors that `name` is merged from."""
+        path = self._path(name) or ""
+        return [f"{PEFT_PREFIX}{path}.{key}" for key in self._layers[path].state_dict()]
+
+    def merged(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
         """The checkpoint's tensor `name` after merging, in fp32."""
-        prefix = f"{_PREFIX}{self._path(name)}."
+        prefix = f"{PEFT_PREFIX}{self._path(name)}."
         layer = copy.deepcopy(self._layers[self._path(name) or ""])
-        values = {key: self._read(prefix + key) for key in layer.state_dict()}
-        layer.load_state_dict(
-            {key: x.float() if x.is_floating_point() else x for key, x in values.items()}, assign=True
-        )
+        values = {key: read(prefix + key) for key in layer.state_dict()}
+        # Copies, as peft merges in place.
+        wide = {key: x.to(torch.float32, copy=True) if x.is_floating_point() else x for key, x in values.items()}
+        layer.load_state_dict(wide, assign=True)
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             for part in layer.modules():
                 if isinstance(part, BaseTunerLayer) and not part.merged:
@@ -129,7 +138,7 @@ class Merger:
         return merged
 
     def _path(self, name: str) -> str | None:
-        return next((path for path in _parents(name.removeprefix(_PREFIX)) if path in self._layers), None)
+        return next((path for path in _parents(name.removeprefix(PEFT_PREFIX)) if path in self._layers), None)
 
 
 def _stand_in(layers: Mapping[str, Any], config: Any) -> nn.Module:

@@ -12,12 +12,21 @@ import safetensors.torch
 import torch
 
 from dscc.runtime.checkpoint.model.privacy import public
-from dscc.runtime.checkpoint.model.provenance import ADAPTER, CONFIG, GENERATION, PROGRAM, Provenance
+from dscc.runtime.checkpoint.model.provenance import (
+    ADAPTER,
+    CONFIG,
+    GENERATION,
+    PARTS,
+    PROGRAM,
+    Provenance,
+    models_within,
+)
 from dscc.runtime.checkpoint.model.stock import differences, skeleton, stock_class, without_quantization
 from dscc.runtime.checkpoint.model.user_code import patches_in
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.program.folder import BUFFERS, MANIFEST
 from dscc.runtime.spec.credentials import without_credentials
+from dscc.runtime.system.hub import Repo
 
 
 class Rebuild(StrEnum):
@@ -69,18 +78,43 @@ def describe(provenance: Provenance) -> Description:
     stored = {name: files.pop(name) for name in (CONFIG, GENERATION) if name in files}
     if facts["rebuild"] == Rebuild.PROGRAM:
         files |= _program_files(program)
+    model = _add_libraries(model, provenance.base, facts, files, stored)
+    if model is not None and "class" not in facts:
+        for number, (path, part) in enumerate(models_within(model)):
+            own, folder = _describe_part(provenance, part, changes), f"{PARTS}/{number}"
+            facts.setdefault("parts", {})[path] = own.facts | {"folder": folder}
+            files |= {f"{folder}/{name}": content for name, content in own.files.items()}
+    return Description(facts | {"changed": bool(facts["changes"])}, public(files))
+
+
+def _describe_part(provenance: Provenance, part: Any, changes: list[str]) -> Description:
+    """The facts in which one of several models differs from their wrapper, which has had these `changes`."""
+    base, files = provenance.base_of(part), provenance.files_of_part(part)
+    facts: dict[str, Any] = {
+        "name": type(part).__name__,
+        "base": base and [base.name, base.revision],
+        "changes": [*changes, *patches_in(part)],
+    }
+    _add_libraries(part, base, facts, files, {})
+    return Description(facts | {"changed": bool(facts["changes"])}, files)
+
+
+def _add_libraries(
+    model: Any, base: Repo | None, facts: dict[str, Any], files: dict[str, bytes], stored: Mapping[str, bytes]
+) -> Any:
+    """Adds what peft and transformers need to load the model. Returns it without its adapters."""
     # Neither library can have made the model unless it has been imported.
     if "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel):
         from dscc.runtime.checkpoint.model.adapters import describe_adapter
 
         with suppress(Exception):  # Then the export is the whole state dict, which any of peft's methods has.
-            facts["adapter"], files[ADAPTER], model = describe_adapter(model, provenance.base)
+            facts["adapter"], files[ADAPTER], model = describe_adapter(model, base)
     if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
         try:
             _add_transformers(model, facts, files, stored)
         except Exception as error:  # A config's validators and a model's constructor raise what they like.
             facts["changes"].append(f"transformers cannot build it from its config ({type(error).__name__})")
-    return Description(facts | {"changed": bool(facts["changes"])}, public(files))
+    return model
 
 
 def _rebuild(provenance: Provenance, patches: tuple[str, ...]) -> Rebuild:

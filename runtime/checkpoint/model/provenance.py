@@ -1,7 +1,8 @@
 """Where a run's model and tokenizer come from. Their files are taken when the run starts, as they may change later."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,10 @@ from dscc.runtime.system.hub import Repo
 CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
 PROGRAM = "program"
 """The subfolder with the program that trained, where no other code computes the same."""
+PARTS = "parts"
+"""The subfolder with the files of each model of transformers or peft that a wrapper holds."""
+PEFT_PREFIX = "base_model.model."
+"""What peft puts before the names of the model that it wraps."""
 
 
 def is_python_file(model: str) -> bool:
@@ -24,14 +29,29 @@ def is_python_file(model: str) -> bool:
     return model.endswith(".py") or model.rpartition(":")[0].endswith(".py")
 
 
+def models_within(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The outermost models of transformers and peft among the descendants of `module`, by their paths."""
+    kinds = (("transformers", "PreTrainedModel"), ("peft", "PeftModel"))
+    classes = tuple(getattr(sys.modules[package], name) for package, name in kinds if package in sys.modules)
+    for name, child in module._modules.items():
+        if isinstance(child, classes):
+            yield prefix + name, child
+        elif child is not None:
+            yield from models_within(child, f"{prefix}{name}.")
+
+
+def _names_in(model: Any) -> list[str]:
+    named = (vars(part).get("name_or_path") for part in model.modules())
+    return [name for name in named if name and isinstance(name, str)]
+
+
 class Provenance:
     def __init__(self, program: CompiledProgram, read: Iterable[Path]) -> None:
         """The starting weights came from the files `read`."""
         self.program, self._recipe = program, program.manifest.recipe
         model, origin, tokenizer = self.model(), self._recipe.origin, self._recipe.tokenizer
-        named = [] if model is None else [vars(part).get("name_or_path") for part in model.modules()]
-        names = [name for name in named if name and isinstance(name, str)]
-        self.base = self._pinned(names[0]) if names else None
+        names = [] if model is None else _names_in(model)
+        self.base = self.base_of(model) if names else None
         """What `from_pretrained` made the model from."""
         self.tokenizer = self._pinned(tokenizer) if tokenizer and tokenizer != "bytes" else None
         places = [*names, *map(str, read), *([self.tokenizer.name] if self.tokenizer else [])]
@@ -41,7 +61,24 @@ class Provenance:
         self.tokenizer_files: dict[str, bytes] | None = None
         self.base_files: dict[str, bytes] | None = None
         """The base's processor; and its configs, if the model was opened by its name."""
+        self._parts_files: dict[Repo, dict[str, bytes]] = {}
         self.fetch()
+        for _, part in models_within(model) if len(set(names)) > 1 else ():
+            self.files_of_part(part)
+
+    def base_of(self, model: Any) -> Repo | None:
+        """What `from_pretrained` made a model, or the first one within it, from."""
+        return next(map(self._pinned, _names_in(model)), None)
+
+    def files_of_part(self, part: Any) -> dict[str, bytes]:
+        """The run's tokenizer with the processor of one of several models, or else that model's own tokenizer."""
+        base, has_other = self.base_of(part), self._recipe.tokenizer is not None
+        if base and base not in (self.base, self.tokenizer, *self._parts_files):
+            with suppress(DsccError, OSError):
+                self._parts_files[base] = tokenizer_files(base, processor_only=has_other)
+        own = self.base_files if base == self.base else self._parts_files.get(base or Repo(""))
+        own = {name: content for name, content in (own or {}).items() if name not in (CONFIG, GENERATION)}
+        return own | (self.tokenizer_files or {}) if has_other or not own else own
 
     def model(self) -> Any:
         """A copy without weights, as it is now. None if the program leads to no model that can be copied."""
@@ -71,7 +108,7 @@ class Provenance:
         if self.tokenizer_files or self._recipe.tokenizer == "bytes":
             return
         names = (name.removeprefix(f"{MODEL}/") for name in index.contents.files if name.startswith(f"{MODEL}/"))
-        kept = [name for name in names if name.partition("/")[0] not in (CONFIG, GENERATION, ADAPTER, PROGRAM)]
+        kept = [name for name in names if name.partition("/")[0] not in (CONFIG, GENERATION, ADAPTER, PROGRAM, PARTS)]
         if kept and not index.model.get("lacks"):
             self.tokenizer_files = {name: (checkpoint / MODEL / name).read_bytes() for name in kept}
 
