@@ -31,7 +31,7 @@ class Record:
         if "adapter" not in self.facts:
             return replace(self, facts=facts, files=files, weights=self._renamed(lambda name: _moved(name, path)))
         adapter = _adapter_of_module(self.facts["adapter"], path)
-        if not adapter["keys"]:  # peft has wrapped the whole, and has added nothing here.
+        if not adapter["layers"]:  # peft has wrapped the whole, and has put no adapter here.
             names = {name: key for key, name in _inside(f"{path}.", self.facts["adapter"]["merged"]).items()}
             return replace(self, facts=facts, files=files, weights=self._renamed(names.get))
         files[ADAPTER] = _config_of_module(json.loads(self.files[ADAPTER]), adapter, own, path)
