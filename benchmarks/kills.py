@@ -3,8 +3,9 @@
     python benchmarks/kills.py --kills 20
 
 Each round resumes the run, sends SIGKILL to a rank or to the launcher, and requires that no process is left and that
-the newest checkpoint is no older than any that was seen. Every other kill waits for a save to begin. At the end, the
-run must have the losses of one that was never killed, with dropout on, to the last bit.
+the newest checkpoint is no older than any that was seen. Every other kill waits for a save to begin, and every
+fourth until training has gone on past a save that is still being written. At the end, the run must have
+the losses of one that was never killed, with dropout on, to the last bit.
 """
 
 import argparse
@@ -49,6 +50,8 @@ class Kill:
     victim: str
     in_a_save: bool
     """Whether it left a draft behind."""
+    training_on: bool
+    """Whether later steps than that draft's had been taken, as they are while a save is in the background."""
     step: int
     """Of the newest checkpoint afterwards."""
     seconds: float
@@ -70,6 +73,12 @@ def is_alive(process: psutil.Process) -> bool:
 
 def saved_step(run: Path) -> int:
     return int(found.stem.removeprefix("step-")) if (found := newest(run)) else 0
+
+
+def is_past_a_draft(run: Path) -> bool:
+    """Whether the run has logged a later step than one that it is saving."""
+    drafts = [int(draft.name.rpartition("-")[2]) for draft in run.glob(".draft-step-*")]
+    return bool(drafts) and (run / "metrics.jsonl").read_bytes().count(b"\n") > min(drafts)
 
 
 def ranks_of(launcher: psutil.Process) -> list[psutil.Process]:
@@ -100,7 +109,9 @@ def wait_for_a_save(run: Path, process: subprocess.Popen[bytes], after: int) -> 
     assert process.poll() is None, run.with_suffix(".log").read_text()
 
 
-def kill_once(run: Path, options: tuple[str, ...], rng: random.Random, *, launcher: bool, saving: bool) -> Kill:
+def kill_once(
+    run: Path, options: tuple[str, ...], rng: random.Random, *, launcher: bool, saving: bool, overlapped: bool
+) -> Kill:
     seen = saved_step(run)
     with training(run, *options, "--steps", "1000000", "--save-every", "2", "--keep", "2") as process:
         parent = psutil.Process(process.pid)
@@ -112,7 +123,9 @@ def kill_once(run: Path, options: tuple[str, ...], rng: random.Random, *, launch
             time.sleep(rng.uniform(0, 1))
         family, ranks = [parent, *parent.children(recursive=True)], ranks_of(parent)
         victim = parent if launcher else rng.choice(ranks)
-        if saving:
+        if overlapped:
+            wait_for(lambda: is_past_a_draft(run), "a step during a save")
+        elif saving:
             wait_for(lambda: any(run.glob(".draft*")), "a save")
             time.sleep(rng.uniform(0, 0.01))
         seen, started = saved_step(run), time.monotonic()
@@ -123,7 +136,8 @@ def kill_once(run: Path, options: tuple[str, ...], rng: random.Random, *, launch
     output = run.with_suffix(".log").read_text()
     assert launcher or (status == 1 and "killed by SIGKILL" in output), output
     assert saved_step(run) >= seen, f"the checkpoint of step {seen} is lost"
-    return Kill("the launcher" if launcher else "a rank", any(run.glob(".draft*")), saved_step(run), seconds)
+    victim_name = "the launcher" if launcher else "a rank"
+    return Kill(victim_name, any(run.glob(".draft*")), is_past_a_draft(run), saved_step(run), seconds)
 
 
 def finished(run: Path, options: tuple[str, ...], steps: int) -> list[tuple[int, float]]:
@@ -142,13 +156,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="kills") as folder:
         run = Path(folder, "run")
         for number in range(arguments.kills):
-            kills.append(kill_once(run, options, rng, launcher=rng.random() < 0.4, saving=number % 2 == 1))
+            moment = {"saving": number % 2 == 1, "overlapped": number % 4 == 1}
+            kills.append(kill_once(run, options, rng, launcher=rng.random() < 0.4, **moment))
             print(number + 1, kills[-1], flush=True)
         steps = saved_step(run) + 2
         assert finished(run, options, steps) == finished(Path(folder, "unbroken"), options, steps)
     launchers, saves = sum(kill.victim == "the launcher" for kill in kills), sum(kill.in_a_save for kill in kills)
     print(
-        f"{len(kills)} kills at {arguments.plan}, {launchers} of the launcher, {saves} leaving half a save: no "
+        f"{len(kills)} kills at {arguments.plan}, {launchers} of the launcher, {saves} leaving half a save, "
+        f"{sum(kill.training_on for kill in kills)} of those with training ahead of it: no "
         f"checkpoint lost, every process gone within {max(kill.seconds for kill in kills):.1f} s, and all {steps} "
         "losses equal to those of an unbroken run"
     )

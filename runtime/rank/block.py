@@ -158,7 +158,7 @@ class Block(nn.Module):
 
 
 def _named_in_traces(block: Block) -> AbstractContextManager[object]:
-    if not torch.autograd._profiler_enabled():
+    if not torch._C._autograd._profiler_enabled():
         return nullcontext()
     return record_function((block._path or type(block).__name__) + FORWARD)
 

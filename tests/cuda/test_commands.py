@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -19,7 +20,8 @@ def test_verify(dscc):  # noqa: F811
 
 def test_train_evaluate_resume_and_export(dscc):  # noqa: F811
     evaluating = ("--eval-every", 1, "--eval-rows", 4)
-    dscc("train", TINY, "--plan", "tp2", *SHORT, *evaluating, "--out", "whole")
+    dscc("train", TINY, "--plan", "tp2", *SHORT, *evaluating, "--out", "whole", "--save-every", 1, "--profile", 1)
+    assert "layers.1.mlp backward" in Path("whole/profile/steps-2-2-rank-1.json").read_text()
     dscc("train", TINY, "--plan", "dp2zero3", *SHORT, *evaluating, "--out", "parts", "--steps", 1)
     dscc("train", TINY, "--plan", "dp2zero1", *SHORT, *evaluating, "--out", "parts", "--resume")
     for key in ("loss", "eval_loss", "grad_norm"):

@@ -10,6 +10,7 @@ from torch import nn
 import dscc
 from tests.models import routed
 from tests.models.tiny import LM, MLP, Attention
+from tests.runtime.checkpoint.test_background import assert_saves_its_own_step
 from tests.runtime.engine.test_bad_steps import assert_leaves_no_trace, with_statistics
 from tests.schedules.test_families import with_lora
 from tests.support import harness
@@ -114,6 +115,10 @@ def test_save_resume_and_export(tmp_path, build, before, after, zero):
     got, state = run_program(partial(job, resume=True), compiled(build, after), build)[0]
     assert got == pytest.approx(want, rel=1e-5)
     torch.testing.assert_close(load_file(tmp_path / "export" / "model.safetensors"), state, rtol=0, atol=0)
+
+
+def test_a_save_in_the_background(tmp_path):
+    assert_saves_its_own_step(tmp_path, with_dropout, "dp2zero1")
 
 
 def own_loops(weights, batch, program):

@@ -54,7 +54,7 @@ def _steps_for_tokens(tokens: int, data: Data, batch: int, position: int) -> int
     if not data.length:
         raise DsccError("--tokens needs rows of tokens, and this model's data has none", "give --steps or --epochs")
     in_a_row = data.length - Fraction(masked_places(batches.take(position, _READ_ROWS)), _READ_ROWS)
-    return math.ceil(tokens / (max(in_a_row, 1) * batch))
+    return math.ceil(tokens / (max(in_a_row, Fraction(1)) * batch))
 
 
 def profiled_steps(asked: int | range | None, start: int, end: int, notes: list[str]) -> range:
