@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, groupby, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from dscc.runtime.data.encoding.tokenizer import BYTES, Templating, is_byte_voca
 from dscc.runtime.data.encoding.tokens import IGNORED, Ids
 from dscc.runtime.data.mixture import Joined, Mixture
 from dscc.runtime.data.packing import Packed
+from dscc.runtime.data.reading.records import SYNTHETIC, Source, find
 from dscc.runtime.data.rows import Classified, Concatenated, Padded, Rows, Synthetic
 from dscc.runtime.data.torch_dataset import ids_and_labels
 from dscc.runtime.engine.program import Program
@@ -54,7 +55,8 @@ def run(request: Request, settings: Settings, *, rows: int | None, as_json: bool
         for note in data.notes:
             say(f"note: {note}")
         source, is_cut = data.batches.rows, settings.length is not None or bool(settings.mix)
-        is_endless = isinstance(source, Synthetic)
+        is_endless = data.batches.epoch_rows is None
+        is_cut |= data.is_stream
         usual = None if as_json and not is_endless else _ROWS
         shown = islice(_rows(data.batches, format, is_cut=is_cut), usual if rows is None else rows)
         if as_json:
@@ -73,8 +75,12 @@ def _opened(program: Program, settings: Settings) -> tuple[Data, TokenFormat]:
     templating = Templating(None if chat_template is None else template_source(chat_template))
     # Without a length, documents are shown one by one, so they need not fill a row.
     options: dict[str, Any] = {"usual_length": LENGTH, "templating": templating, "must_fill": length is not None}
-    options |= {"pack": bool(settings.pack), "reading": settings.reading}
-    data = open_data(program, spelling, length, 0, **options) if spelling else own_data(program, length, 0, **options)
+    source = spelling if spelling is None or spelling in SYNTHETIC else find(spelling)
+    reading = settings.reading
+    if reading.stream is None and isinstance(source, Source) and source.size is not None:
+        reading = replace(reading, stream=False)  # Files are known to end, so their rows can be counted.
+    options |= {"pack": bool(settings.pack), "reading": reading}
+    data = open_data(program, source, length, 0, **options) if source else own_data(program, length, 0, **options)
     if data is None:
         raise DsccError("there is no data to show", "add --data PATH, or define dataset() in the model's file")
     rows = _unpacked(data.batches.rows)
@@ -91,13 +97,14 @@ def _unpacked(rows: Rows | Packed) -> Rows:
 
 
 def _rows(batches: Batches, format: TokenFormat, *, is_cut: bool) -> Iterator[list[Shown]]:
-    """In the order of the data, or of a mixture's first epoch."""
+    """In the order of the data. A mixture and a stream have none but that of their first epoch."""
     rows, order = batches.rows, batches.order
     if isinstance(rows, Concatenated) and not is_cut:
         return ([Shown(ids, ids)] for ids in _documents(rows.documents))
     indices: Iterable[int] = range(rows.count)
-    if isinstance(order, Mixture):
-        indices = (order.trained(place, 0, (batches.seed,)) for place in indices)
+    if batches.own_order:
+        places = takewhile(lambda place: place < (batches.epoch_rows or rows.count), indices)
+        indices = (order.trained(place, 0, (batches.seed,)) for place in places)
     return (_row(rows, index, format) for index in indices)
 
 

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from dscc.commands.classifier import Classifier, classifier_of
-from dscc.commands.dataset_hook import HOOK, is_ready, opened, own_source, reopened
-from dscc.commands.source_rows import Data, Options, RowMaker, of_padded
+from dscc.commands.dataset_hook import HOOK, Hook, finished_rows, is_finished, opened, own_source
+from dscc.commands.source_rows import Data, Options, RowMaker, of_padded, require_end
 from dscc.compiler.capture.example import is_causal
 from dscc.compiler.loading.source import ModelSource
 from dscc.models import source_of
@@ -15,11 +15,11 @@ from dscc.models.scheduling import example_of, schedule_of
 from dscc.passes.analysis.places.shift import looks_only_back, with_shift
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.encode import Encoder
-from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.encoding.tokenizer import BYTES, load_tokenizer, pinned_tokenizer
 from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.reading.records import SYNTHETIC, Source, Spelling, find
 from dscc.runtime.data.rows import Classified, Padded, Synthetic, row_width
+from dscc.runtime.data.store.corpus import Corpus
 from dscc.runtime.data.torch_dataset import Items, aligned
 from dscc.runtime.engine.program import Program
 from dscc.runtime.program.compiled import example_like
@@ -54,6 +54,8 @@ def open_data(program: Program, spelling: Spelling | None, length: int | None, s
     The keywords are those of `Options`.
     """
     format, options = program.manifest.recipe.tokens, Options(length, seed, **more)
+    if spelling is None:
+        options.reading.require_sources(0)
     if format is None:
         if spelling is not None and spelling not in SYNTHETIC:
             classifier = classifier_of(program)
@@ -80,45 +82,47 @@ def own_data(program: Program, length: int | None, seed: int, **more: Any) -> Da
     origin, format = program.manifest.recipe.origin, program.manifest.recipe.tokens
     if origin is None:
         return None
-    hook = source_of(program).dataset
-    if hook is None:
+    function = source_of(program).dataset
+    if function is None:
         return None
+    hook = Hook(function, origin)
     items, indexed, first = opened(hook)
     inputs = program.manifest.training[0].inputs
     options = Options(length, seed, **more)
-    if format and not (indexed and is_ready(first, inputs)):
+    options.reading.require_sources(0)
+    if format and not is_finished(first, inputs, indexed=indexed):
         return _for_program(program, format, own_source(hook), options)
     is_text = isinstance(first, Mapping) and not inputs.keys() <= first.keys()
     classifier = classifier_of(program) if is_text else None
     if classifier:
         return _classified(program, classifier, own_source(hook), options)
     _refuse_packing(options, f"{HOOK} returns finished tensors")
-    if not indexed:
-        raise DsccError(f"{HOOK} cannot be shuffled, or resumed at a place", "give it __len__ and __getitem__")
-    rows = Items(partial(reopened, origin), HOOK, inputs)
-    vars(rows)["items"] = items
+    rows, order = finished_rows(hook, items, inputs, indexed=indexed)
     found = len(rows.row(0, 0)[format.ids]) if format else None
     if length not in (None, found):
         raise DsccError(f"--seq-len is {length}, but {HOOK} decides the size of its tensors", "leave it out")
     if not (format and found):
-        return Data(Batches(rows, seed), found, found)
+        return Data(Batches(rows, seed, own_order=order), found, found)
     format = _from_the_graph(program, format)
     row_width(format, found)
     taught = aligned(rows, format, partial(_looks_only_back, program, format))
-    return Data(Batches(taught, seed), len(taught.row(0, 0)[format.ids]), found)
+    return Data(Batches(taught, seed, own_order=order), len(taught.row(0, 0)[format.ids]), found)
 
 
 def examples_to_plan_for(
     model: ModelSource, format: TokenFormat, spelling: Spelling | None, tokenizer: str | None, options: Options
 ) -> Padded | Packed | None:
     """The rows of `--data`, or else of a `dataset()` of rows, unless all of their places hold a token and a label."""
+    if spelling is None:
+        options.reading.require_sources(0)
     if spelling in SYNTHETIC or not (spelling or model.dataset):
         _refuse_packing(options, "synthetic tokens have none")
         return None
     name = model.tokenizer if tokenizer is None else pinned_tokenizer(tokenizer)
-    source = find(spelling) if spelling else own_source(model.dataset)
-    rows = RowMaker(type(model.module).__name__, name, format, options).data(source).batches.rows
-    return rows if isinstance(rows, Padded | Packed) else None
+    source = find(spelling) if spelling else own_source(Hook(model.dataset, None))
+    data = RowMaker(type(model.module).__name__, name, format, options).data(source)
+    rows = data.batches.rows
+    return rows if isinstance(rows, Padded | Packed) and not data.is_stream else None
 
 
 def _refuse_packing(options: Options, reason: str) -> None:
@@ -188,8 +192,9 @@ def _classified(program: Program, classifier: Classifier, source: Source, option
     format, tokenizer = classifier.format, program.manifest.recipe.tokenizer
     if options.reading.mix:
         raise DsccError(f"--mix is for language models, and {program.manifest.model} is a classifier", "leave it out")
-    if tokens := next((part for part in source.parts or (source,) if part.token_files), None):
+    if tokens := next((part for part in source.each if part.token_files), None):
         raise DsccError(f"{tokens.name} holds only tokens, and a classifier needs rows with a text and a label")
+    require_end(source, options, "a classifier")
     limit = row_width(format, options.length) if options.length else format.max_length
     corpus = Corpus.of(source, Encoder(tokenizer, format.vocab, causal=False, classes=classifier.classes, limit=limit))
     rows = Classified(corpus.fitting(None), corpus.digest, format, classes=classifier.classes)

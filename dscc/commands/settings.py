@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from dscc.runtime.checkpoint.format.folder import read_state
 from dscc.runtime.data.encoding.tokenizer import Templating, today
-from dscc.runtime.data.reading.choices import Reading, is_same_mix, require_weight_each, shown_mix
+from dscc.runtime.data.reading.choices import Reading, is_same_mix, shown_mix
 from dscc.runtime.data.reading.records import anchored
 from dscc.runtime.data.skipping import Skips, show_span
 from dscc.runtime.spec.credentials import is_credential, without_credentials
@@ -77,8 +77,8 @@ class Settings:
         for flag, value in (("--save-every", self.save_every), ("--keep", self.keep), ("--resume", self.resume)):
             if value and self.no_save:
                 raise DsccError(f"{flag} is for a run with checkpoints, and --no-save writes none", "drop one")
-        if self.mix and (self.data or not self.resume):
-            require_weight_each(self.mix, len(self.data) if isinstance(self.data, tuple | list) else 1)
+        if self.data:  # Else a resume may give them.
+            self.reading.require_sources(1 if isinstance(self.data, str) else len(self.data))
         if self.resume and self.out is None:
             raise DsccError("--resume needs the folder of the run", "add --out RUN; runs without one are in runs/")
         for flag, number in (("--lr", self.lr), ("--weight-decay", self.weight_decay), ("--min-lr", self.min_lr)):
@@ -181,6 +181,8 @@ class Saved:
     """The options that made the model, such as `--arg heads`, where they are known."""
     micro_batch: int | None = None
     """A resume keeps it where it is part of the result."""
+    checksums: Sequence[int] = ()
+    """Of what the run has read of each stream."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Saved":
@@ -257,7 +259,8 @@ class Saved:
         # The same command goes on with the same commit, wherever the hub's branch has gone since.
         left_out |= {key: old[key] for key in _FROM_THE_HUB if _is_pinned(old.get(key), getattr(given, key))}
         skip_rows = self._with_skips(given, notes).spelled() or None
-        return replace(given, **left_out | {"seed": old["seed"], "init": old["init"], "skip_rows": skip_rows}), notes
+        left_out |= {"seed": old["seed"], "init": old["init"], "skip_rows": skip_rows}
+        return replace(given, **left_out), notes
 
     def _with_skips(self, given: Settings, notes: list[str]) -> Skips:
         """The run's spans, and what lies ahead of it of those that are given."""
@@ -303,9 +306,11 @@ class Saved:
                     "keep the run's; or export the run, and start a new one from that",
                 )
 
-    def require_same_data(self, identity: str, held_out: int, run: os.PathLike[str] | None) -> None:
+    def require_same_data(
+        self, identity: str, held_out: int, checksums: Sequence[int], run: os.PathLike[str] | None
+    ) -> None:
         way_out = "for other data, export the run and start a new one from that"
-        if identity != self.data:
+        if identity != self.data or (held_out == self.held_out and list(checksums) != list(self.checksums)):
             source = self.settings["data"] or "no --data"
             source = source if isinstance(source, str) else " and ".join(source)
             raise DsccError(f"the data is not what the run in {run} has trained on", f"it had {source}", way_out)

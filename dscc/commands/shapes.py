@@ -23,7 +23,7 @@ def fitted_for_training(program: Program, batches: Batches, micro_batch: int) ->
     if isinstance(rows, Packed):
         program, rows = _fitted_packed(program, rows, micro_batch, training=True)
     elif isinstance(rows, Padded):
-        program, rows = _Fitter(program, rows, {micro_batch}, training=True).fitted(np.unique(rows.sizes()).tolist())
+        program, rows = _Fitter(program, rows, {micro_batch}, training=True).fitted(rows.possible_sizes())
     else:
         program = program.covering(batches.take(0, micro_batch))
     return program, replace(batches, rows=rows)
@@ -31,16 +31,27 @@ def fitted_for_training(program: Program, batches: Batches, micro_batch: int) ->
 
 def fitted_for_evaluation(program: Program, batches: Batches, micro_batch: int) -> tuple[Program, Batches]:
     """The same for the rows that are held out, of which the last micro-batch may be short."""
+    return _evaluating(program, batches, batches.held_out, micro_batch, batches.held_out_indices())
+
+
+def fitted_for_any_rows(program: Program, batches: Batches, count: int, micro_batch: int) -> tuple[Program, Batches]:
+    """The same for evaluating on any `count` of the rows."""
+    return _evaluating(program, batches, count, micro_batch, None)
+
+
+def _evaluating(
+    program: Program, batches: Batches, total: int, micro_batch: int, indices: list[int] | None
+) -> tuple[Program, Batches]:
     rows = batches.rows
-    counts = {min(micro_batch, batches.held_out), batches.held_out % micro_batch} - {0}
+    counts = {min(micro_batch, total), total % micro_batch} - {0}
     if isinstance(rows, Packed):
         program, rows = _fitted_packed(program, rows, max(counts), training=False)
     elif isinstance(rows, Padded):
-        longest = max(map(rows.size, batches.held_out_indices()))
-        program, rows = _Fitter(program, rows, counts, training=False).fitted([longest])
+        sizes = [max(map(rows.size, indices))] if indices else rows.possible_sizes()
+        program, rows = _Fitter(program, rows, counts, training=False).fitted(sizes)
     else:
         for count in sorted(counts):
-            sample = next(batches.held_out_share(dp_rank=0, dp_size=1, rows=count))
+            sample = next(batches.share_of([0] * count, dp_rank=0, dp_size=1, rows=count))
             program = program.covering(sample, training=False)
     return program, replace(batches, rows=rows)
 
@@ -51,7 +62,7 @@ def _fitted_packed(program: Program, rows: Packed, micro_batch: int, *, training
     fewest = micro_batch if training else 1
     counts = range(fewest * int(examples.min()), micro_batch * int(examples.max()) + 1)
     fitter = _Fitter(program, rows.padded, counts[:2], training=training)
-    program, padded = fitter.fitted(np.unique(rows.padded.sizes()).tolist())
+    program, padded = fitter.fitted(rows.padded.possible_sizes())
     assert padded.lengths
     if refused := next((count for count in counts if not fitter.accepts(count, padded.lengths[-1])), None):
         raise DsccError(

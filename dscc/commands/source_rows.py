@@ -4,13 +4,13 @@ import glob
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import PurePath
 
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.documents import Documents
 from dscc.runtime.data.encoding.encode import Encoder
 from dscc.runtime.data.encoding.examples import Examples
-from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.encoding.tokenizer import Templating
 from dscc.runtime.data.encoding.turns import Unobeyable
 from dscc.runtime.data.mixture import Ingredient, mixed
@@ -18,6 +18,9 @@ from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.reading.choices import Reading, shares_of
 from dscc.runtime.data.reading.records import Source
 from dscc.runtime.data.rows import LOSS_MASK, Concatenated, Padded, row_width
+from dscc.runtime.data.store.corpus import Corpus
+from dscc.runtime.data.store.stream import Head, Stream, is_large
+from dscc.runtime.data.windows import Windowed
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
 
@@ -34,6 +37,8 @@ class Data:
     notes: tuple[str, ...] = ()
     plain: bool = True
     """Whether each row is taken as it stands, with no template, no rule for a column and no token left out."""
+    is_stream: bool = False
+    """Whether any of it is tokenised as the run goes on."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Options:
     """Such a run may have trained on rows that are refused today, and leaves those out."""
     pack: bool = False
     reading: Reading = field(default_factory=Reading)
+    needs_count: bool = False
+    """Whether the number of rows has to be known before the first step."""
 
     def row_length(self, format: TokenFormat) -> int:
         return self.length or min(self.usual_length, format.max_length or self.usual_length)
@@ -65,7 +72,7 @@ class RowMaker:
         weights = self.options.reading.mix
         data = self._mixed(source.parts, weights) if weights else self._unmixed(source)
         notes = (*source.notes, *data.notes)
-        if self.options.reading.token_dtype and not any(part.token_files for part in source.parts or (source,)):
+        if self.options.reading.token_dtype and not any(part.token_files for part in source.each):
             notes += (f"--token-dtype is for token files, and does not apply to {source.name}",)
         return replace(data, notes=notes)
 
@@ -73,9 +80,16 @@ class RowMaker:
     def _length(self) -> int:
         return self.options.row_length(self.format)
 
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.format.vocab, self.format.causal, self.options.templating or Templating())
+
     def _mixed(self, sources: Sequence[Source], weights: tuple[float, ...]) -> Data:
         maker = replace(self, options=replace(self.options, must_fill=True))
         parts, ingredients = [maker._unmixed(source) for source in sources], []
+        if not all(isinstance(part.batches.rows, Concatenated) for part in parts):  # Their lengths go in one table.
+            ahead = replace(maker, options=replace(maker.options, reading=replace(self.options.reading, stream=False)))
+            parts = [ahead._unmixed(x) if part.is_stream else part for x, part in zip(sources, parts, strict=True)]
         for name, part, weight in zip(_short_names(sources), parts, shares_of(weights), strict=True):
             assert isinstance(part.batches.rows, Concatenated | Padded | Packed)
             ingredients.append(Ingredient(name, part.batches.rows, part.batches.order, weight))
@@ -83,20 +97,57 @@ class RowMaker:
         length = max(part.length or 0 for part in parts)
         limit = length if all(part.limit for part in parts) else None
         notes = tuple(note for part in parts for note in part.notes)
-        return Data(Batches(rows, self.options.seed, own_order=order), length, limit, notes, plain=False)
+        batches, is_stream = Batches(rows, self.options.seed, own_order=order), any(part.is_stream for part in parts)
+        return Data(batches, length, limit, notes, plain=False, is_stream=is_stream)
 
     def _unmixed(self, source: Source) -> Data:
-        parts = source.parts or (source,)
+        parts = source.each
         if any(part.token_files for part in parts):
             each, notes = zip(*map(self._documents_in, parts), strict=True)
             data = self._of_documents(Documents.joined(each), source.name)
             return replace(data, notes=(*(note for some in notes for note in some), *data.notes))
+        if streamed := self._streamed(source):
+            return streamed
         corpus, notes = self._corpus(source)
         if corpus.examples:
             data = self._of_examples(corpus, source.name)
         else:
             data = self._of_documents(corpus.documents(), source.name)
         return replace(data, notes=(*notes, *data.notes), plain=corpus.plain)
+
+    def _streamed(self, source: Source) -> Data | None:
+        """None for a source that is tokenised ahead: a small one, or one of examples that is known to end."""
+        options = self.options
+        if options.pack or options.needs_count:
+            require_end(source, options, "--pack" if options.pack else "--epochs")
+            return None
+        if options.reading.stream is False or not is_large(source):
+            return None
+        head = Head.of(source, self._encoder)
+        if head.longest_example and not source.may_be_endless:
+            return None
+        data = self._streamed_examples(source, head) if head.longest_example else self._streamed_documents(source, head)
+        note = f"{source.name} is tokenised as it is needed; --no-stream does that first, and shuffles all of its rows"
+        return replace(data, notes=(note, *head.notes, *data.notes), plain=False, is_stream=True)
+
+    def _streamed_documents(self, source: Source, head: Head) -> Data:
+        self._require_causal(source.name)
+        format, length = self.format, self._length
+        stream = Stream(source, self._encoder, head, width := row_width(format, length))
+        order = Windowed(stream, source.name, length, step=length, overlap=format.overlap)
+        rows = Concatenated(stream.documents(), format, width)
+        return Data(Batches(rows, self.options.seed, own_order=order), length, length)
+
+    def _streamed_examples(self, source: Source, head: Head) -> Data:
+        """The longest is not known, so a limit is set, and code is compiled for every length up to it."""
+        format, asked = self._examples_format(source.name), self.options.length
+        roomy = max(self.options.usual_length, 2 * (head.longest_example or 0))
+        length = asked or min(roomy, format.max_length or roomy)
+        stream = Stream(source, self._encoder, head, row_width(format, length))
+        rows = Padded(stream.examples(), head.digest, format, is_stream=True)
+        note = f"any example of {source.name} above {length} tokens is cut; --seq-len sets that limit"
+        batches = Batches(rows, self.options.seed, own_order=Windowed(stream, source.name, length))
+        return Data(batches, length, length, () if asked else (note,))
 
     def _documents_in(self, source: Source) -> tuple[Documents, tuple[str, ...]]:
         """With notes."""
@@ -120,8 +171,7 @@ class RowMaker:
 
     def _corpus(self, source: Source) -> tuple[Corpus, tuple[str, ...]]:
         """With notes."""
-        templating = self.options.templating or Templating()
-        encoder = Encoder(self.tokenizer, self.format.vocab, self.format.causal, templating)
+        encoder = self._encoder
         try:
             corpus = Corpus.of(source, encoder)
         except Unobeyable:
@@ -129,7 +179,7 @@ class RowMaker:
                 raise
             corpus = Corpus.of(source, replace(encoder, leaves_out=True))
         notes = corpus.notes
-        if templating.template and not corpus.templated:
+        if encoder.templating.template and not corpus.templated:
             notes += (f"no row of {source.name} is a conversation, so --chat-template changes none",)
         return corpus, notes
 
@@ -137,15 +187,18 @@ class RowMaker:
     def _can_ignore(self) -> bool:
         return self.format.labels is not None or LOSS_MASK in self.format.ones
 
-    def _of_documents(self, documents: Documents, name: str) -> Data:
-        format, length = self.format, self._length
-        if format.labels and not format.causal:
+    def _require_causal(self, name: str) -> None:
+        if self.format.labels and not self.format.causal:
             raise DsccError(
                 f"{self.model} does not predict the next token, so on {name} it would learn to copy its input",
                 "give rows with input_ids and labels",
                 "for texts with a label, name a classifier: --arg architectures=BertForSequenceClassification, "
                 "or the like",
             )
+
+    def _of_documents(self, documents: Documents, name: str) -> Data:
+        self._require_causal(name)
+        format, length = self.format, self._length
         if self.options.pack:
             return self._packed_documents(documents, name)
         width = row_width(format, length)
@@ -198,6 +251,18 @@ class RowMaker:
         if self.format.causal:  # Padding is out of sight only for a model that looks backwards.
             return self.format
         return replace(self.format, ones=tuple(dict.fromkeys((*self.format.ones, "attention_mask"))))
+
+
+def require_end(source: Source, options: Options, user: str) -> None:
+    """Refuses to read all of a stream, or of what may never end unless the user has said that it does."""
+    if options.reading.stream:
+        way_out = "end it by --steps or --tokens" if options.resumed else "leave --stream out"
+        raise DsccError(f"{user} needs all rows before the first step, and the run streams its data", way_out)
+    if options.reading.stream is None and source.may_be_endless and is_large(source):
+        raise DsccError(
+            f"{user} needs all rows before the first step, and {source.name} may be endless",
+            "if it ends, add --no-stream, or return something that has a length",
+        )
 
 
 def of_padded(rows: Padded, options: Options) -> Data:

@@ -11,7 +11,7 @@ from torch import Tensor
 from dscc.runtime.data.mixture import Joined
 from dscc.runtime.data.order import Order, Shuffled
 from dscc.runtime.data.packing import Packed
-from dscc.runtime.data.rows import Concatenated, Padded, Rows, trained_whole
+from dscc.runtime.data.rows import Concatenated, Padded, Rows, Synthetic, trained_whole
 from dscc.runtime.data.shuffle import shuffled
 from dscc.runtime.data.skipping import Skips
 from dscc.runtime.spec.errors import DsccError
@@ -25,12 +25,12 @@ class Amount(NamedTuple):
 
 @dataclass(frozen=True)
 class Batches:
-    """An endless stream of rows, which can be entered at any place."""
+    """An endless run of rows, which can be entered at any place."""
 
     rows: Rows | Packed
     seed: int
     held_out: int = 0
-    """How many rows are kept out of the stream. Which they are does not depend on the seed."""
+    """How many rows are kept out of it. Which they are does not depend on the seed."""
     constants: Mapping[str, Tensor] = field(default_factory=dict)
     """Values that have no rows, and go into every batch."""
     own_order: Order | None = None
@@ -42,8 +42,17 @@ class Batches:
     def order(self) -> Order:
         return self.own_order or Shuffled(self.rows.count)
 
+    @property
+    def epoch_rows(self) -> int | None:
+        """None for synthetic tokens, which never end, and for a stream whose end has not been seen."""
+        return None if isinstance(self.rows, Synthetic) else self.order.epoch_rows(self.held_out)
+
+    def checksums(self, position: int) -> list[int]:
+        """Of what the rows before a position have taken from streams, which are tokenised as far as that."""
+        return self.order.checksum(position, self.held_out)
+
     def take(self, position: int, count: int) -> dict[str, Tensor]:
-        """`count` rows, from the place `position` in the stream on."""
+        """`count` rows, from the place `position` on."""
         return self._taken(self._holding(self._indices(position, count)), position, count)
 
     def amount(self, position: int, count: int) -> Amount | None:
@@ -64,7 +73,8 @@ class Batches:
         """The `micro_batches` of `take(position, total)`, without reading the tokens of other ranks."""
         start, size = self.skips.number(position) + dp_rank * total // dp_size, total // dp_size
         source = self._holding(self._indices(position, total))
-        return (self._taken(source, self.skips.position(kept), rows) for kept in range(start, start + size, rows))
+        for kept in range(start, start + size, rows):
+            yield self._taken(source, self.skips.position(kept), rows)
 
     def held_out_share(self, *, dp_rank: int, dp_size: int, rows: int) -> Iterator[dict[str, Tensor]]:
         """This data-parallel rank's micro-batches of the rows that are held out. The very last may be short."""

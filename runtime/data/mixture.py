@@ -58,6 +58,10 @@ class Mixture:
 
         return bisect_left(range(most + 1), True, key=repeats) - 1
 
+    def checksum(self, place: int, held_out: int) -> list[int]:
+        sources = self._sources(held_out)
+        return [x for source, order, own in sources for x in order.checksum(self.turns.before(place, source), own)]
+
     def used_up_by(self, held_out: int) -> str | None:
         """A source that would have no row left to train on."""
         sources = self._sources(held_out)

@@ -22,6 +22,9 @@ class Order(Protocol):
     def rows_up_to(self, most: int) -> int:
         """The largest number of rows, up to `most`, that can be taken without any coming twice."""
 
+    def checksum(self, place: int, held_out: int) -> list[int]:
+        """Of each stream, as far as the places before `place` have drawn on it. Its identity is only of its start."""
+
 
 @dataclass(frozen=True)
 class Shuffled:
@@ -44,3 +47,6 @@ class Shuffled:
 
     def rows_up_to(self, most: int) -> int:
         return min(most, self.count)
+
+    def checksum(self, place: int, held_out: int) -> list[int]:
+        return []

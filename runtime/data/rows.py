@@ -102,6 +102,8 @@ class Padded:
     format: TokenFormat
     lengths: tuple[int, ...] | None = None
     """Those that rows may be padded to, in rising order. None for any."""
+    is_stream: bool = False
+    """Whether the examples are still to come, so that their sizes cannot be listed."""
 
     @property
     def count(self) -> int:
@@ -117,6 +119,11 @@ class Padded:
 
     def sizes(self) -> Ids:
         return self.examples.sizes() - self.format.overlap
+
+    def possible_sizes(self) -> list[int]:
+        if self.is_stream:
+            return list(range(min(2, self.length), self.length + 1))
+        return list(np.unique(self.sizes()).tolist())
 
     def of_length(self, length: int) -> "Padded":
         """These rows, padded or cut to `length`."""

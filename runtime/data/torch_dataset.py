@@ -4,7 +4,8 @@ import hashlib
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dscc.runtime.data.encoding.tokens import IGNORED, Ids, are_next_tokens
+from dscc.runtime.data.iterated import Iterated
 from dscc.runtime.data.rows import LOSS_MASK, Rows
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.manifest import Input
@@ -31,6 +33,10 @@ class Items:
     inputs: Mapping[str, Input]
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Those of the first item that was read, which all must have."""
+
+    @classmethod
+    def iterated(cls, items: Iterated, name: str, inputs: Mapping[str, Input]) -> "Items":
+        return cls(partial(itemgetter(0), [items]), name, inputs)
 
     @cached_property
     def items(self) -> Any:
@@ -53,7 +59,9 @@ class Items:
         return digest.hexdigest()
 
     def sample(self) -> list[dict[str, Tensor]]:
-        """A few rows from all parts of it."""
+        """A few rows from all parts of it, or from its start if it has to be read in turn."""
+        if isinstance(self.items, Iterated):
+            return [self.row(index, 0) for index in range(self.items.count_up_to(_SAMPLED_ROWS))]
         return [self.row(index, 0) for index in range(0, self.count, -(-self.count // _SAMPLED_ROWS))]
 
     def row(self, index: int, visit: int) -> dict[str, Tensor]:

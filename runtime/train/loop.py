@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.data.batches import Batches
-from dscc.runtime.data.rows import Synthetic
 from dscc.runtime.data.skipping import show_span
 from dscc.runtime.engine.engine import Engine
 from dscc.runtime.spec.errors import DsccError, NonFiniteError, RunError
@@ -22,6 +21,7 @@ from dscc.runtime.train import report
 from dscc.runtime.train.profile import Profiler
 from dscc.runtime.train.progress import End, Progress
 from dscc.runtime.train.saving import Saver, Saving
+from dscc.runtime.train.sources import LOSS_EVERY, Sources
 from dscc.runtime.train.trackers import Tracking
 
 
@@ -45,12 +45,13 @@ class Loop:
     profiled: range = range(0)
     saving: Saving | None = None
     tracking: Tracking | None = None
+    sources: Sources | None = None
 
     @naming_timeouts()
     def run(self, engine: Engine) -> int:
         """Train up to the `end`. Returns the number of the signal that ended it sooner, or 0."""
         _require_agreement(self)
-        saver = Saver(engine, self.saving, self.start, self.end)
+        saver = Saver(engine, self.saving, self.data, self.start, self.end)
         with ExitStack() as stack:
             signals = stack.enter_context(_deferred_signals()) if saver.saves else []
             with hosts().patiently():  # A tracker may take long to reach its server.
@@ -121,7 +122,7 @@ class _Run:
             eval_loss = float(engine.eval_batch(loop.evaluation.data.held_out_share(**self._where)))
             reported |= {f"eval_{name}": x for name, x in engine.metrics.items()}
             is_late, memory = self._agree(self._saver.is_late(), report.peak_memory(engine.device))
-        epoch_size = epoch_rows(loop.data)
+        epoch_size = loop.data.epoch_rows
         metrics = self._meter.measure(
             engine,
             self._progress,
@@ -136,6 +137,9 @@ class _Run:
             eval_loss=eval_loss,
             reported=reported,
         )
+        if loop.sources:
+            with_losses = self._is_due(LOSS_EVERY) or self._progress.step == 1 or eval_loss is not None
+            metrics["sources"] = loop.sources.report(engine, span.stop, with_losses=with_losses)
         for tell in self._reporters:
             tell(metrics)
         if not self._is_over and not self._stop:
@@ -186,11 +190,6 @@ class _Run:
 
     def _is_due(self, every: int | None) -> bool:
         return self._is_over or (every is not None and self._progress.step % every == 0)
-
-
-def epoch_rows(data: Batches) -> int | None:
-    """The rows in an epoch, or None for synthetic tokens, which never end."""
-    return None if isinstance(data.rows, Synthetic) else data.rows.count - data.held_out
 
 
 def masked_places(batch: Mapping[str, torch.Tensor]) -> int:

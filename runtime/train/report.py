@@ -1,6 +1,7 @@
 """What `dscc train` says of each step: on the terminal, in the run's folder and to DeepSpeed's monitors."""
 
 import math
+import re
 import resource
 import sys
 from collections import deque
@@ -26,6 +27,8 @@ Metrics = dict[str, Any]
 Reporter = Callable[[Metrics], None]
 
 _TIMED_STEPS = 1000
+_NOT_IN_A_KEY = re.compile(r"[^\w.-]|^\.")
+"""MLflow refuses most other characters."""
 
 
 @dataclass
@@ -95,6 +98,8 @@ def peak_memory(device: torch.device) -> int:
 def scalars(metrics: Metrics) -> dict[str, float]:
     """The numbers of a step, under the names that trackers show."""
     totals = metrics | ({"dropped": sum(metrics["dropped"].values())} if "dropped" in metrics else {})
+    for name, numbers in metrics.get("sources", {}).items():
+        totals |= {f"sources/{_NOT_IN_A_KEY.sub('_', name)}/{key}": x for key, x in numbers.items()}
     return {f"dscc/{key}": x for key, x in totals.items() if key != "step" and isinstance(x, int | float)}
 
 
@@ -112,7 +117,7 @@ def display(start: int, steps: int) -> Iterator[Reporter]:
         task = bar.add_task("", total=steps, completed=start)
 
         def show(metrics: Metrics) -> None:
-            say(f"step {metrics['step']}/{max(steps, metrics['step'])}  {_line(metrics)}")
+            say(f"step {metrics['step']}/{max(steps, metrics['step'])}  {_line(metrics)}", *_sources(metrics))
             bar.update(task, completed=metrics["step"])
             last[:] = [metrics]
 
@@ -120,6 +125,14 @@ def display(start: int, steps: int) -> Iterator[Reporter]:
     for metrics in last:
         times = ", ".join(f"{name} {metrics[f'step_seconds_{name}']:.3g} s" for name in ("mean", "p50", "p99"))
         say(f"step time: {times}; peak memory {show_bytes(metrics['peak_memory_bytes'])} a device")
+
+
+def _sources(metrics: Metrics) -> Iterator[str]:
+    """A line for each source whose loss was measured."""
+    for name, numbers in metrics.get("sources", {}).items():
+        if numbers.get("loss") is not None:
+            epoch = "" if numbers["epoch"] is None else f"  epoch {numbers['epoch']:.2f}"
+            yield f"  {name}: loss {numbers['loss']:.4f}{epoch}"
 
 
 def _line(metrics: Metrics) -> str:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from dscc.runtime.comm.hosts import hosts
+from dscc.runtime.data.batches import Batches
 from dscc.runtime.engine.engine import Engine
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.terminal import say
@@ -36,14 +37,14 @@ class Saving:
 class Saver:
     """Every rank calls each method. Training waits only for the last save of a run."""
 
-    def __init__(self, engine: Engine, saving: Saving | None, start: Progress, end: End) -> None:
+    def __init__(self, engine: Engine, saving: Saving | None, data: Batches, start: Progress, end: End) -> None:
         """Loads the checkpoint, if there is one, and rehearses a save."""
         if saving:
             _begin(engine, saving, end)
         self._engine, self._saving = engine, saving if saving and saving.has_checkpoints else None
         self._step, self._time = start.step, time.monotonic()
         """Of the last save that has begun."""
-        self._is_under_way = False
+        self._data, self._is_under_way = data, False
 
     @property
     def saves(self) -> bool:
@@ -71,7 +72,8 @@ class Saver:
         with hosts().patiently():
             if self._engine.rank == 0:
                 saving.folder.settle()
-        self._engine.save_checkpoint(saving.folder.path, {**saving.state, **asdict(progress)}, keep=keep, wait=wait)
+        state = {**saving.state, **asdict(progress), "checksums": self._data.checksums(progress.position)}
+        self._engine.save_checkpoint(saving.folder.path, state, keep=keep, wait=wait)
         self._step, self._time, self._is_under_way = progress.step, time.monotonic(), True
 
     def _settle(self, *, wait: bool) -> None:

@@ -1,6 +1,7 @@
 """The rows of `dscc train`: those to train on, and those to evaluate on."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from dscc.commands.feed import open_data, own_data, with_tokenizer
 from dscc.commands.settings import EVAL_ROWS, LENGTH, Saved, Settings
@@ -34,12 +35,18 @@ def _identity(program: Program, settings: Settings, saved: Saved) -> str | None:
         return None
 
 
-def run_data(
-    program: Program, settings: Settings, saved: Saved | None, notes: list[str]
-) -> tuple[Data, Batches | None]:
-    """The rows to train on, and any to evaluate on."""
+@dataclass(frozen=True)
+class RunData:
+    training: Data
+    evaluation: Batches | None
+    is_stream: bool
+    """Whether either is."""
+
+
+def run_data(program: Program, settings: Settings, saved: Saved | None, notes: list[str]) -> RunData:
     data = _training_data(program, settings, saved)
     batches, most, held = data.batches, settings.eval_rows or EVAL_ROWS, None
+    is_stream = data.is_stream
     notes += data.notes
     if settings.eval_data:
         unmixed = replace(settings, mix=None)
@@ -47,16 +54,18 @@ def run_data(
         held = replace(other.batches, held_out=other.batches.order.rows_up_to(most))
         batches = replace(batches, held_out=saved.held_out if saved else 0)
         notes += other.notes
+        is_stream |= other.is_stream
     elif isinstance(batches.rows, Synthetic) and (settings.eval_every or settings.eval_rows):
         held = replace(batches, held_out=most)  # There are so many rows that training meets none of these.
     elif settings.eval_every or settings.eval_rows:
         held = batches = _holding_out(batches, settings.eval_rows, notes)
+    checksums = batches.checksums(saved.position if saved else 0)
     note = correction(saved, settings.data, data) if saved else None
     if note:
         notes.append(note)
     elif saved:
-        saved.require_same_data(batches.rows.identity, batches.held_out, settings.out)
-    return replace(data, batches=replace(batches, skips=settings.skips)), held
+        saved.require_same_data(batches.rows.identity, batches.held_out, checksums, settings.out)
+    return RunData(replace(data, batches=replace(batches, skips=settings.skips)), held, is_stream)
 
 
 def _holding_out(batches: Batches, asked: int | None, notes: list[str]) -> Batches:
@@ -68,24 +77,15 @@ def _holding_out(batches: Batches, asked: int | None, notes: list[str]) -> Batch
             raise DsccError(f"cannot hold out {size} rows: the share of {name} would be all that it has", way_out)
     elif (count := order.rows_up_to(size + 1)) <= size:
         raise DsccError(f"cannot hold out {size} of the data's {count} rows", way_out)
-    count = order.epoch_rows(0)
-    notes.append(f"{size:,}{f' of {count:,}' if count else ''} rows are held out for evaluation")
+    total = batches.epoch_rows
+    notes.append(f"{size:,}{f' of {total:,}' if total else ''} rows are held out for evaluation")
     return replace(batches, held_out=size)
 
 
 def _training_data(program: Program, settings: Settings, saved: Saved | None) -> Data:
     seed = settings.seed or 0
     if not settings.data:
-        own = own_data(
-            program,
-            settings.length,
-            seed,
-            usual_length=LENGTH,
-            templating=settings.templating,
-            resumed=saved is not None,
-            pack=bool(settings.pack),
-            reading=settings.reading,
-        )
+        own = own_data(program, settings.length, seed, usual_length=LENGTH, **_options(settings, saved))
         if own:
             return own
     data = _opened(program, settings.data, settings, saved, seed=seed, usual_length=LENGTH)
@@ -105,17 +105,18 @@ def _opened(
     seed: int,
     usual_length: int,
 ) -> Data:
-    return open_data(
-        program,
-        found(spelling, saved),
-        settings.length,
-        seed,
-        usual_length=usual_length,
-        templating=settings.templating,
-        resumed=saved is not None,
-        pack=bool(settings.pack),
-        reading=settings.reading,
-    )
+    source = found(spelling, saved)
+    return open_data(program, source, settings.length, seed, usual_length=usual_length, **_options(settings, saved))
+
+
+def _options(settings: Settings, saved: Saved | None) -> dict[str, Any]:
+    return {
+        "templating": settings.templating,
+        "resumed": saved is not None,
+        "pack": bool(settings.pack),
+        "reading": settings.reading,
+        "needs_count": bool(settings.epochs),
+    }
 
 
 def found(spelling: Spelling | None, saved: Saved | None) -> Spelling | None:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from dscc.commands.settings import Saved, Settings
 from dscc.commands.source_rows import Data
 from dscc.runtime.spec.errors import DsccError
-from dscc.runtime.train.loop import epoch_rows, masked_places
+from dscc.runtime.train.loop import masked_places
 from dscc.runtime.train.progress import Progress
 
 _COUNTED_ROWS, _READ_ROWS = 2**14, 256
@@ -35,9 +35,9 @@ def last_step(settings: Settings, data: Data, batch: int, start: Progress, saved
 
 def _steps_for_epochs(epochs: float, data: Data, batch: int, start: Progress) -> int:
     """The rows of `--skip-rows` count as passed. Those of bad steps are made up for, as they are not known ahead."""
-    rows = epoch_rows(data.batches)
+    rows = data.batches.epoch_rows
     if rows is None:
-        raise DsccError("--epochs needs data that ends, and synthetic tokens do not", "give --data, or --steps")
+        raise DsccError("--epochs needs data that ends, and this may not", "give --data, or --steps")
     end = math.ceil(Fraction(str(epochs)) * rows)  # As floats, 1.1 * 100 is above 110.
     return max(0, math.ceil(Fraction(data.batches.skips.number(end) - start.rows, batch)))
 

@@ -1,5 +1,6 @@
 """`dscc train`: settles the data and the config before launch, then runs the loop on every rank."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from dscc.commands.plan.target import Target
 from dscc.commands.ranks import fitted_plan, on_ranks
 from dscc.commands.request import Request
 from dscc.commands.settings import KEEP, MICRO, SAVE_SECONDS, TOTAL, Saved, Settings
-from dscc.commands.shapes import fitted_for_evaluation, fitted_for_training
+from dscc.commands.shapes import fitted_for_any_rows, fitted_for_evaluation, fitted_for_training
 from dscc.commands.source_rows import Data
 from dscc.commands.train.config import kept_dtype, own_optimizer, own_scheduler, resolved_config
 from dscc.commands.train.data import found, run_data, trained_on_bytes
@@ -26,6 +27,7 @@ from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.config.resolve import Resolved, read_config
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.tokenizer import BYTES, template_source
+from dscc.runtime.data.mixture import Mixture
 from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.rows import Padded
 from dscc.runtime.engine.program import Program
@@ -38,10 +40,11 @@ from dscc.runtime.system import timeout
 from dscc.runtime.system.launchers import is_first, launched
 from dscc.runtime.system.signals import stop_with_launcher
 from dscc.runtime.train.learning_rate import Rates
-from dscc.runtime.train.loop import Evaluation, Loop, epoch_rows
+from dscc.runtime.train.loop import Evaluation, Loop
 from dscc.runtime.train.progress import End, Progress
 from dscc.runtime.train.run_folder import RunFolder, new_run
 from dscc.runtime.train.saving import Saving
+from dscc.runtime.train.sources import Sources
 from dscc.runtime.train.trackers import Tracking, require_trackers
 
 _UNKNOWN_END = 10**9
@@ -98,12 +101,13 @@ def _prepared(request: Request, settings: Settings, target: Target, stack: ExitS
         notes.append("the config's optimizer is not used, as the model's file defines optimizer()")
     program = program.in_dtype(resolved.dtype)
     program, settings = _with_text_options(program, settings, saved)
-    data, evaluation = run_data(program, settings, saved, notes)
+    opened = run_data(program, settings, saved, notes)
+    data, settings = opened.training, replace(settings, stream=opened.is_stream)
     start = start_of(saved, data)
     if settings.epochs or settings.tokens:
         settings = replace(settings, steps=last_step(settings, data, resolved.values[TOTAL], start, saved))
         resolved = resolve(settings)
-    program, loop = _planned(program, settings, resolved, data, evaluation, start)
+    program, loop = _planned(program, settings, resolved, data, opened.evaluation, start)
     loop = replace(loop, profiled=profiled_steps(settings.profile, start.step, settings.last_step, notes))
     if folder:
         saving = _saving(folder, settings, config, resolved, program, data, saved)
@@ -228,7 +232,12 @@ def _planned(
         program, held = fitted_for_evaluation(program, held, micro)
         evaluation = Evaluation(held, settings.eval_every)
     end = End(settings.last_step, settings.tokens)
-    return program, Loop(batches, start, end, data.length, evaluation, settings.skip_bad_steps or 0)
+    loop = Loop(batches, start, end, data.length, evaluation, settings.skip_bad_steps or 0)
+    if isinstance(mixture := batches.order, Mixture):
+        rows = math.ceil(resolved.values[TOTAL] / len(mixture.names))
+        program, measured = fitted_for_any_rows(program, data.batches, rows, micro)
+        loop = replace(loop, sources=Sources(measured, mixture, rows))
+    return program, loop
 
 
 def _announce(
@@ -250,12 +259,14 @@ def _announce(
     start = f", going on from step {saved.step}" if saved else ""
     ranks = f"{plan.world} ranks" if plan.world > 1 else "1 rank"
     say(f"training {program.manifest.model} at {program.plan} on {ranks}, {sizes} a step{start}")
+    if loop.sources:
+        say(*loop.sources.mixture.described(loop.data.held_out))
     if skips := loop.data.skips.spelled():
         say(f"the run leaves out the rows {', '.join(skips)}")
     if settings.tokens:
         about = "about " if isinstance(loop.data.rows, Padded | Packed) else ""
         say(f"{show_count(settings.tokens)} tokens take {about}{settings.last_step:,} steps")
-    if count := epoch_rows(loop.data):
+    if count := loop.data.epoch_rows:
         ahead = max(1, settings.last_step - loop.start.step) * rows
         end = loop.data.skips.covering(loop.start.position, ahead).stop / count
         say(f"an epoch has {count:,} rows, and the run ends at step {settings.last_step:,}, epoch {end:.2f}")

@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from filelock import FileLock
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system import drafts
 
+PROGRESS = "progress.json"
+"""A build that leaves this file in its folder is called again on that folder, after a kill or a failure."""
 _VERSION, _INDEX = 4, "index.json"
 _ENTRIES = "[0-9a-f]" * 32
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
@@ -29,20 +31,32 @@ def cached(key: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
 
     Only its owner can read it. Who may read the data also depends on the folders around it, on groups and on ACLs.
     """
-    root = cache_folder()
-    identity = json.dumps([_VERSION, os.getuid(), key])
-    folder = root / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    try:
-        _close_older_entries(root)
+    folder = entry(key)
+    with writing():
+        _close_older_entries(folder.parent)
         if (index := _intact(folder)) is None:
-            root.mkdir(parents=True, exist_ok=True)
+            folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
                 index = _intact(folder) or _build(folder, build)
+    return folder, index["result"]
+
+
+def entry(key: object) -> Path:
+    """The folder for a key, which is JSON data."""
+    identity = json.dumps([_VERSION, os.getuid(), key])
+    return cache_folder() / hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """A failure to write to the cache is a refusal."""
+    try:
+        yield
     except OSError as error:
         raise DsccError(
-            f"cannot write the tokens to {root}: {error.strerror or error}", "set DSCC_CACHE to a folder that has room"
+            f"cannot write the tokens to {cache_folder()}: {error.strerror or error}",
+            "set DSCC_CACHE to a folder that has room",
         ) from error
-    return folder, index["result"]
 
 
 def _close_older_entries(root: Path) -> None:
@@ -71,14 +85,20 @@ def _intact(folder: Path) -> Any:
 
 
 def _build(folder: Path, build: Callable[[Path], Any]) -> Any:
-    for remains in (folder, *folder.parent.glob(f"{folder.name}.draft*")):
-        drafts.discard(remains)
-    with drafts.drafting(folder.with_suffix(".draft")) as draft:
+    drafts.discard(folder)
+    draft = folder.with_suffix(".draft")
+    if not (draft / PROGRESS).exists():
+        drafts.begin(draft)
+    try:
         _make_private(draft)  # While it is empty, so that the tokens are never open to others.
         result = build(draft)
+        (draft / PROGRESS).unlink(missing_ok=True)
         sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
         index = {"result": result, "sizes": sizes}
         (draft / _INDEX).write_text(json.dumps(index), encoding="utf-8")
         _make_private(draft)
         drafts.publish(draft, folder)
+    finally:
+        if not (draft / PROGRESS).exists():
+            drafts.discard(draft)
     return index

@@ -6,8 +6,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property, partial
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,6 @@ from dscc.runtime.data.encoding.columns import (
     require_obeyable,
     shape_of,
     text_of,
-    with_lone_column_as_text,
 )
 from dscc.runtime.data.encoding.tokenizer import (
     BYTE_VALUES,
@@ -37,7 +36,7 @@ from dscc.runtime.data.encoding.tokenizer import (
 )
 from dscc.runtime.data.encoding.tokens import IGNORED, PACKING, Tokens, given_tokens, numbers
 from dscc.runtime.data.encoding.turns import Conversation, Unobeyable
-from dscc.runtime.data.reading.records import Passage, Record, Row, Source, passages
+from dscc.runtime.data.reading.records import Passage, Record, Row, passages
 from dscc.runtime.spec.errors import DsccError
 
 _CHARACTERS_AT_ONCE, _PIECE = 2**19, 2**16
@@ -57,6 +56,11 @@ class Tally:
     templated: bool = False
     plain: bool = True
     """Whether each row was a text or ids as they stand, which every release has read alike."""
+
+    def __add__(self, later: "Tally") -> "Tally":
+        unused = self.unused if len(self.unused) > _NAMES_SHOWN else self.unused | later.unused
+        templated, plain = self.templated or later.templated, self.plain and later.plain
+        return Tally(self.rows + later.rows, self.fates + later.fates, unused, templated, plain)
 
     def notes(self) -> list[str]:
         """The notes for the user, with {} in the place of the data's name."""
@@ -81,6 +85,10 @@ class Encoder:
     """The tokens that a classifier's text is cut to. Its end token stays."""
     leaves_out: bool = False
     """Whether a row that cannot be obeyed is left out and not refused, for a run that has trained on it before."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the tokenizer, which another process loads for itself."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -113,15 +121,10 @@ class Encoder:
         ]
         return [model, hashlib.sha256(rules.encode()).hexdigest(), specials, self._chat.stamp()]
 
-    def encode(self, source: Source, tally: Tally) -> Iterator[Tokens]:
-        """Each `--data` gives the tokens that it would give alone."""
-        for part in source.parts or (source,):
-            yield from self._encoded(part, tally)
-
-    def _encoded(self, source: Source, tally: Tally) -> Iterator[Tokens]:
+    def encode(self, records: Iterable[Record], tally: Tally, most_carry_on: Callable[[], bool]) -> Iterator[Tokens]:
+        """`most_carry_on()` is of the whole source, and is called only where it matters."""
         waiting, size = list[Passage](), 0
-        most_carry_on = cache(partial(self._most_carry_on, source))  # It reads the source, so only where it matters.
-        for record in with_lone_column_as_text(source.records()):
+        for record in records:
             for item in self._read(record, tally, most_carry_on):
                 if isinstance(item, Passage):
                     waiting.append(item)
@@ -216,10 +219,10 @@ class Encoder:
             tally.fates["get the chat template like the others, though white space parts prompt and completion"] += 1
         return joins
 
-    def _most_carry_on(self, source: Source) -> bool:
+    def most_carry_on(self, records: Iterable[Record]) -> bool:
         """Whether over half of the completions carry on their prompts. One row's white space may be an accident."""
         votes = Counter[bool]()
-        for columns in (Columns(record) for record in source.records() if isinstance(record, Row)):
+        for columns in (Columns(record) for record in records if isinstance(record, Row)):
             with suppress(DsccError):  # The row is refused, or left out, when its turn comes.
                 is_other = is_rejected(columns) or ids_column(columns) or not columns.first("prompt")
                 shape = None if is_other else shape_of(columns, has_template=lambda: True)

@@ -14,13 +14,27 @@ class Reading:
     """Of the token files that have no header."""
     mix: tuple[float, ...] | None = None
     """The weight of each source. Without them, the sources' rows are shuffled together."""
-    stream: bool | None = False
-    """Whether a large source is tokenised as it is needed. With None, only one whose size is not known."""
+    stream: bool | None = None
+    """Whether a large source is tokenised as it is needed, which is the default."""
+
+    def require_sources(self, count: int) -> None:
+        """Refuses weights that are not for so many."""
+        if self.mix and count < 2:
+            raise DsccError(
+                "--mix weighs two or more sources, each with a --data of its own",
+                "a folder or a glob is one source; write, for example, --data web --data code --mix 7,3",
+            )
+        if self.mix and len(self.mix) != count:
+            raise DsccError(
+                f"--mix {shown_mix(self.mix)} does not have one weight for each of the {count} sources",
+                "give them in the order of the --data flags; a folder or a glob is one source",
+            )
 
     def arguments(self) -> list[str]:
         """The flags that say the same."""
         values = {"--token-dtype": self.token_dtype, "--mix": self.mix and shown_mix(self.mix)}
-        return [word for flag, value in values.items() if value for word in (flag, str(value))]
+        words = [word for flag, value in values.items() if value for word in (flag, str(value))]
+        return [*words, "--no-stream"] if self.stream is False else words
 
 
 def parse_mix(text: str) -> tuple[float, ...]:
@@ -48,16 +62,3 @@ def is_same_mix(weights: tuple[float, ...], others: tuple[float, ...] | None) ->
 def shares_of(weights: tuple[float, ...]) -> list[Fraction]:
     exact = [Fraction(str(weight)) for weight in weights]  # As they were written, and not as floats.
     return [weight / sum(exact) for weight in exact]
-
-
-def require_weight_each(weights: tuple[float, ...], sources: int) -> None:
-    if sources < 2:
-        raise DsccError(
-            "--mix weighs two or more sources, each with a --data of its own",
-            "a folder or a glob is one source; write, for example, --data web --data code --mix 7,3",
-        )
-    if len(weights) != sources:
-        raise DsccError(
-            f"--mix {shown_mix(weights)} does not have one weight for each of the {sources} sources",
-            "give them in the order of the --data flags; a folder or a glob is one source",
-        )

@@ -13,6 +13,7 @@ from dscc.runtime.data.reading.json_rows import json_rows
 from dscc.runtime.data.reading.spreadsheets import Header, find_header, spreadsheet_rows, title_lines
 from dscc.runtime.data.reading.tables import table_rows, without_filler
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.text_file import UNPACKERS
 
 _OWN_OPTIONS = {"field", "sep", "delimiter"}
 """Those of a data card that the readers here obey. With any other, `datasets` reads the file."""
@@ -30,6 +31,12 @@ class DataFile:
     @property
     def is_one_document(self) -> bool:
         return self.format is Format.PROSE and not self._for_datasets
+
+    @property
+    def size(self) -> int:
+        """About the bytes of its text."""
+        is_packed = self.format is Format.PARQUET or self.path.suffix.lower() in UNPACKERS
+        return self.path.stat().st_size * (3 if is_packed else 1)
 
     def rows(self) -> Iterator[tuple[str, Any]]:
         """Where each row is, and the row."""

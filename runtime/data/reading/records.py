@@ -48,14 +48,18 @@ class Passage:
 
 
 Record = Row | Passage
+Shard = Callable[[], Iterator[Record]]
+"""Reads a part of a source, such as a file, from its start."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """Picklable, so that another process can read it."""
+
     name: str
-    stamp: object
+    stamp: Callable[[], object]
     """JSON data that changes when the records do."""
-    records: Callable[[], Iterator[Record]]
+    shards: Callable[[], Sequence[Shard]]
     notes: tuple[str, ...] = ()
     """What of it is read, and what is not."""
     parts: tuple["Source", ...] = ()
@@ -64,10 +68,39 @@ class Source:
     """Those that it consists of, in the place of records."""
     place: str = ""
     """Its spelling, as it is from any working folder."""
+    size: int | None = None
+    """About the sum of `size_of` its records, if that is known without reading them."""
+    is_code: bool = False
+    """Whether the user's code gives the records, so that its stamp has to read them all."""
+    may_be_endless: bool = False
+
+    @property
+    def each(self) -> tuple["Source", ...]:
+        """Its parts, or else itself."""
+        return self.parts or (self,)
+
+    def records(self) -> Iterator[Record]:
+        for shard in self.shards():
+            yield from shard()
 
 
 Spelling = str | tuple[str, ...] | Source
 """What one `--data` says, or several. A source is found already."""
+
+
+def size_of(record: Record) -> int:
+    """About the characters that it would take in a file. This is part of each stored stream's order."""
+    return len(record.text) if isinstance(record, Passage) else 16 + _size_of(record.values)
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, Mapping):
+        return sum(map(_size_of, value.values()))
+    if isinstance(value, list | tuple) and value:
+        return 4 * len(value) if isinstance(value[0], int | float) else sum(map(_size_of, value))
+    return 4
 
 
 def find(spelling: Spelling, *, resumed: bool = False) -> Source:
@@ -108,7 +141,7 @@ def _found(spelling: str, resumed: bool) -> Source:
         return _of_glob(spelling, limit)
     if _is_on_the_hub(spelling):
         found = pinned(spelling)
-        return Source(f"the data set {spelling}", str(found), partial(_hub_set, found))
+        return Source(f"the data set {spelling}", partial(str, found), partial(_hub_shards, found))
     neighbours = (neighbour.name for neighbour in path.parent.glob(f"*{glob.escape(path.suffix)}"))
     raise DsccError(f"the data file {spelling} does not exist", nearest(path.name, neighbours))
 
@@ -197,30 +230,26 @@ def passages(where: str, pieces: Iterable[str]) -> Iterator[Passage]:
     yield Passage(where, held, first, last=True)
 
 
-def _stamp(files: Iterable[Path]) -> list[Any]:
-    states = ((file.resolve(), file.stat()) for file in files)
-    return [[str(file), state.st_size, state.st_mtime_ns, state.st_ctime_ns] for file, state in states]
+def _stamp(files: Sequence[DataFile]) -> list[Any]:
+    states = ((file.path.resolve(), file.path.stat()) for file in files)
+    stamps = [[str(path), state.st_size, state.st_mtime_ns, state.st_ctime_ns] for path, state in states]
+    return [repr(files[0].options), stamps]
 
 
-def _joined(sources: Sequence[Source]) -> Source:
-    parts = tuple(replace(source, records=partial(_some_records, source)) for source in sources)
-
-    def records() -> Iterator[Record]:
-        for part in parts:
-            yield from part.records()
-
-    names = [part.name for part in parts]
+def _joined(parts: Sequence[Source]) -> Source:
+    names, sizes = [part.name for part in parts], [part.size for part in parts]
     name = " and ".join(names if len(names) < 5 else [names[0], f"{len(names) - 1:,} other sources"])
     notes = tuple(note for part in parts for note in part.notes)
-    return Source(name, [part.stamp for part in parts], records, notes, parts)
+    size = None if None in sizes else sum(filter(None, sizes))
+    return Source(name, partial(_stamps_of, parts), partial(_shards_of, parts), notes, tuple(parts), size=size)
 
 
-def _some_records(source: Source) -> Iterator[Record]:
-    rest = source.records()
-    if (first := next(rest, None)) is None:
-        raise DsccError(f"{source.name} is empty")
-    yield first
-    yield from rest
+def _stamps_of(parts: Sequence[Source]) -> list[object]:
+    return [part.stamp() for part in parts]
+
+
+def _shards_of(parts: Sequence[Source]) -> list[Shard]:
+    return [shard for part in parts for shard in part.shards()]
 
 
 def _of_files(name: str, files: Sequence[DataFile], notes: Iterable[str] = ()) -> Source:
@@ -231,24 +260,28 @@ def _of_files(name: str, files: Sequence[DataFile], notes: Iterable[str] = ()) -
                 "give each kind with a --data of its own",
             )
         paths = tuple(dict.fromkeys(map(tokens_in, tokens)))
-        return Source(name, None, partial(iter, ()), tuple(notes), token_files=paths)
-
-    def records() -> Iterator[Record]:
-        for file in files:
-            if file.is_one_document:
-                yield from passages(f"the data file {file.path}", read_pieces(file.path, "data file"))
-            else:
-                yield from _rows(file.rows())
-
-    stamp = [repr(files[0].options), _stamp(file.path for file in files)]
-    return Source(name, stamp, records, (*notes, *(note for file in files for note in file.notes())))
+        return Source(name, list, list, tuple(notes), token_files=paths, size=0)
+    shards = [partial(_file_records, file) for file in files]
+    notes = (*notes, *(note for file in files for note in file.notes()))
+    return Source(name, partial(_stamp, files), partial(list, shards), notes, size=sum(file.size for file in files))
 
 
-def _hub_set(found: HubSet) -> Iterator[Row]:
+def _file_records(file: DataFile) -> Iterator[Record]:
+    if file.is_one_document:
+        yield from passages(f"the data file {file.path}", read_pieces(file.path, "data file"))
+    else:
+        yield from _rows(file.rows())
+
+
+def _hub_shards(found: HubSet) -> list[Shard]:
     with reading(f"the data set {found.name}"), builder_of(found.name, found.config, found.commit) as builder:
         splits = {str(name): rows for name, rows in builder.as_streaming_dataset().items()}
         rows = splits[chosen_split(splits, found.split, found.name)]
-        if builder.name == "text":
-            yield from rows_of((row["text"] for row in rows), found.name)
-        else:
-            yield from rows_of((without_filler(row, rows.features) for row in rows), found.name)
+        return [partial(_hub_rows, found, rows, n, is_text=builder.name == "text") for n in range(rows.num_shards)]
+
+
+def _hub_rows(found: HubSet, rows: Any, number: int, *, is_text: bool) -> Iterator[Row]:
+    name = f"shard {number + 1} of {found.name}" if rows.num_shards > 1 else found.name
+    with reading(f"the data set {found.name}"):
+        shard = rows.shard(rows.num_shards, number)
+        yield from rows_of((row["text"] if is_text else without_filler(row, rows.features) for row in shard), name)

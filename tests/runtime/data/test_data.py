@@ -24,10 +24,10 @@ from dscc.compiler.capture.example import infer_example, token_format
 from dscc.runtime.data.batches import micro_batches
 from dscc.runtime.data.encoding.cache import cached
 from dscc.runtime.data.encoding.encode import Encoder
-from dscc.runtime.data.encoding.store import Corpus
 from dscc.runtime.data.reading import records
 from dscc.runtime.data.reading.choices import Reading
 from dscc.runtime.data.shuffle import shuffled
+from dscc.runtime.data.store.corpus import Corpus
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
 from tests.support.paths import MODELS

@@ -9,6 +9,7 @@ import pytest
 from pyarrow import parquet
 
 from dscc.runtime.data.reading.records import find
+from dscc.runtime.data.store.segments import Cursor, segments
 from dscc.runtime.spec.errors import DsccError
 from tests.runtime.data.test_data_files import in_a_folder, read, write  # noqa: F401
 
@@ -196,14 +197,14 @@ def test_a_data_card_is_obeyed():
 
 def test_the_stamp_follows_the_files_that_are_read():
     fill("a.txt b.txt")
-    stamps = [find(FOLDER).stamp, find((f"{FOLDER}/b.txt", f"{FOLDER}/a.txt")).stamp]
+    stamps = [find(FOLDER).stamp(), find((f"{FOLDER}/b.txt", f"{FOLDER}/a.txt")).stamp()]
     fill("README.md")
-    assert find(FOLDER).stamp == stamps[0]
+    assert find(FOLDER).stamp() == stamps[0]
     fill("c.txt")
-    stamps += [find(FOLDER).stamp, find((f"{FOLDER}/a.txt", f"{FOLDER}/b.txt")).stamp]
+    stamps += [find(FOLDER).stamp(), find((f"{FOLDER}/a.txt", f"{FOLDER}/b.txt")).stamp()]
     assert len(set(map(json.dumps, stamps))) == 4
 
 
 def test_one_of_several_files_may_not_be_empty():
     with pytest.raises(DsccError, match=r"b\.csv is empty"):
-        read((write("a.txt", "a"), write("b.csv", "text\n")))
+        next(segments(find((write("a.txt", "a"), write("b.csv", "text\n"))), Cursor(), interleaved=False))
