@@ -10,6 +10,16 @@ from dscc.runtime.ops.attention.masked import attend, hides_a_row, is_causal
 from dscc.runtime.ops.attention.sdpa import scaled_dot_product_attention
 from dscc.runtime.ops.autocast import UnderAutocast
 from dscc.runtime.ops.boundary import pack, unpack
+from dscc.runtime.ops.context.attention import attend_shares, shared_segments
+from dscc.runtime.ops.context.moves import (
+    fetch_labelled,
+    gather_rows,
+    mean_grad,
+    own_part,
+    scatter_tokens,
+    sum_shares,
+    weigh_share,
+)
 from dscc.runtime.ops.device_kernels import CausalConvolution, ChunkScan, GatedDeltaRule, KimiDeltaRule, SelectiveScan
 from dscc.runtime.ops.experts.dispatch import (
     combine,
@@ -23,6 +33,8 @@ from dscc.runtime.ops.experts.dispatch import (
 from dscc.runtime.ops.head import linear_cross_entropy
 from dscc.runtime.ops.logits import reduce_logits
 from dscc.runtime.ops.looping import Looping
+from dscc.runtime.ops.memory.offload import offloaded
+from dscc.runtime.ops.memory.tiles import tiled
 from dscc.runtime.ops.norms_rotary import rms_norm, rotate
 from dscc.runtime.ops.outputs import hand_out, hand_out_as
 from dscc.runtime.ops.parallel.linears import linear, linears
@@ -51,13 +63,16 @@ __all__ = [
     "SideLoss",
     "UnderAutocast",
     "attend",
+    "attend_shares",
     "attend_tokens",
     "combine",
     "count_in_bins",
     "count_true",
     "dispatch",
     "embedding",
+    "fetch_labelled",
     "flex",
+    "gather_rows",
     "group_sizes",
     "grouped_linear",
     "hand_out",
@@ -70,7 +85,10 @@ __all__ = [
     "linear_cross_entropy",
     "linears",
     "list_tokens",
+    "mean_grad",
     "nonzero",
+    "offloaded",
+    "own_part",
     "pack",
     "reach",
     "reduce_logits",
@@ -79,12 +97,17 @@ __all__ = [
     "rotate",
     "row_counts",
     "scaled_dot_product_attention",
+    "scatter_tokens",
     "segments_of",
+    "shared_segments",
     "split_rows",
+    "sum_shares",
+    "tiled",
     "to_labelled",
     "to_rows",
     "to_tokens",
     "unpack",
     "watch",
     "weigh_rows",
+    "weigh_share",
 ]

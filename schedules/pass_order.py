@@ -13,6 +13,8 @@ from dscc.passes.analysis.tokens.liveness import find_liveness
 from dscc.passes.attention.rewrite import replace_attention
 from dscc.passes.cleanup.sharing import share_fixed_values, share_repeated_values
 from dscc.passes.cleanup.simplify import merge_slices, simplify
+from dscc.passes.context.lists import list_every_place
+from dscc.passes.context.shares import share_tokens
 from dscc.passes.experts.batched import sort_batched_experts
 from dscc.passes.experts.fusion import fuse_routes
 from dscc.passes.experts.layers import Layer, find_layers
@@ -34,6 +36,7 @@ from dscc.passes.pipeline.cuts import balanced_cuts, layers_of
 from dscc.passes.pipeline.stages import split_stages
 from dscc.passes.recompute.marks import mark_modules
 from dscc.passes.recompute.selective import recompute_cheap_ops
+from dscc.passes.recompute.tiles import tile_stretches
 from dscc.passes.sharding.agreement import agree_on_decisions
 from dscc.passes.sharding.derive import Constraints, Split
 from dscc.passes.sharding.rewrite import Assignments, shard
@@ -77,7 +80,7 @@ def _constraints(unit: Unit) -> Constraints:
 def _attention(unit: Unit) -> None:
     derive = unit.options.derive and unit.tuning.enabled(Rewrite.ATTENTION)
     kernels = constraints.attention_kernels(unit.schedule, derive=derive)
-    found = replace_attention(unit.trace, kernels, split=unit.plan.tp > 1)
+    found = replace_attention(unit.trace, kernels, split=_has_tp(unit) or _has_cp(unit))
     if not found and constraints.names_attention(unit.schedule):
         unit.trace.note("replace_attention found no attention")
 
@@ -97,16 +100,28 @@ def _head(unit: Unit) -> None:
 
 
 def _lists(unit: Unit) -> Lists | None:
-    liveness = find_liveness(unit.trace, layers_alike=unit.tuning.torch_compile)  # Each kind of layer is compiled.
+    alike = unit.tuning.torch_compile  # Each kind of layer is compiled.
+    liveness = find_liveness(unit.trace, layers_alike=alike, is_shared=_needs_lists(unit))
     if liveness is None:
         unit.trace.obstacles |= dict.fromkeys(TOKEN_REWRITES, "no layer runs on rows of a free length")
         return None
-    return Lists(liveness)
+    return Lists(liveness, keeps_padding=liveness.keeps_padding)
+
+
+def _every_place(unit: Unit) -> None:
+    if lists := unit[LISTS]:
+        list_every_place(unit.trace, lists, unit.tuning)
+
+
+def _needs_lists(unit: Unit) -> bool:
+    """Only ops on a list are shared among ranks, or cut into tiles."""
+    return _has_cp(unit) or unit.tuning.tile is not None
 
 
 def _lists_tokens(unit: Unit) -> bool:
     """A diagnosis compares the model's own values."""
-    return not unit.options.probe and any(map(unit.tuning.enabled, (Rewrite.LABELS, Rewrite.PADDING, Rewrite.PREFIXES)))
+    skips_work = any(map(unit.tuning.enabled, (Rewrite.LABELS, Rewrite.PADDING, Rewrite.PREFIXES)))
+    return not unit.options.probe and (skips_work or _needs_lists(unit))
 
 
 def _token_pass(name: Rewrite, run: Callable[[Trace, Lists], None]) -> Pass[None]:
@@ -121,6 +136,8 @@ def _layer_modes(tuning: Tuning) -> list[Mode]:
     modes = []
     if tuning.recompute is Recompute.FULL:
         modes.append(Mode.RECOMPUTED)
+    if tuning.recompute is Recompute.OFFLOAD:
+        modes.append(Mode.OFFLOADED)
     if tuning.torch_compile:
         modes.append(Mode.COMPILED)
     return modes
@@ -149,6 +166,11 @@ def _sharding(unit: Unit) -> Assignments:
     return assignments
 
 
+def _tiles(unit: Unit) -> None:
+    assert unit.tuning.tile is not None
+    tile_stretches(unit.trace, layers_of(unit.trace), unit.tuning.tile)
+
+
 def _stage_pass(name: str, run: Callable[[Graph, Mapping[str, Stored]], None]) -> Pass[None]:
     """A pass that works on each stage's graph."""
 
@@ -161,6 +183,10 @@ def _stage_pass(name: str, run: Callable[[Graph, Mapping[str, Stored]], None]) -
 
 def _has_tp(unit: Unit) -> bool:
     return unit.plan.tp > 1
+
+
+def _has_cp(unit: Unit) -> bool:
+    return unit.plan.cp > 1
 
 
 def _has_ep(unit: Unit) -> bool:
@@ -193,12 +219,13 @@ PASSES: tuple[Pass[Any], ...] = (
         returns=PRELUDE,
     ),
     Pass("sealed-layers", lambda unit: sealed_layers(unit.model), returns=SEALED),
-    # Before anything is sharded. These ask whether tp and ep are above 1, and not what they are.
+    # Before anything is sharded. These ask whether tp, cp and ep are above 1, and not what they are.
     Pass(Rewrite.HEAD, _head, needs=(CONSTRAINTS, NOTHING_SHARDED, TOTALS_AS_INPUTS)),
     Pass("grids", lambda unit: keep_grids(unit.trace), when=_lists_tokens, needs=(NOTHING_SHARDED,)),
     Pass("targets", lambda unit: align_targets(unit.trace), when=_lists_tokens, needs=(TOTALS_AS_INPUTS,)),
     Pass("liveness", _lists, when=_lists_tokens, needs=(NOTHING_SHARDED, TOTALS_AS_INPUTS), returns=LISTS),
     _token_pass(Rewrite.LABELS, skip_unlabelled),
+    Pass("every-place", _every_place, when=_needs_lists, needs=(LISTS, NOTHING_SHARDED)),
     _token_pass(Rewrite.PADDING, skip_padding),
     _token_pass(Rewrite.PREFIXES, share_prefixes),
     _token_pass(Rewrite.BALANCE, weigh_tokens),
@@ -243,7 +270,9 @@ PASSES: tuple[Pass[Any], ...] = (
         when=lambda unit: unit.plan.sp and _has_tp(unit),
         needs=(ASSIGNMENTS,),
     ),
+    Pass("context", lambda unit: share_tokens(unit.trace, unit.plan.cp), when=_has_cp, needs=(ASSIGNMENTS, SPREADS)),
     Pass("waits", lambda unit: count_rows_first(unit.trace.graph), when=_is_routed, needs=(ROUTED_LAYERS, SPREADS)),
+    Pass("tiles", _tiles, when=lambda unit: unit.tuning.tile is not None, needs=(ASSIGNMENTS,)),
     Pass(
         "selective",
         lambda unit: recompute_cheap_ops(unit.trace, layers_of(unit.trace)),

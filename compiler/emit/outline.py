@@ -55,6 +55,8 @@ class Routine:
         found: set[Any] = set()
         for item in self.body:
             found.update(item.passed if isinstance(item, Routine) else context_of((item.args, item.kwargs)))
+            if isinstance(item, Node) and info(item).on_share:
+                found.add(Ambient.LIVE)
         return sorted(found - {Ambient.GROUP, Ambient.MODULE}, key=lambda need: str(need.name))
 
     @cached_property
@@ -77,7 +79,7 @@ class Routine:
                 steps.append((item.path.removeprefix(self.path), item.mode, item.key, *map(index.get, item.inputs)))
             else:
                 module = info(item).path.removeprefix(self.path) if Ambient.MODULE in arguments(item)[:1] else None
-                steps.append((form(item, index.get), info(item).own_rng, module))
+                steps.append((form(item, index.get), info(item).own_rng, info(item).on_share, module))
             index.update({node: (len(steps), position) for position, node in enumerate(results(item))})
         kind = self.call.kind if self.call else None
         # Code that never names a size that depends on values, or that of a list, serves any such size.
@@ -145,7 +147,7 @@ class _Outliner:
 
     def write_out(self, calls: Iterable[Call]) -> None:
         for call in calls:
-            if call.mode and call.mode is not Mode.SELECTIVE:  # Nobody asked for that one, and it only saves memory.
+            if call.mode not in (None, Mode.SELECTIVE, Mode.TILED):  # A pass chose those, and they only save memory.
                 raise DsccError(
                     f"{call.path} cannot be {call.mode.value}: it is called in two ways, or not in one piece",
                     "choose the module around it",

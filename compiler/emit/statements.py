@@ -17,7 +17,8 @@ class Statement:
     targets: tuple[str, ...]
     value: Expression
     remark: str = ""
-    own_rng: bool = False
+    own_rng: tuple[str, ...] = ()
+    """What it takes a random stream from that is this rank's own."""
     item: int | None = None
     """If it calls an item of a list of modules: which."""
 
@@ -27,7 +28,9 @@ class Statement:
         line = cst.SimpleStatementLine([small], trailing_whitespace=comment(self.remark))
         if not self.own_rng:
             return line
-        return cst.With([cst.WithItem(call(dotted("self.tp.own_rng"), []))], cst.IndentedBlock([line]))
+        return cst.With(
+            [cst.WithItem(call(dotted(f"{x}.own_rng"), [])) for x in self.own_rng], cst.IndentedBlock([line])
+        )
 
     def _target(self) -> cst.Name | cst.Tuple:
         names = [cst.Name(name) for name in self.targets]
@@ -75,7 +78,9 @@ def _indices(node: cst.CSTNode, number: str) -> Iterator[cst.Index]:
 def _at_any_index(statement: Statement) -> Statement | None:
     """The call with `index` in place of the callee's last number."""
     assert isinstance(statement.value, cst.Call)
-    own = [*_indices(statement.value.func, str(statement.item))]
+    function = statement.value.func
+    callee = statement.value.args[0] if isinstance(function, cst.Name) else function  # As in `offloaded(block, x)`.
+    own = [*_indices(callee, str(statement.item))]
     if len(own) != 1:
         return None
     value = statement.value.deep_replace(own[0], cst.Index(cst.Name("index")))

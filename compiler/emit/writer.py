@@ -14,7 +14,7 @@ from dscc.compiler.emit.outline import Context, Routine, context_of, reads, resu
 from dscc.compiler.emit.statements import Statement, rolled
 from dscc.compiler.emit.syntax import Expression, Syntax, attribute, call, dotted, identifier, member, subscript
 from dscc.compiler.ir.arguments import argument, producer, result_index
-from dscc.compiler.ir.graph import LIVE_SIZES, Ambient, Line, arguments, info, is_data_dependent, operands, shape
+from dscc.compiler.ir.graph import LIVE_SIZES, Ambient, Line, Mode, arguments, info, is_data_dependent, operands, shape
 from dscc.compiler.ir.ops.queries import written
 from dscc.compiler.ir.ops.table import op_info
 from dscc.runtime import emitted
@@ -100,10 +100,10 @@ class Writer:
 
     def _may_inline(self, node: Node) -> bool:
         record = info(node)
-        named = record.label or record.own_rng or op_info(node).own_statement or record.dtype is None
+        named = record.label or _streams(node) or op_info(node).own_statement or record.dtype is None
         if self._uses[node] != 1 or named or self._is_part(node) or any(map(is_data_dependent, record.shape)):
             return False
-        return not info(next(iter(node.users))).own_rng
+        return not _streams(next(iter(node.users)))
 
     def _expression(self, node: Node) -> Expression:
         self._uses[node] -= 1
@@ -125,12 +125,17 @@ class Writer:
         remarks = [record.note, str(record.line) if record.line and record.line != self._line else None]
         self._line = record.line
         names = tuple(self._bind(target) for target in targets if target.users)
-        return Statement(names, value, ", ".join(filter(None, remarks)), record.own_rng)
+        return Statement(names, value, ", ".join(filter(None, remarks)), _streams(node))
 
     def _call(self, callee: Routine) -> Statement:
         args = [*map(self._expression, callee.inputs), *(cst.Name(_context_name(need)) for need in callee.passed)]
         function = self._module(callee.path)
-        function = attribute(function, callee.mode.value) if callee.mode else function
+        if callee.mode and callee.mode.value in emitted.__all__:
+            self._syntax.imports.add(callee.mode.value)
+            options = map(self._syntax.value, _tiling(callee) if callee.mode is Mode.TILED else ())
+            function, args = cst.Name(callee.mode.value), [function, *options, *args]
+        elif callee.mode:
+            function = attribute(function, callee.mode.value)
         name = callee.path.rpartition(".")[2]
         targets = tuple(self._bind(node, name if len(callee.outputs) == 1 else None) for node in callee.outputs)
         return Statement(targets, call(function, args), item=int(name) if name.isdecimal() else None)
@@ -165,6 +170,20 @@ class Writer:
 
 def _mentions(item: Node | Routine) -> list[Node]:
     return reads(item) if isinstance(item, Routine) else operands(item)
+
+
+def _streams(node: Node) -> tuple[str, ...]:
+    return ("self.tp",) * info(node).own_rng + ("live",) * info(node).on_share
+
+
+def _tiling(routine: Routine) -> tuple[Any, ...]:
+    """What `tiled` takes between the block and its arguments."""
+    assert routine.call is not None
+    (tokens,) = (size for size in shape(routine.outputs[0]) if size in LIVE_SIZES)
+    dims = [shape(x).index(tokens) if tokens in shape(x) else None for x in routine.inputs]
+    while dims[-1] is None:
+        dims.pop()
+    return routine.call.tile, dims, [shape(x).index(tokens) for x in routine.outputs]
 
 
 def _context_name(need: Context) -> str:

@@ -1,4 +1,4 @@
-"""Marks some nodes of a graph as one call that is run in a special way: recomputed, or compiled."""
+"""Marks some nodes of a graph as one call that is run in a special way: recomputed, tiled or compiled."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,11 +17,13 @@ def mark_call(nodes: Sequence[Node], call: Call, mode: Mode) -> None:
         annotate(node, scope=tuple(marked if other == call else other for other in info(node).scope))
 
 
-def enclose(nodes: Sequence[Node], mode: Mode, name: str, outer: tuple[Call, ...] | None = None) -> None:
+def enclose(
+    nodes: Sequence[Node], mode: Mode, name: str, outer: tuple[Call, ...] | None = None, *, tile: int | None = None
+) -> None:
     """Put `nodes` in a call of a new module `name`, inside `outer`: by default, the calls that they share."""
     outer = common_scope(nodes) if outer is None else outer
     path, turn = (f"{outer[-1].path}.{name}", outer[-1].turn) if outer else (name, 0)
-    call = Call(path, turn, mode.value.title(), info(nodes[0]).line, mode, invented=True)
+    call = Call(path, turn, mode.value.title(), info(nodes[0]).line, mode, invented=True, tile=tile)
     for node in nodes:
         annotate(node, scope=(*outer, call, *info(node).scope[len(outer) :]))
 

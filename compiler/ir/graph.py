@@ -47,8 +47,9 @@ Shape: TypeAlias = tuple[Size, ...]
 """Where shards are uneven, a dim is a `PerRank`. Code that may meet such a dim takes it as a `LocalSize`."""
 ROWS = "rows"
 """The name of the symbol for the batch's first dim."""
-TOKENS, LABELLED, SPAN = LIVE_SIZES = sympy.symbols("tokens labelled span", integer=True, positive=True)
-"""The sizes that the host works out for each micro-batch before the step. `LiveTokens` has each under its name."""
+LIVE_SIZES = sympy.symbols("tokens labelled span queries", integer=True, positive=True)
+"""The sizes that the host works out for each micro-batch before the step. Emitted code's `live` has each by name."""
+TOKENS, LABELLED, SPAN, QUERIES = LIVE_SIZES
 
 
 class Ambient(Enum):
@@ -64,11 +65,13 @@ class Ambient(Enum):
 
 
 class Mode(Enum):
-    """A special way to run a call. The value is the `Block` method that does it."""
+    """A special way to run a call. The value is the `Block` method, or the function, that does it."""
 
     RECOMPUTED = "recomputed"
+    OFFLOADED = "offloaded"
     SELECTIVE = "selective"
     COMPILED = "compiled"
+    TILED = "tiled"
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,8 @@ class Call:
     mode: Mode | None = field(default=None, compare=False)
     invented: bool = field(default=False, compare=False)
     """Whether the module is none of the model's, and exists to give some nodes a mode."""
+    tile: int | None = field(default=None, compare=False)
+    """For a call that is tiled: the most tokens in a tile."""
 
     @property
     def in_list(self) -> bool:
@@ -114,6 +119,8 @@ class Info:
     """A remark for the emitted source."""
     own_rng: bool = False
     """Whether each tensor-parallel rank draws its own random numbers for it."""
+    on_share: bool = False
+    """Likewise each context-parallel rank."""
     held: tuple[Assignment | None, ...] | None = None
     """For a value of which each tensor-parallel rank has its own indices: those, for each dim."""
     along: tuple[Size, ...] | None = None

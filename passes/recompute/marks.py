@@ -27,26 +27,33 @@ def mark_modules(trace: Trace, chosen: Callable[[str], bool], mode: Mode) -> int
     return len(calls)
 
 
-def mark_subgraphs(trace: Trace, subgraphs: Iterable[Sequence[Node]], mode: Mode) -> None:
+def mark_subgraphs(trace: Trace, subgraphs: Iterable[Sequence[Node]], mode: Mode, *, tile: int | None = None) -> None:
     groups = list(subgraphs)
     for nodes in groups:
         _require_repeatable(nodes, mode)
-    _enclose(trace, groups, mode)
+    _enclose(trace, groups, mode, tile=tile)
 
 
-def _enclose(trace: Trace, groups: list[Sequence[Node]], mode: Mode, outer: tuple[Call, ...] | None = None) -> None:
+def _enclose(
+    trace: Trace,
+    groups: list[Sequence[Node]],
+    mode: Mode,
+    outer: tuple[Call, ...] | None = None,
+    *,
+    tile: int | None = None,
+) -> None:
     """New modules are numbered within their parent's call, so that blocks that were alike stay alike."""
     scopes = {info(node).scope for node in trace.graph.nodes}
     invented = {scope[: depth + 1] for scope in scopes for depth, call in enumerate(scope) if call.invented}
     counts = Counter(scope[:-1] for scope in invented)
     for nodes in groups:
         parent = common_scope(nodes) if outer is None else outer
-        enclose(nodes, mode, f"{mode.value}_{counts[parent]}", parent)
+        enclose(nodes, mode, f"{mode.value}_{counts[parent]}", parent, tile=tile)
         counts[parent] += 1
 
 
 def _require_repeatable(nodes: Sequence[Node], mode: Mode) -> None:
-    if mode is not Mode.RECOMPUTED:
+    if mode not in (Mode.RECOMPUTED, Mode.OFFLOADED):
         return
     for node in nodes:
         if written(node):

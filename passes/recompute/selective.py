@@ -45,7 +45,7 @@ def cheap_stretches(
     search, chosen = _Search(trace, prints, cost), set(layers)
     for node in trace.graph.nodes:
         record = info(node)
-        inside = not chosen.isdisjoint(record.scope) and not record.runs(Mode.RECOMPUTED)
+        inside = not chosen.isdisjoint(record.scope) and not (record.runs(Mode.RECOMPUTED) or record.runs(Mode.TILED))
         if inside and node.target in (aten.linear.default, aten.matmul.default) and search.is_free(node):
             matmuls = _with_siblings(node)
             if cheap := search.best_before(matmuls, next(call for call in record.scope if call in chosen)):

@@ -28,6 +28,7 @@ class Lists:
     gathered: Sequence[Node] = ()
     """The values on rows that those ops read."""
     keeps_padding: bool = False
+    keeps_unlabelled: bool = False
     inputs: Sequence[Node] | None = None
     """The host's values in which two rows must agree to share a prefix."""
     flops: dict[str, float] | None = None
@@ -52,7 +53,8 @@ def host_graph(lists: Lists | None) -> Graph | None:
     found, options = lists.liveness, dict[str, Any]()
     host, places = found.host, found.forms.places
     everything = host.filled((places.rows, places.length), True)
-    labelled = annotate(host.joined(aten.__or__.Tensor, found.labelled or found.wanted), label="has_label")
+    read = [] if lists.keeps_unlabelled else found.labelled or found.wanted
+    labelled = annotate(host.joined(aten.__or__.Tensor, read or [everything]), label="has_label")
     if lists.has_live and (lists.keeps_padding or found.wanted):
         options["wanted"] = everything if lists.keeps_padding else host.joined(aten.__or__.Tensor, found.wanted)
     if lists.inputs is not None:

@@ -1,6 +1,7 @@
 """The process groups of a topology: those that DeepSpeed's grid makes from it, and the rest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.comm.shared_memory import SharedMemory
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
-from dscc.runtime.spec.topology import EXPERT_REPLICAS, REPLICAS, Axes, Topology
+from dscc.runtime.spec.topology import DATA, EXPERT_REPLICAS, REPLICAS, Axes, Topology
 from dscc.runtime.spec.tuning import Rewrite, Tuning
 
 _DEEPSPEED_AXES = {"pipe": Axes.PP, "data": REPLICAS, "model": Axes.TP}
@@ -39,14 +41,21 @@ def mesh_of(plan: Plan, grid: Any, device: torch.device, tuning: Tuning) -> Mesh
     def along(axes: Axes, processes: dist.ProcessGroup) -> Group:
         return Group(topology.index(rank, axes), topology.size(axes), processes, number=topology.index(rank, ~axes))
 
+    def connected(axes: Axes) -> Group:
+        return along(axes, _connect(topology.groups(axes)))
+
     tp = _tensor_group(along(Axes.TP, grid.get_slice_parallel_group()), device, tuning)
     replicas = along(REPLICAS, grid.get_data_parallel_group())
-    if plan.ep == 1:
-        return Mesh(plan, rank, device, tp, replicas, Group(), replicas, hosts=hosts())
-    # DeepSpeed's own groups for experts would mix tensor-parallel ranks.
-    ep = along(Axes.EP, _connect(topology.groups(Axes.EP)))
-    expert_replicas = along(EXPERT_REPLICAS, _connect(topology.groups(EXPERT_REPLICAS)))
-    return Mesh(plan, rank, device, tp, replicas, ep, expert_replicas, hosts=hosts())
+    mesh = Mesh(plan, rank, device, tp, replicas, Group(), replicas, data=replicas, batch_peers=tp, hosts=hosts())
+    if plan.ep > 1:  # DeepSpeed's own groups for experts would mix tensor-parallel ranks.
+        mesh = replace(mesh, ep=connected(Axes.EP), expert_replicas=connected(EXPERT_REPLICAS))
+    if plan.cp > 1:
+        raise DsccError(f"the engine cannot train at cp{plan.cp} yet", "use a plan without cp")
+    if plan.cp > 1:
+        cp = connected(Axes.CP)
+        peers = connected(Axes.CP | Axes.TP) if plan.tp > 1 else cp
+        mesh = replace(mesh, cp=cp, data=connected(DATA) if plan.data_size > 1 else Group(), batch_peers=peers)
+    return mesh
 
 
 def connect_stages(topology: Topology, stages: Sequence[int]) -> dist.ProcessGroup:

@@ -32,6 +32,12 @@ class Mesh:
     """The ranks that together hold one copy of the experts."""
     expert_replicas: Group = field(default_factory=Group)
     """The ranks that hold the same experts."""
+    cp: Group = field(default_factory=Group, kw_only=True)
+    """The ranks that share the tokens of this one's rows."""
+    data: Group = field(default_factory=Group, kw_only=True)
+    """A rank for each shard of the global batch."""
+    batch_peers: Group = field(default_factory=Group, kw_only=True)
+    """The ranks of this stage that are given the same rows."""
     hosts: Hosts = field(default_factory=Hosts, kw_only=True)
 
     @classmethod
@@ -58,14 +64,12 @@ class Mesh:
         return self.size(DATA)
 
     @property
-    def batch_peers(self) -> Group:
-        """The ranks of this stage that are given the same rows."""
-        return self.tp
-
-    @property
     def loss_factor(self) -> int:
-        """What a rank's term of the loss is multiplied by, so that the mean of the replicas' gradients is their sum."""
-        return self.replicas.size
+        """What a rank's term of the loss is multiplied by, so that the mean of the replicas' gradients is their sum.
+
+        The ranks of a cp group all have that same term, so their mean needs no factor.
+        """
+        return self.replicas.size // self.cp.size
 
     @cached_property
     def rng_key(self) -> tuple[int, ...]:
@@ -98,8 +102,8 @@ class Mesh:
         return values
 
     def total(self, terms: Tensor) -> Tensor:
-        """The sum of the ranks' `terms` of a loss or a count. Tensor-parallel ranks have the same, which count once."""
-        return self.sum(terms * (self.tp.rank == 0))
+        """The sum of the ranks' `terms` of a loss or a count. A tp group counts once, and a cp group by its mean."""
+        return self.sum(terms * (self.tp.rank == 0)) / self.cp.size
 
     def share(self, value: T) -> list[T]:
         """Every rank's `value`."""

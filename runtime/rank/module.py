@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dscc.runtime.ops.context.shares import share_of
 from dscc.runtime.ops.inductor import require_compiler
 from dscc.runtime.ops.outputs import LOSS, is_receiving
 from dscc.runtime.program.changes import require_no_effect
@@ -116,7 +117,9 @@ class RankModule(nn.Module):
         """
         self._queue, self._scale, self._fillers = deque(batches), scale, fillers
         self._totals = (*totals.unbind(), *as_totals(self.scaling, totals.device, totals.dtype))
-        adopt_hooks(self.held, self.scaling.factor, lambda name: self.parts > 1 or bool(self.layouts[name].assignment))
+        cp = self._mesh.cp.size
+        in_parts = self.parts * cp > 1
+        adopt_hooks(self.held, self.scaling.factor * cp, lambda name: in_parts or bool(self.layouts[name].assignment))
         self.tally.values.zero_()
         self.loss.zero_()
         self.metric_terms.clear()
@@ -125,7 +128,7 @@ class RankModule(nn.Module):
         """The loss, or what goes to the next stage."""
         micro_batch, device = self._queue.popleft(), self._mesh.device
         variant, live = micro_batch.variant, micro_batch.live
-        lists = [live.to(device)] if live else []
+        lists = [share_of(live, self._mesh.cp, device)] if live else []
         self.tally.passage = passage = Passage(variant.code.gates)
         self.tally.metrics = {}
         if torch.is_grad_enabled() and not is_receiving():  # Else it is up to the caller what backward starts from.

@@ -8,7 +8,7 @@ from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.topology import DATA, REPLICAS, Axes, Topology
 
 MAX_DEGREE = 65_536
-_DEGREES = ("tp", "pp", "dp", "ep")
+_DEGREES = ("tp", "cp", "pp", "dp", "ep")
 """The fields of a plan that count ranks, in the order in which they are printed."""
 _NUMBERED = (*_DEGREES, "zero")
 _PART = re.compile(rf"({'|'.join(_NUMBERED)})[-_\s]*([0-9]+)[-_,\s]*|(sp)[-_,\s]*")
@@ -20,10 +20,12 @@ class Plan:
     """`dp=None` takes what remains of the launched world, and `zero=None` takes the config's stage.
 
     `ep` adds no ranks: each `ep` data-parallel ranks share one copy of the experts. Nor does `sp`: between
-    their regions, the tensor-parallel ranks each take a slice of the sequence.
+    their regions, the tensor-parallel ranks each take a slice of the sequence. `cp` does add ranks: they hold
+    the same parameters, are given the same rows, and each take a share of the tokens.
     """
 
     tp: int = 1
+    cp: int = 1
     pp: int = 1
     dp: int | None = None
     ep: int = 1
@@ -74,7 +76,8 @@ class Plan:
     def topology(self) -> Topology:
         """The grid of its ranks. An open `dp` counts as the least that it can be."""
         dp = self.dp or self.ep
-        return Topology({Axes.PP: self.pp, Axes.EXPERT_DP: dp // self.ep, Axes.EP: self.ep, Axes.TP: self.tp})
+        data = {Axes.EXPERT_DP: dp // self.ep, Axes.EP: self.ep}
+        return Topology({Axes.PP: self.pp, **data, Axes.CP: self.cp, Axes.TP: self.tp})
 
     @property
     def world(self) -> int:
@@ -98,7 +101,7 @@ class Plan:
             wanted = f"{self.world} ranks" if self.dp else f"a multiple of {self.world} ranks"
             raise DsccError(
                 f"the plan {self} needs {wanted}, but the launched world has {world}",
-                f"launch {self.world} ranks, or compile for a plan whose tp x pp x dp is {world}",
+                f"launch {self.world} ranks, or compile for a plan whose tp x cp x pp x dp is {world}",
             )
         return replace(self, dp=dp)
 

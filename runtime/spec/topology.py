@@ -22,13 +22,15 @@ class Axes(Flag):
     """The copies of the experts. A plan's dp is this axis and the next together."""
     EP = auto()
     """The ranks that together hold one copy of the experts."""
+    CP = auto()
+    """The ranks that share the tokens of a row."""
     TP = auto()
     """The ranks that share a layer."""
 
 
 DATA = Axes.EXPERT_DP | Axes.EP
 """The global batch is sharded over these. Along the others, ranks are given equal rows."""
-REPLICAS = Axes.EXPERT_DP | Axes.EP
+REPLICAS = DATA | Axes.CP
 """Parameters are replicated over these. So gradients are averaged over them, and ZeRO partitions over them."""
 EXPERT_REPLICAS = REPLICAS & ~Axes.EP
 """The same, for the parameters of experts."""
@@ -50,8 +52,8 @@ class Topology:
         return math.prod(self.sizes[axis] for axis in axes)
 
     def stride(self, axes: Axes) -> int:
-        """The difference between two ranks that are neighbours along the last of `axes`."""
-        *_, last = axes
+        """The difference between two ranks that are neighbours in a group along `axes`."""
+        *_, last = [axis for axis in axes if self.sizes[axis] > 1] or axes
         return math.prod(self.sizes[axis] for axis in Axes if axis.value > last.value)
 
     def index(self, rank: int, axes: Axes) -> int:

@@ -47,6 +47,12 @@ class Recompute(StrEnum):
     NONE = "none"
     SELECTIVE = "selective"
     FULL = "full"
+    OFFLOAD = "offload"
+    """All of it, from inputs that are kept in the host's memory."""
+
+    @property
+    def repeats_layers(self) -> bool:
+        return self in (Recompute.FULL, Recompute.OFFLOAD)
 
 
 @dataclass(frozen=True)
@@ -54,20 +60,30 @@ class Tuning:
     recompute: Recompute = Recompute.NONE
     torch_compile: bool = False
     disabled: tuple[Rewrite, ...] = ()
+    tile: int | None = None
+    """The most tokens on which a layer's MLP runs at once, if there is a limit."""
 
     @classmethod
-    def of(cls, recompute: str = "none", torch_compile: bool = False, disabled: str | Iterable[str] = ()) -> "Tuning":
+    def of(
+        cls,
+        recompute: str = "none",
+        torch_compile: bool = False,
+        disabled: str | Iterable[str] = (),
+        tile: int | None = None,
+    ) -> "Tuning":
         """The tuning that a user's options name.
 
         An item of `disabled` may be several names with commas between them, or "all".
         """
         if not isinstance(torch_compile, bool):
             raise DsccError(f"torch_compile is True or False, not {torch_compile!r:.80}")
+        if tile is not None and (type(tile) is not int or tile < 1):
+            raise DsccError(f"tile is a number of tokens, 1 or more, not {tile!r:.80}")
         items = [disabled] if isinstance(disabled, str) or not isinstance(disabled, Iterable) else disabled
         names = {name.strip().lower().replace("_", "-") for item in items for name in str(item).split(",")} - {""}
         named = {_member(Rewrite, name, "rewrite") for name in sorted(names - {"all"})}
         off = tuple(rewrite for rewrite in Rewrite if rewrite in named or "all" in names)
-        return cls(_member(Recompute, recompute, "recomputation"), torch_compile, off)
+        return cls(_member(Recompute, recompute, "recomputation"), torch_compile, off, tile)
 
     def enabled(self, rewrite: Rewrite) -> bool:
         return rewrite not in self.disabled

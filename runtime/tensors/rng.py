@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch._compile import _disable_dynamo
 
 
 @contextmanager
@@ -17,3 +18,9 @@ def seeded(device: torch.device, *name: int) -> Iterator[None]:
         if accelerated:
             torch.get_device_module(device).manual_seed(seed)
         yield
+
+
+@_disable_dynamo  # It would warn of the break, at length.
+def next_seed() -> int:
+    """A name for a further stream, drawn from the present one."""
+    return int(torch.randint(2**62, (), device="cpu"))

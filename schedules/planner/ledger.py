@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch.fx import Node
 
 from dscc.compiler.ir.dataflow import analyse
-from dscc.compiler.ir.graph import Call, Info, Mode, Trace, info
+from dscc.compiler.ir.graph import LABELLED, LIVE_SIZES, TOKENS, Call, Info, Mode, Trace, info, shape
 from dscc.compiler.ir.ops.costs import Collective, Footprint
 from dscc.compiler.ir.ops.queries import collective
 from dscc.passes.analysis.cost import Costs
@@ -99,13 +99,19 @@ class Ledger:
         layers: Collection[Call],
         *,
         accelerator: bool,
+        cp: int = 1,
     ) -> None:
         """`batches` may say how long their lists of tokens are. Otherwise those have every place."""
         live_sizes = {size: size if size in batches[0] else full for size, full in trace.live_sizes.items()}
+        live_sizes |= {
+            size: sympy.ceiling(x / sympy.S(cp))
+            for size, x in live_sizes.items()
+            if size in (TOKENS, LABELLED) and cp > 1
+        }
         cost, flow = Costs(replace(trace, live_sizes=live_sizes), batches), analyse(trace)
         footprints = Footprints(cost, flow.differentiable, accelerator=accelerator)
         nodes = [node for node in trace.graph.nodes if node.op != "output"]
-        self._shape = len(nodes) + 1, len(batches)
+        self._shape, self._accelerator = (len(nodes) + 1, len(batches)), accelerator
         self._scopes = [() if node.op != "call_function" or flow.is_fixed(node) else info(node).scope for node in nodes]
         self._partition = cache(Partitioner(trace, flow).partition)
         self._bytes = [cost.bytes(node) for node in nodes]
@@ -121,9 +127,9 @@ class Ledger:
             if node.target is operator.getitem and inputs:  # It takes over its part of the op's results.
                 found = prints[inputs[0]]
                 found = Footprint(None if found.view_of is None else 0, saves_result=found.saves_result)
-            homes[node] = (
-                _Memory(index, cost.bytes(node), learns) if found.view_of is None else homes[inputs[found.view_of]]
-            )
+            at_once = _share_in_a_tile(node, cost)
+            size = cost.bytes(node) * (1 if _leaves_its_tiles(node) else at_once)
+            homes[node] = _Memory(index, size, learns) if found.view_of is None else homes[inputs[found.view_of]]
             if found.view_of is None and node.op == "call_function":
                 self._memories.append(homes[node])
             for x in inputs:
@@ -134,7 +140,7 @@ class Ledger:
             for x in saved:
                 homes[x].savers.append(index)
             if np.any(found.hidden):
-                self._memories.append(_Memory(index, found.hidden, False, savers=[index]))
+                self._memories.append(_Memory(index, found.hidden * at_once, False, savers=[index]))
             if node.op == "call_function":
                 self._count(index, node, found, cost, flow.differentiable)
         self._parameters = _parameters(trace, homes, cost, experts)
@@ -176,9 +182,9 @@ class Ledger:
 
     def _regions(self, recompute: Recompute) -> list[Hashable]:
         """For each op, the recomputed call or stretch that it is in, if any."""
-        chosen = self._layers if recompute is Recompute.FULL else ()
+        chosen = self._layers if recompute.repeats_layers else ()
         around = {
-            scope: next((call for call in scope if call.mode is Mode.RECOMPUTED or call in chosen), None)
+            scope: next((call for call in scope if call.mode in (Mode.RECOMPUTED, Mode.TILED) or call in chosen), None)
             for scope in set(self._scopes)
         }
         stretches = self._stretches if recompute is Recompute.SELECTIVE else {}
@@ -190,12 +196,15 @@ class Ledger:
         ends = {region: index for index, region in enumerate(regions)}
         kept, passing, again = np.zeros((3, *self._shape))
         last_saver: dict[Hashable, int] = {}
+        offloads = recompute is Recompute.OFFLOAD and self._accelerator
         for memory in self._memories:
             home = regions[memory.born]
             # A recomputed call keeps its inputs, and has the rest only during its own backward.
             holders = [index for index in memory.savers if not regions[index]]
             holders += (index for index in memory.readers if regions[index] and regions[index] != home)
-            if holders:
+            if holders and offloads and memory.learns and all(regions[index] for index in holders):
+                _during(again, min(holders), ends[regions[max(holders)]], memory.size)
+            elif holders:
                 kept[min(holders)] += memory.size
             elif home and memory.savers:
                 _during(again, memory.savers[0], ends[home], memory.size)
@@ -261,6 +270,17 @@ class Ledger:
                 entry[0] += 1
                 entry[1] += transfer.payload
         return messages
+
+
+def _share_in_a_tile(node: Node, cost: Costs) -> Any:
+    """How much of its result an op makes at once."""
+    tile = next((call.tile for call in info(node).scope if call.tile), None)
+    tokens = next((size for size in shape(node) if size in LIVE_SIZES), None)
+    return np.minimum(tile / cost.size(tokens), 1) if tile and tokens else 1
+
+
+def _leaves_its_tiles(node: Node) -> bool:
+    return not all(info(user).runs(Mode.TILED) for user in node.users)
 
 
 def _kinds(transfer: Transfer, repeats: bool) -> Iterator[tuple[str, bool]]:

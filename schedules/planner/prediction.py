@@ -24,7 +24,7 @@ from dscc.schedules.planner.ledger import BYTES, FLOPS, OPS, Array, Workload
 _PLAIN_BUCKET, _REUSED, _PREFETCHED, _SUB_GROUP = 5e8, 1e9, 5e7, 1e9
 _HOOK_OPS = 20
 """About how many ops' time ZeRO takes to reduce, gather or release one parameter."""
-_AXES = {"tp": Axes.TP, "ep": Axes.EP, "dp": REPLICAS, "expert dp": EXPERT_REPLICAS, "pp": Axes.PP}
+_AXES = {"tp": Axes.TP, "cp": Axes.CP, "ep": Axes.EP, "dp": REPLICAS, "expert dp": EXPERT_REPLICAS, "pp": Axes.PP}
 _ADAM_TRAFFIC = 32
 """The bytes read and written for each element by the norm and by a fused update."""
 

@@ -19,7 +19,7 @@ from dscc.schedules.planner.prediction import Choice, Job, Prediction, predict
 from dscc.schedules.planner.variants import Variants
 from dscc.schedules.schedule import Schedule
 
-MOST_DEVICES = 2**14
+MOST_DEVICES, MOST_CP = 2**14, 2**7
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,25 @@ class Planner:
 
         changing = {call for node in self._trace.graph.nodes if written(node) for call in info(node).scope}
         self._repeatable = bool(self._layers) and changing.isdisjoint(self._layers)
-        if fixed.recompute is Recompute.FULL and not self._repeatable:
+        if fixed.recompute and fixed.recompute.repeats_layers and not self._repeatable:
             raise DsccError(f"{self._trace.name} has no layers that can run twice", "use --recompute none")
         source = schedule.traced.source
         self._optimizer = limits_of(source.optimizer, source.module.named_parameters())
 
     def rank(self, devices: int) -> Ranking:
+        """Plans with cp are weighed only if no other fits."""
         fitting, too_big, out = list[Prediction](), list[Prediction](), dict[str, list[str]]()
 
         def reject(part: str, reason: str) -> None:
             if part not in out.setdefault(reason, []):
                 out[reason].append(part)
 
-        for plan in self._plans(devices, reject):
+        def plans() -> Iterator[Plan]:
+            yield from self._plans(devices, reject)
+            if not fitting:
+                yield from self._plans_with_cp(devices, reject)
+
+        for plan in plans():
             try:
                 best = self.best_for(plan)
             except DsccError as error:
@@ -105,7 +111,7 @@ class Planner:
             raise DsccError(
                 f"the batch of {self.job.batch} rows cannot be divided evenly{each}", "change --batch or dp"
             )
-        free = [x for x in Recompute if self._repeatable or x is not Recompute.FULL]
+        free = [Recompute.NONE, Recompute.SELECTIVE, *([Recompute.FULL] if self._repeatable else [])]
         options = []
         recomputes = free if self._fixed.recompute is None else [self._fixed.recompute]
         for recompute in recomputes:
@@ -135,25 +141,32 @@ class Planner:
         """The place of its average micro-batch in a ledger's arrays."""
         return self._sizes.index(choice.micro_batch) + 1
 
-    def _plans(self, devices: int, reject: Callable[[str, str], None]) -> Iterator[Plan]:
+    def _plans_with_cp(self, devices: int, reject: Callable[[str, str], None]) -> Iterator[Plan]:
+        """Each degree costs a compile, so only powers of two are weighed."""
+        cp = 2
+        while self.job.length and devices % cp == 0 and cp <= MOST_CP:
+            yield from self._plans(devices, reject, cp)
+            cp *= 2
+
+    def _plans(self, devices: int, reject: Callable[[str, str], None], cp: int = 1) -> Iterator[Plan]:
         per_node, layers = self.job.device.per_node, max(len(self._layers), 1)
         if not self._repeatable:
             reject("--recompute full", "the model has no layers that can run twice")
-        for tp in map(int, divisors(devices)):
+        for tp in map(int, divisors(devices // cp)):
             if tp > per_node or (devices > per_node and per_node % tp):
                 reject(f"tp{tp}", f"its collectives in every layer would leave a node of {per_node} devices")
                 continue
-            for pp in map(int, divisors(devices // tp)):
-                dp = devices // tp // pp
+            for pp in map(int, divisors(devices // cp // tp)):
+                dp = devices // cp // tp // pp
                 if pp > layers:
                     reject(f"pp{pp}", f"the model has {layers} {'layers' if layers > 1 else 'layer'}")
                 elif self.job.batch % dp:
                     reject(f"dp{dp}", f"it does not divide the batch of {self.job.batch} rows")
                 else:
                     for ep in map(int, divisors(math.gcd(dp, self._experts))):
-                        yield from self._stages(Plan(tp=tp, pp=pp, dp=dp, ep=ep, sp=False), reject)
+                        yield from self._stages(Plan(tp=tp, cp=cp, pp=pp, dp=dp, ep=ep, sp=False), reject)
                         if tp > 1:
-                            yield from self._stages(Plan(tp=tp, pp=pp, dp=dp, ep=ep, sp=True), reject)
+                            yield from self._stages(Plan(tp=tp, cp=cp, pp=pp, dp=dp, ep=ep, sp=True), reject)
 
     def _stages(self, plan: Plan, reject: Callable[[str, str], None]) -> Iterator[Plan]:
         """The plan with each ZeRO stage that makes a difference."""
@@ -181,27 +194,29 @@ class Planner:
             return f"the fewest devices that would do are {enough.world}: {enough}, with --batch {self.job.batch}"
         return f"no number of devices would do with --batch {self.job.batch}"
 
+    def _fits(self, plan: Plan) -> bool:
+        try:
+            return self.best_for(plan).peak <= self.job.device.memory
+        except DsccError:
+            return False
+
     def _fewest(self, devices: int) -> Plan | None:
         """The plan that fits on the fewest devices, of more than `devices`."""
         job, stored = self.job, self._trace.stored.values()
         state = sum(math.prod(x.shape) * (x.dtype.itemsize + 12 * x.trainable) for x in stored if x.parameter)
         first = max(devices + 1, math.ceil(state / job.device.memory))
 
-        def fits(plan: Plan) -> bool:
-            try:
-                return self.best_for(plan).peak <= job.device.memory
-            except DsccError:
-                return False
-
         # If the most that each axis can do is not enough, nothing between is.
         rows, layers = min(job.batch // self._sizes[0] or 1, MOST_DEVICES), max(len(self._layers), 1)
         spread = {"dp": rows, "ep": math.gcd(rows, self._experts), "pp": layers}
         ends: list[dict[str, Any]] = [{"dp": rows, "zero": 3}, spread | {"zero": 1}, spread, {"pp": layers}, {}]
+        ends += [{"cp": MOST_CP, "zero": 3}] if job.length else []
         utmost = (Plan(tp=int(tp), sp=True, **end) for tp in reversed(divisors(job.device.per_node)) for end in ends)
-        if first > MOST_DEVICES or not (enough := next(filter(fits, utmost), None)):
+        if first > MOST_DEVICES or not (enough := next(filter(self._fits, utmost), None)):
             return None
-        plans = (plan for count in range(first, enough.world + 1) for plan in self._plans(count, lambda *_: None))
-        return next(filter(fits, plans), None)
+        counts, kinds = range(first, enough.world + 1), (self._plans, self._plans_with_cp)
+        plans = (plan for count in counts for kind in kinds for plan in kind(count, lambda *_: None))
+        return next(filter(self._fits, plans), None)
 
 
 def _micro_batch_sizes(schedule: Schedule, job: Job, fixed: Fixed) -> list[int]:

@@ -1,7 +1,7 @@
 """Takes a model through the compiler's own passes for many plans, and runs no pass more often than it must.
 
-The passes before `head` run once, and sharding once for each tp and ep. The rest of a plan costs no compile: a ledger
-counts each kind of recomputation, and its stages are spans of the one sharded graph.
+The passes before `head` run once, and sharding once for each tp, cp and ep. The rest of a plan costs no compile: a
+ledger counts each kind of recomputation, and its stages are spans of the one sharded graph.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -67,21 +67,22 @@ class Variants:
 
         if plan.pp == 1:
             return []
-        return self._once(("cuts", plan.tp > 1, plan.ep > 1, plan.pp, recompute is Recompute.FULL), choose)
+        return self._once(("cuts", *_axes_in_use(plan), plan.pp, recompute.repeats_layers), choose)
 
     def ledger(self, plan: Plan) -> Ledger:
         """The plan's ledger. Where sp changes nothing, the plans with and without it have the very same one."""
-        plain, sliced = self._once(("ledgers", plan.tp, plan.ep), lambda: self._ledgers(Plan(tp=plan.tp, ep=plan.ep)))
+        within_stage = Plan(tp=plan.tp, cp=plan.cp, ep=plan.ep)
+        plain, sliced = self._once(("ledgers", within_stage), lambda: self._ledgers(within_stage))
         return sliced if plan.sp else plain
 
     def _unsharded(self, plan: Plan) -> Unit:
-        """The unit that `cuts` reads. It serves all plans that agree on having tp, and on having ep."""
+        """The unit that `cuts` reads. It serves all plans that have the same axes within a stage."""
 
         @uncollected()
         def run() -> Unit:
             return run_passes(UNTIL_CUTS, self._prepared.fork(plan))
 
-        return self._once(("unsharded", plan.tp > 1, plan.ep > 1), run)
+        return self._once(("unsharded", *_axes_in_use(plan)), run)
 
     @uncollected()
     def _ledgers(self, plan: Plan) -> tuple[Ledger, Ledger]:
@@ -94,7 +95,9 @@ class Variants:
         return plain, self._ledger_of(sliced)
 
     def _ledger_of(self, unit: Unit) -> Ledger:
-        return Ledger(unit.trace, self._batches, unit[SPREADS], self.layers, accelerator=self._accelerator)
+        return Ledger(
+            unit.trace, self._batches, unit[SPREADS], self.layers, accelerator=self._accelerator, cp=unit.plan.cp
+        )
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, or the refusal that it ended in."""
@@ -107,6 +110,10 @@ class Variants:
         if isinstance(found, DsccError):
             raise found
         return found
+
+
+def _axes_in_use(plan: Plan) -> tuple[bool, ...]:
+    return plan.tp > 1, plan.cp > 1, plan.ep > 1
 
 
 def _batches(schedule: Schedule, job: Job, micro_batches: Sequence[int]) -> list[dict[sympy.Symbol, int]]:

@@ -84,7 +84,7 @@ def with_and_without(dtype, cases):
     schedule = dscc.create_schedule(decoder, example=cases[0](), dtype=dtype, device="cuda")
     rewritten, plain = (dscc.compile(schedule, plan="tp1", disable=off) for off in ((), TOKEN_REWRITES))
     for case in cases:
-        with patch.object(attention, "_at_once", wraps=attention._at_once) as kernel:
+        with patch.object(attention, "flash", wraps=attention.flash) as kernel:
             step = lone_step(rewritten, model, case())
         found[dtype, case.__name__] = step, lone_step(plain, model, case()), kernel.call_count
     return found

@@ -14,6 +14,7 @@ from dscc.compiler.ir.ops.record import OpInfo
 from dscc.compiler.ir.ops.records import (
     attention,
     collectives,
+    context,
     experts,
     indexing,
     layers,
@@ -29,7 +30,7 @@ from dscc.runtime.ops.autocast import UnderAutocast
 from dscc.runtime.spec.errors import DsccError
 
 _FAMILIES = (
-    *(attention, collectives, experts, indexing, layers, losses),
+    *(attention, collectives, context, experts, indexing, layers, losses),
     *(pointwise, program, reductions, rng, shapes, tokens),
 )
 _NO_OP = OpInfo(())

@@ -149,4 +149,4 @@ def _page(found: Entry, prediction: Prediction, source: Iterable[tuple[str, str,
     drawn = min(prediction.micro_batches, max(MOST_PASSES // 2 // stages, stages))
     passes = timeline(replace(prediction, micro_batches=drawn))
     plan = prediction.choice.plan
-    return template.render(found, passes=passes, drawn=drawn, source=source, tp=plan.tp, dp=plan.data_size)
+    return template.render(found, passes=passes, drawn=drawn, source=source, tp=plan.tp, cp=plan.cp, dp=plan.data_size)

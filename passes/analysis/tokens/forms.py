@@ -126,8 +126,9 @@ def places_of(trace: Trace, flow: Dataflow) -> Places | None:
 class Forms:
     """The token-wise ops of a graph, each with the form of its result."""
 
-    def __init__(self, trace: Trace, flow: Dataflow, places: Places) -> None:
-        self._flow, self.places = flow, places
+    def __init__(self, trace: Trace, flow: Dataflow, places: Places, *, may_skip: bool = False) -> None:
+        """`may_skip` takes a write that the model leaves out for want of tokens as any other. It needs all places."""
+        self._flow, self.places, self._may_skip = flow, places, may_skip
         self._forms: dict[Node, Form] = {}
         self.counts = _counts(trace)
         """What says how many tokens each expert gets. It goes wherever those tokens go."""
@@ -169,7 +170,7 @@ class Forms:
         if record.attention or has_effect(op) or is_noise or counts_tokens:
             return None
         forms = {x: self.of(x) for x in op.all_input_nodes if symbols(shape(x))}
-        if info(op).skippable or None in forms.values():
+        if (info(op).skippable and not self._may_skip) or None in forms.values():
             return None
         if record.opaque and not labels(op):
             return self._of_function(node, forms)

@@ -1,7 +1,8 @@
 """Decides for each op whether it runs on rows, on the live tokens, or on the labelled ones alone.
 
 Token-wise ops go on a list, and so does attention under a mask of known structure. Any other mixer gets its operands
-back in rows. Where it cannot be shown what an op needs, it stays on rows with all that comes before it.
+back in rows. Where it cannot be shown what an op needs, it stays on rows with all that comes before it. Under cp
+only listed ops are split, so there those before it go on a list of every place.
 """
 
 from collections.abc import Iterable, Iterator
@@ -52,18 +53,26 @@ class Liveness:
     obstacle: Obstacle | None
     """The last op that keeps others on rows."""
     mixing: Mixers
+    keeps_padding: bool
+    """Whether the ops of `levels` need every place."""
 
 
-def find_liveness(trace: Trace, *, layers_alike: bool) -> Liveness | None:
-    """None for a graph without tokens. With `layers_alike`, the last layer runs on the places that the others do."""
+def find_liveness(trace: Trace, *, layers_alike: bool, is_shared: bool = False) -> Liveness | None:
+    """None for a graph without tokens.
+
+    With `layers_alike`, the last layer runs on the places that the others do. `is_shared` says that the plan has cp.
+    """
     flow = analyse(trace)
     places = places_of(trace, flow)
-    return _Search(trace, flow, Forms(trace, flow, places)).run(layers_alike) if places else None
+    if places is None:
+        return None
+    return _Search(trace, flow, Forms(trace, flow, places, may_skip=is_shared), is_shared).run(layers_alike)
 
 
 class _Search:
-    def __init__(self, trace: Trace, flow: Dataflow, forms: Forms) -> None:
+    def __init__(self, trace: Trace, flow: Dataflow, forms: Forms, is_shared: bool) -> None:
         self._trace, self._flow, self._forms = trace, flow, forms
+        self._is_shared, self._keeps_padding = is_shared, False
         self._mixers, self._host = Mixers(trace, flow, forms), HostGraph(trace, flow)
         self._activations = [node for node in trace.graph.nodes if self._flow.is_activation(node)]
         self._levels: dict[Node, Level] = {}
@@ -71,6 +80,9 @@ class _Search:
         self._losses: list[Node] = []
         self._obstacles: list[Obstacle] = []
         self._stopped: list[Node] = []
+        """The ops that need every place."""
+        self._on_rows: list[Node] = []
+        """Those that cannot run on a list even then."""
 
     def run(self, layers_alike: bool) -> Liveness:
         self._list_all_that_can_be()
@@ -81,7 +93,10 @@ class _Search:
                 if need.mask is None or not self._forms.leading_dims(x):
                     self._stop(x, Obstacle(need.reader if need.mask is None else user, "reads every place"))
         for selection, reader in list(self._readers_of_counts()):
-            self._stop(selection, Obstacle(reader, "counts tokens, padding included"))
+            self._obstacles.append(Obstacle(reader, "counts tokens, padding included"))
+            self._on_rows.append(selection)
+        for write in (node for node in self._levels if info(node).skippable):
+            self._stop(write, Obstacle(write, "is left out if no token, padding included, reaches it"))
         self._lower([*self._attention, *mixers], Level.LIVE)
         if layers_alike and (self._attention or mixers):
             self._lower((x for x in self._levels if any(call.in_list for call in info(x).scope)), Level.LIVE)
@@ -106,6 +121,7 @@ class _Search:
             wanted,
             max(self._obstacles, key=lambda obstacle: obstacle.node, default=None),
             self._mixers,
+            self._keeps_padding,
         )
 
     def _list_all_that_can_be(self) -> None:
@@ -196,12 +212,25 @@ class _Search:
             else:
                 self._levels[node] = min(self._levels[node], level)
 
+    def _give_every_place(self, nodes: list[Node], *, on_rows: bool) -> None:
+        """To `nodes`, and so to all that they are made of."""
+        if not self._is_shared:
+            self._lower(nodes, Level.ALL)
+            return
+        for node in nodes if on_rows else ():
+            self._levels.pop(node, None)
+        if needing := next((node for node in nodes if self._reads_a_list(node)), None):
+            self._keeps_padding = True
+            self._obstacles = self._obstacles or [Obstacle(needing, "reads every place")]
+            self._lower(nodes, Level.LIVE)
+
     def _settle(self) -> None:
         """Lowers ops until every value that changes its list is one that can."""
-        self._lower(self._stopped, Level.ALL)
+        self._give_every_place(self._stopped, on_rows=False)
+        self._give_every_place(self._on_rows, on_rows=True)
         while lowered := [*self._mismatches()]:
-            for level in (Level.ALL, Level.LIVE):
-                self._lower((node for node, wanted in lowered if wanted is level), level)
+            self._give_every_place([node for node, wanted in lowered if wanted is Level.ALL], on_rows=True)
+            self._lower((node for node, wanted in lowered if wanted is Level.LIVE), Level.LIVE)
         for node, level in self._levels.items():  # A view is made before its tokens are picked, as that copies.
             source = node.all_input_nodes[0]
             is_free = is_view(node) and self._forms.can_move(node) and self._levels.get(source) is Level.LIVE

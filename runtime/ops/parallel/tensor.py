@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd import Function
 from torch.nn import functional as F
 
@@ -24,7 +23,7 @@ from dscc.runtime.ops.parallel.linears import Entry, linears
 from dscc.runtime.ops.parallel.sequence import FromSlices, Slices, ToSlice
 from dscc.runtime.spec.layout import Assignment
 from dscc.runtime.tensors.parts import indices, select
-from dscc.runtime.tensors.rng import seeded
+from dscc.runtime.tensors.rng import next_seed, seeded
 
 T = TypeVar("T")
 
@@ -131,13 +130,8 @@ class TensorGroup(Group):
     @contextmanager
     def own_rng(self) -> Iterator[None]:
         """Random numbers that differ between ranks, while the stream that the ranks share stays in step."""
-        with seeded(self.device, _shared_number(), self.rank):
+        with seeded(self.device, next_seed(), self.rank):
             yield
-
-
-@_disable_dynamo  # It would warn of the break, at length.
-def _shared_number() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
 
 
 class _Sum(Function):

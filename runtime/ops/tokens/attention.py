@@ -28,7 +28,7 @@ def attend_tokens(
     """Each tensor is `[1, heads, tokens, width]`. Keys and values may have fewer heads than queries."""
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     if takes_varying_lengths(query, value) and mask.is_regular and not mask.is_one_batch:
-        result = _at_once(_with_shared_keys((query, key, value), mask), mask, dropout, scale)
+        result = flash(_with_shared_keys((query, key, value), mask), mask.bounds, mask, dropout, scale)
     elif isinstance(mask, Segments):
         result = _run_by_run(_with_shared_keys((query, key, value), mask), mask, dropout, scale)
     else:
@@ -42,12 +42,18 @@ def _with_shared_keys(tensors: _Triple, segments: Segments | PaddedSegments) -> 
     return tensors if entries is None else (query, key.index_select(0, entries), value.index_select(0, entries))
 
 
-def _at_once(tensors: _Triple, segments: Segments | PaddedSegments, dropout: float, scale: float | None) -> Tensor:
+def flash(
+    tensors: _Triple,
+    bounds: tuple[Tensor, Tensor, int, int],
+    segments: Segments | PaddedSegments,
+    dropout: float,
+    scale: float | None,
+) -> Tensor:
     """The flash kernel aligns a segment's queries with its last keys, which is what a shared prefix needs."""
     left, right = (-1 if window is None else window for window in (segments.behind, segments.ahead))
     options = {"scale": scale, "window_size_left": left, "window_size_right": right}
     result: Tensor = torch.ops.aten._flash_attention_forward(
-        *map(_aligned, tensors), *segments.bounds, dropout, segments.is_causal, False, **options
+        *map(_aligned, tensors), *bounds, dropout, segments.is_causal, False, **options
     )[0]
     return result
 
@@ -67,7 +73,7 @@ def _run_by_run(tensors: _Triple, segments: Segments, dropout: float, scale: flo
     keys, values = (_parts(x, [run.segments * run.keys for run in runs]) for x in (key, value))
     for run, *parts in zip(runs, queries, keys, values, strict=True):
         batches = [torch.unflatten(x, 0, (run.segments, -1)) for x in parts]
-        results.append(_as_batch(batches, run.mask, segments.is_causal, dropout, scale))
+        results.append(as_batch(batches, run.mask, segments.is_causal, dropout, scale))
     return torch.cat(results) if len(results) > 1 else results[0]
 
 
@@ -80,14 +86,14 @@ def _padded(tensors: _Triple, segments: PaddedSegments, dropout: float, scale: f
     """One call, in which each segment is as long as the longest."""
     if segments.is_one_batch:
         batches = [torch.unflatten(x, 0, segments.queries.shape) for x in tensors]
-        return _as_batch(batches, None, segments.is_causal, dropout, scale)
+        return as_batch(batches, None, segments.is_causal, dropout, scale)
     entries = segments.queries, segments.keys, segments.keys
     batches = [x[own] for x, own in zip(tensors, entries, strict=True)]
     mask = None if segments.pairs is None else segments.pairs.mask(segments.behind, segments.ahead)
-    return _as_batch(batches, mask, segments.is_causal, dropout, scale).index_select(0, segments.results)
+    return as_batch(batches, mask, segments.is_causal, dropout, scale).index_select(0, segments.results)
 
 
-def _as_batch(batches: list[Tensor], mask: Tensor | None, causal: bool, dropout: float, scale: float | None) -> Tensor:
+def as_batch(batches: list[Tensor], mask: Tensor | None, causal: bool, dropout: float, scale: float | None) -> Tensor:
     """From `[segments, places, heads, width]` to a list again."""
     query, key, value = (x.transpose(1, 2) for x in batches)
     is_grouped = key.size(1) != query.size(1)

@@ -16,7 +16,7 @@ from dscc.runtime.ops.tokens.reach import Reach
 from dscc.runtime.tensors.counts import on_device, queued_copy
 
 
-class _Segment(NamedTuple):
+class Segment(NamedTuple):
     row: int
     places: NDArray[np.int64]
     """Of the keys."""
@@ -53,6 +53,10 @@ class Pairs(NamedTuple):
         if behind is not None:
             mask = mask & (keys >= queries - behind)
         return mask[:, None]
+
+    def part(self, queries: slice, keys: slice) -> "Pairs":
+        runs = queries, keys, keys, queries, keys
+        return Pairs(*(x[:, run] for x, run in zip(self, runs, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -103,24 +107,24 @@ class Segments:
 
     @property
     def is_regular(self) -> bool:
-        return all(segment.is_regular for segment in self._segments)
+        return all(segment.is_regular for segment in self.each)
 
     @cached_property
     def is_one_batch(self) -> bool:
         """Whether all segments are equally long and need no mask, as in a batch without padding."""
-        return len({len(x.places) for x in self._segments}) == 1 and not any(map(self._needs_mask, self._segments))
+        return len({len(x.places) for x in self.each}) == 1 and not any(map(self.needs_mask, self.each))
 
     @cached_property
     def key_entries(self) -> Tensor | None:
         """The entries of all segments' keys. None if they are the list itself."""
-        if all(segment.queries == len(segment.places) for segment in self._segments):
+        if all(segment.queries == len(segment.places) for segment in self.each):
             return None
-        return self._sent(np.concatenate([self.entries[segment.row, segment.places] for segment in self._segments]))
+        return self._sent(np.concatenate([self.entries[segment.row, segment.places] for segment in self.each]))
 
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor, int, int]:
         """As a variable-length kernel takes them: where the segments' queries and keys start, and the most of each."""
-        queries, keys = [x.queries for x in self._segments], [len(x.places) for x in self._segments]
+        queries, keys = [x.queries for x in self.each], [len(x.places) for x in self.each]
         device = self.device or torch.device("cpu")
         starts = [on_device([*accumulate(counts, initial=0)], device, torch.int32) for counts in (queries, keys)]
         return starts[0], starts[1], max(queries), max(keys)
@@ -128,18 +132,18 @@ class Segments:
     @cached_property
     def runs(self) -> list[Run]:
         runs = []
-        for (queries, keys, needs_mask), group in groupby(self._segments, self._kind):
+        for (queries, keys, needs_mask), group in groupby(self.each, self._kind):
             segments = list(group)
-            mask = self._pairs(segments).mask(self.behind, self.ahead) if needs_mask else None
+            mask = self.pairs(segments).mask(self.behind, self.ahead) if needs_mask else None
             runs.append(Run(len(segments), queries, keys, mask))
         return runs
 
     @cached_property
     def padded(self) -> PaddedSegments:
-        segments = self._segments
+        segments = self.each
         queries, keys = self._padded_places(segments)
         rows, counts = np.array([[x.row] for x in segments]), np.array([[x.queries] for x in segments])
-        needs_mask = any(map(self._needs_mask, segments)) or not (self.is_causal or self.is_one_batch)
+        needs_mask = any(map(self.needs_mask, segments)) or not (self.is_causal or self.is_one_batch)
         return PaddedSegments(
             *(self.behind, self.ahead, self.is_causal, self.is_regular, self.is_one_batch),
             key_entries=self.key_entries,
@@ -147,14 +151,14 @@ class Segments:
             queries=self._sent(self.entries[rows, queries]),
             keys=self._sent(self.entries[rows, keys]),
             results=self._sent(np.flatnonzero(np.arange(queries.shape[1]) < counts)),
-            pairs=self._pairs(segments) if needs_mask else None,
+            pairs=self.pairs(segments) if needs_mask else None,
         )
 
     @cached_property
-    def _segments(self) -> list[_Segment]:
+    def each(self) -> list[Segment]:
         return [segment for row in self.order for segment in self._segments_of(row) if segment.queries]
 
-    def _segments_of(self, row: Row) -> Iterator[_Segment]:
+    def _segments_of(self, row: Row) -> Iterator[Segment]:
         places, reach = np.flatnonzero(self.live[row.number]), self.reach
         are_all_keys = reach.keys is None or bool(reach.keys[row.number].numpy()[places].all())
         parts, is_regular = [places], are_all_keys and reach.positions is None
@@ -168,21 +172,21 @@ class Segments:
         for part in filter(len, parts):
             has_gaps = part[-1] - part[0] >= len(part)
             queries = int((part >= row.shared).sum())
-            yield _Segment(row.number, part, queries, is_regular and not (has_gaps and self._is_windowed(part)))
+            yield Segment(row.number, part, queries, is_regular and not (has_gaps and self.is_windowed(part)))
 
-    def _is_windowed(self, places: NDArray[np.int64]) -> bool:
+    def is_windowed(self, places: NDArray[np.int64]) -> bool:
         """Whether some of them are further apart than a window reaches."""
         windows = (self.reach.behind, self.reach.ahead or None)
         return any(window is not None and window < places[-1] - places[0] for window in windows)
 
-    def _kind(self, segment: _Segment) -> tuple[int, int, bool]:
-        return segment.queries, len(segment.places), self._needs_mask(segment)
+    def _kind(self, segment: Segment) -> tuple[int, int, bool]:
+        return segment.queries, len(segment.places), self.needs_mask(segment)
 
-    def _needs_mask(self, segment: _Segment) -> bool:
+    def needs_mask(self, segment: Segment) -> bool:
         """torch's `is_causal` aligns the queries with the first keys, so it does not suit a shared prefix."""
-        return not segment.is_regular or self._is_windowed(segment.places) or segment.queries < len(segment.places)
+        return not segment.is_regular or self.is_windowed(segment.places) or segment.queries < len(segment.places)
 
-    def _pairs(self, segments: Sequence[_Segment]) -> Pairs:
+    def pairs(self, segments: Sequence[Segment]) -> Pairs:
         reach, rows = self.reach, np.array([[segment.row] for segment in segments])
         queries, keys = self._padded_places(segments)
         shown = torch.from_numpy(np.arange(keys.shape[1]) < np.array([[len(x.places)] for x in segments]))
@@ -195,7 +199,7 @@ class Segments:
         return Pairs(*map(self._sent, tensors))
 
     @staticmethod
-    def _padded_places(segments: Sequence[_Segment]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def _padded_places(segments: Sequence[Segment]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Of their queries, and of their keys."""
 
         def padded(parts: list[NDArray[np.int64]]) -> NDArray[np.int64]:

@@ -210,7 +210,7 @@ def test_each_parameter_that_a_record_names_exists():
 
 def test_each_function_that_emitted_code_calls_has_a_record():
     """The others are classes, arguments, spellings of another op, or wrap one."""
-    others = {"Assignment", "Block", "flex", "scaled_dot_product_attention", "UnderAutocast"}
+    others = {"Assignment", "Block", "flex", "offloaded", "scaled_dot_product_attention", "tiled", "UnderAutocast"}
     assert {name for name in emitted.__all__ if getattr(emitted, name) not in DECLARED} == others
 
 

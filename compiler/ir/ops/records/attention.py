@@ -13,15 +13,18 @@ from dscc.compiler.ir.ops.record import OpInfo
 from dscc.compiler.ir.ops.spelling import Function
 from dscc.runtime.ops.attention.masked import attend, hides_a_row, is_causal
 from dscc.runtime.ops.attention.sdpa import scaled_dot_product_attention, suits_flash
+from dscc.runtime.ops.context.attention import attend_shares
 from dscc.runtime.ops.device_kernels import CausalConvolution, ChunkScan, GatedDeltaRule, KimiDeltaRule, SelectiveScan
 from dscc.runtime.ops.norms_rotary import rotate
 from dscc.runtime.ops.tokens.attention import attend_tokens
+
+_ON_LISTS = (attend_tokens, attend_shares)
 
 
 def _flops(node: Node, sizes: Sizes) -> Any:
     """The scores, and the sum of the values by them."""
     query, key = arguments_named(node, "query", "key")
-    keys = sizes.size(SPAN if node.target is attend_tokens else shape(key)[-2])
+    keys = sizes.size(SPAN if node.target in _ON_LISTS else shape(key)[-2])
     return 2 * (sizes.elements(query) + sizes.elements(node)) * keys
 
 
@@ -51,7 +54,7 @@ def _repeated_operands(node: Node, setting: Setting) -> tuple[Node, ...]:
     """The keys and values, if the kernel that they get needs them repeated for each query head."""
     query, key, value, mask, *_ = arguments(node)
     # A mask that may be causal mostly is.
-    masked = mask is not None and "causal" not in node.kwargs and node.target is not attend_tokens
+    masked = mask is not None and "causal" not in node.kwargs and node.target not in _ON_LISTS
     flash = suits_flash(info(query).dtype, setting.shape(query)[-1], setting.shape(value)[-1], masked=masked)
     grouped = setting.shape(key)[1] != setting.shape(query)[1]
     return (key, value) if setting.accelerator and grouped and not flash else ()
@@ -68,7 +71,7 @@ def _kernel_labels(node: Node) -> Labels:
     return Labels(tuple(terms), tuple(output))
 
 
-_ATTENTION = OpInfo(
+ATTENTION = OpInfo(
     (),
     mixes=lambda node, x: range(len(shape(x)) - 2, len(shape(x))),
     attention=True,
@@ -79,12 +82,12 @@ _ATTENTION = OpInfo(
 
 RECORDS = [
     replace(
-        _ATTENTION,
+        ATTENTION,
         targets=aten.scaled_dot_product_attention.default,
         random_if="dropout_p",
         spelling=Function(scaled_dot_product_attention, keywords_from="attn_mask"),
     ),
-    replace(_ATTENTION, targets=(attend, attend_tokens), random_if="dropout"),
+    replace(ATTENTION, targets=(attend, attend_tokens), random_if="dropout"),
     OpInfo(is_causal, result_name="causal"),
     OpInfo(hides_a_row, result_name="by_hand"),
     OpInfo(rotate, labels=along_last(1), saves_activations=False, recomputable=True, result_name="rotated"),

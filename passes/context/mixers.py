@@ -1,0 +1,209 @@
+"""Splits the mixers that run on gathered rows: by their queries, or else by their channels.
+
+The walk goes backwards from a mixer's result. Wherever it stops, a rank takes its own part of a replicated value, which
+is always right. A mixer that has a value for each pair of places runs in tiles of its queries, and so does its mask.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.fx import Node
+
+from dscc.compiler.capture.tensors import fake
+from dscc.compiler.ir.arguments import argument, first_operand, set_argument
+from dscc.compiler.ir.dataflow import analyse, remove_dead
+from dscc.compiler.ir.graph import (
+    QUERIES,
+    ROWS,
+    Ambient,
+    Call,
+    Shape,
+    Trace,
+    annotate,
+    common_scope,
+    info,
+    insert,
+    operands,
+    rebuild,
+    set_operands,
+    shape,
+    symbols,
+)
+from dscc.compiler.ir.ops.queries import has_effect, is_random, is_view, mixed_dims, projection
+from dscc.compiler.ir.ops.table import op_info
+from dscc.passes.analysis.tokens.mixers import Obstacle
+from dscc.passes.context.rules import Takes, takes
+from dscc.passes.recompute.tiles import mark_tiles
+from dscc.runtime.ops.attention.masked import attend
+from dscc.runtime.ops.context.moves import gather_rows, own_part, scatter_tokens
+from dscc.runtime.ops.tokens.moves import to_tokens
+
+QUERIES_A_TILE = 256
+
+
+@dataclass
+class _Split:
+    dim: int
+    """Of the mixer's result."""
+    ops: dict[tuple[Node, int], Takes] = field(default_factory=dict)
+    """Each op that computes a part, with the dim of its result that is split."""
+
+    @property
+    def mixing(self) -> int:
+        return sum(_mixes_places(node) for node, _ in self.ops)
+
+
+def split_mixers(trace: Trace, ranks: int) -> None:
+    splitter = _Splitter(trace, ranks)
+    for end in trace.graph.find_nodes(op="call_function", target=to_tokens):
+        splitter.split(end)
+    remove_dead(trace.graph)
+    mark_tiles(trace, splitter.tiles, QUERIES_A_TILE)
+    _note_replicated(trace, splitter.parts)
+
+
+class _Splitter:
+    def __init__(self, trace: Trace, ranks: int) -> None:
+        self._trace, self._ranks = trace, ranks
+        self._from_tokens = set[Node]()
+        """What follows from some token's activations. All else may be computed again for each mixer."""
+        for node in trace.graph.nodes:
+            if node.target is gather_rows or not self._from_tokens.isdisjoint(node.all_input_nodes):
+                self._from_tokens.add(node)
+        self._volatile = analyse(trace).volatile
+        self.tiles: list[list[Node]] = []
+        self.parts: set[Node] = set()
+
+    def split(self, end: Node) -> None:
+        result, (rows, places) = first_operand(end), argument(end, "dims")
+        if result not in self._from_tokens or rows is None or isinstance(shape(result)[places], int):
+            return
+        by_queries = self._walk(end, places)
+        if any(_has_pairs(node) or op_info(node).attention for node, _ in by_queries.ops):
+            self._rewrite(end, by_queries, is_tiled=True)
+            return
+        channels = (dim for dim, size in enumerate(shape(result)) if isinstance(size, int) and size % self._ranks == 0)
+        best = max((self._walk(end, dim) for dim in channels), key=lambda split: split.mixing, default=None)
+        if best and best.mixing:
+            self._rewrite(end, best, is_tiled=False)
+
+    def _walk(self, end: Node, dim: int) -> _Split:
+        """Users come before their operands, so it is known by then whether all of them want the same part."""
+        split, result = _Split(dim), first_operand(end)
+        wanted = defaultdict[Node, set[int | None]](set, {result: {dim}})
+        served = defaultdict[Node, set[Node]](set, {result: {end}})
+        pending = [_Latest(result)]
+        while pending:
+            node = heapq.heappop(pending).node
+            if node in self._from_tokens:
+                is_worthwhile = len(wanted[node]) == 1 and served[node] == set(node.users)
+            else:
+                is_worthwhile = _has_pairs(node) and node not in self._volatile
+            for own in sorted(x for x in wanted[node] if x is not None and is_worthwhile):
+                found = {} if node.target is gather_rows else takes(node, own, self._ranks)
+                if found is None:
+                    continue
+                split.ops[node, own] = found
+                for x, taken in found.items():
+                    if x not in wanted:
+                        heapq.heappush(pending, _Latest(x))
+                    wanted[x].add(taken)
+                    served[x].add(node)
+        return split
+
+    def _rewrite(self, end: Node, split: _Split, *, is_tiled: bool) -> None:
+        """The parts are new nodes just ahead of `end`, and what only they replace is dead afterwards."""
+        scope = common_scope([end, *(node for node, _ in split.ops if node in self._from_tokens)])
+        made: dict[tuple[Node, int], Node] = {}
+
+        def part(x: Node, dim: int | None) -> Node:
+            if dim is not None and (x, dim) not in made:
+                sizes = self._local(shape(x), dim)
+                changes: dict[str, Any] = {"like": x, "shape": sizes, "scope": scope, "label": info(x).label}
+                made[x, dim] = insert(end, own_part, x, Ambient.LIVE, dim, **changes)
+            return x if dim is None else made[x, dim]
+
+        for (node, dim), taken in reversed(split.ops.items()):
+            inputs = [part(x, taken.get(x)) for x in operands(node)]
+            keeps_scope = node in self._from_tokens and not is_tiled
+            made[node, dim] = self._copy(end, node, dim, info(node).scope if keeps_scope else scope)
+            set_operands(made[node, dim], inputs)
+            _adapt(made[node, dim], dim, by_queries=is_tiled)
+        result, *rest = end.args
+        assert isinstance(result, Node)
+        if is_tiled:
+            length = shape(result)[split.dim]
+            self._trace.live_sizes[QUERIES] = fake.floor_divided(length + self._ranks - 1, self._ranks)
+            self.tiles.append([made[key] for key in reversed(split.ops) if key[0].target is not gather_rows])
+        self.parts.update(made.values())
+        rebuild(end, scatter_tokens, made[result, split.dim], *rest, **end.kwargs, split=split.dim)
+
+    def _copy(self, end: Node, node: Node, dim: int, scope: tuple[Call, ...]) -> Node:
+        with end.graph.inserting_before(end):
+            copy = end.graph.node_copy(node)
+        sizes = self._local(shape(node), dim)
+        return annotate(copy, replace(info(node), shape=sizes, scope=scope, serial=None, on_share=is_random(node)))
+
+    def _local(self, sizes: Shape, dim: int) -> Shape:
+        size = sizes[dim]
+        return *sizes[:dim], size // self._ranks if isinstance(size, int) else QUERIES, *sizes[dim + 1 :]
+
+
+@dataclass(frozen=True)
+class _Latest:
+    """Orders nodes from the graph's end."""
+
+    node: Node
+
+    def __lt__(self, other: "_Latest") -> bool:
+        return self.node > other.node
+
+
+def _adapt(part: Node, dim: int, *, by_queries: bool) -> None:
+    """Brings the arguments of an op that now computes a part in line with that."""
+    op = op_info(part)
+    if part.target is gather_rows:
+        part.update_kwarg("split", dim)
+    elif op.shape_parameter:
+        set_argument(part, op.shape_parameter, list(shape(part)))
+    elif op.convolution and not projection(part) and argument(part, "groups") != 1:
+        set_argument(part, "groups", shape(argument(part, "weight"))[0])
+    elif part.target is attend and by_queries:  # Both options ask about the entire mask, and make the host wait.
+        options = {name: option for name, option in part.kwargs.items() if name != "causal"}
+        part.kwargs = options | ({"by_hand": True} if "by_hand" in options else {})
+
+
+def _counts_places(size: Any) -> bool:
+    return any(symbol.name != ROWS for symbol in symbols(size))
+
+
+def _has_pairs(node: Node) -> bool:
+    return sum(map(_counts_places, shape(node))) > 1
+
+
+def _mixes_places(node: Node) -> bool:
+    """In doubt, yes."""
+    if is_view(node) or node.target is gather_rows or has_effect(node) or op_info(node).collective:
+        return False
+    for x in (x for x in node.all_input_nodes if any(map(_counts_places, shape(x)))):
+        dims = mixed_dims(node, x)
+        if dims is None or any(_counts_places(shape(x)[dim]) for dim in dims):
+            return True
+    return False
+
+
+def _note_replicated(trace: Trace, parts: Collection[Node]) -> None:
+    """Names the heaviest op of each module that every rank runs on all places."""
+    flow, heaviest = analyse(trace), dict[str, Node]()
+    for node in trace.graph.nodes:
+        op, reads = op_info(node), (x for x in node.all_input_nodes if flow.is_activation(x))
+        is_on_rows = any(symbols(shape(x)) and symbols(shape(x)) <= trace.hints.keys() for x in reads)
+        if node in parts or not is_on_rows or node.target in (to_tokens, scatter_tokens):
+            continue
+        if op.flops or op.causal or (op.opaque and _mixes_places(node)):
+            heaviest.setdefault(info(node).scope[-1].kind if info(node).scope else "", node)
+    for node in heaviest.values():
+        trace.note(f"under cp, {Obstacle(node, 'runs on the gathered sequence, on every rank')}")

@@ -1,0 +1,77 @@
+"""For each op: if a rank computes one run of a dim of its result, of which dim of each operand it needs that run."""
+
+import math
+
+from torch.fx import Node
+
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
+from dscc.compiler.ir.graph import PerRank, Shape, arguments, aten, info, operands, settle, shape
+from dscc.compiler.ir.ops.labels import GROUPS, HEADS, UNSHARDED
+from dscc.compiler.ir.ops.queries import has_effect, labels
+from dscc.compiler.ir.ops.table import op_info
+from dscc.passes.analysis.attention_trial import OnAllHeads
+
+Takes = dict[Node, int | None]
+"""None for an operand of which it needs all."""
+
+
+def takes(node: Node, dim: int, ranks: int) -> Takes | None:
+    """None if the op cannot be split so. A dim of a fixed size is split evenly, and any other counts places."""
+    if node.op != "call_function" or info(node).dtype is None or has_effect(node):
+        return None
+    if (dims := _operand_dims(node, dim)) is None:
+        return None
+    found: Takes = {}
+    for x, own in zip(operands(node), dims, strict=True):
+        taken = None if own is None or shape(x)[own] == 1 else own
+        if found.setdefault(x, taken) != taken or (taken is not None and not _splits_alike(x, taken, node, dim, ranks)):
+            return None
+    return found if op_info(node).shape_parameter or set(found.values()) - {None} else None
+
+
+def _splits_alike(x: Node, own: int, node: Node, dim: int, ranks: int) -> bool:
+    size, wanted = shape(x)[own], shape(node)[dim]
+    return isinstance(size, int) and size % ranks == 0 if isinstance(wanted, int) else size == wanted
+
+
+def _operand_dims(node: Node, dim: int) -> list[int | None] | None:
+    op = op_info(node)
+    if node.target is aten.reshape.default:
+        found = _before_reshape(shape(first_operand(node)), shape(node), dim)
+        return None if found is None else [found]
+    if node.target is aten.full.default:
+        return []
+    if node.target is aten.select.int:
+        return [dim + (dim >= argument(node, "dim"))]
+    if op.cuts_or_joins:
+        return None if dim == argument(node, "dim") else [dim] * len(operands(node))
+    if op.attention:
+        return _of_attention(node, dim)
+    if (known := labels(node)) is None or (label := known.output[dim]) == UNSHARDED:
+        return None
+    split = (label, GROUPS) if label == HEADS else (label,)
+    return [next((own for own, name in enumerate(term) if name in split), None) for term in known.inputs]
+
+
+def _before_reshape(before: Shape, after: Shape, dim: int) -> int | None:
+    """The dim that has as many elements ahead of it."""
+    if any(isinstance(size, PerRank) for size in (*before, *after)):
+        return None
+    ahead = settle(math.prod(after[:dim]))
+    return next(
+        (own for own, size in enumerate(before) if size != 1 and settle(math.prod(before[:own])) == ahead), None
+    )
+
+
+def _of_attention(node: Node, dim: int) -> list[int | None] | None:
+    """By heads or, if a mask says all that each may read, by queries."""
+    query, key, value, mask, *_ = arguments(node)
+    kernel, from_end = node.kwargs.get("kernel"), dim - len(shape(node))
+    if any(len(shape(x)) != 4 for x in (query, key, value)) or isinstance(kernel, OnAllHeads):
+        return None
+    is_causal = node.target is aten.scaled_dot_product_attention.default and arguments_named(node, "is_causal")[0]
+    by_queries = from_end == -2 and mask is not None and kernel is None and not is_causal
+    if from_end != -3 and not by_queries:
+        return None
+    dims = [len(shape(x)) + from_end if len(shape(x)) >= -from_end else None for x in operands(node)]
+    return [dims[0], None, None, *dims[3:]] if by_queries else dims

@@ -1,0 +1,1 @@
+"""Ways to run a block that keep less of it on the device."""
