@@ -40,7 +40,7 @@ def share_prefixes(trace: Trace, lists: Lists) -> None:
 
 def _sources(found: Liveness, x: Node) -> Iterator[Node]:
     """The earliest values from which each place's part of `x` follows, without those that all rows share."""
-    seen, pending, rows = set[Node](), [x], found.forms.places.rows
+    seen, pending, rows = set[Node](), [x], found.forms.places.batch_rows
     while pending:
         node = pending.pop()
         node = node if found.flow.is_activation(node) else found.mixing.source(node)

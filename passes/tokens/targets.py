@@ -4,14 +4,17 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from dscc.compiler.ir.arguments import argument, first_operand, set_argument
+from dscc.compiler.ir.arguments import argument, arguments_named, first_operand, set_argument
 from dscc.compiler.ir.dataflow import Dataflow, analyse, remove_dead
 from dscc.compiler.ir.graph import Ambient, Shape, Trace, annotate, arguments, aten, info, insert, shape, wrap
 from dscc.compiler.ir.ops.queries import mixed_dims
 from dscc.passes.analysis.tokens.forms import Places, places_of
 from dscc.passes.analysis.tokens.needs import scored_by, token_dims
+from dscc.passes.fusion.logits.per_token import Builder, Move
 from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.ops.logits import reduce_logits
 
 _SCORING = (
     *(aten.to.dtype, aten.div.Tensor, aten.mul.Tensor),
@@ -25,6 +28,8 @@ def align_targets(trace: Trace) -> None:
         for loss in list(trace.graph.nodes):
             if (scored := scored_by(loss, flow)) and (moves := _moves(scored[0], flow, places)):
                 _align(loss, scored[1], moves, places)
+        for sweep in trace.graph.find_nodes(op="call_function", target=reduce_logits):
+            _align_sweep(sweep, flow, places)
         pending = trace.graph.find_nodes(op="call_function", target=aten.slice.Tensor)
         while pending:
             if _is_shift(cut := pending.pop(), flow, places):
@@ -109,6 +114,25 @@ def _align(loss: Node, target: Node, moves: list[Node], places: Places) -> None:
             _, *rest = arguments(move)
             rest = [list(shape(move)[:-1])] if move.target is aten.reshape.default else rest
             result = wrap(result, move.target, result, *rest, shape=shape(move)[:-1])  # type: ignore[arg-type]
+
+
+def _align_sweep(sweep: Node, flow: Dataflow, places: Places) -> None:
+    """Heads that are given some of the places, as under `logits_to_keep`, get all. Their results are cut instead."""
+    hidden, statistics = arguments_named(sweep, "hidden", "statistics")
+    paths = [_moves(x, flow, places) for x in hidden]
+    moves, *others = ([*map(Move.of, reversed(path))] for path in paths)
+    if not moves or any(other != moves for other in others):
+        return
+    build = Builder(sweep, torch.float32)
+    set_argument(sweep, "hidden", [first_operand(path[-1]) for path in paths])
+    set_argument(sweep, "statistics", map_arg(statistics, lambda index: build.moved_back(index, moves)))
+    build.anchor = max(sweep.users).next
+    for result in list(sweep.users):
+        users = list(result.users)
+        annotate(result, shape=(*moves[0].before, shape(result)[-1]))
+        moved = build.moved(result, moves)
+        for user in users:
+            user.replace_input_with(result, moved)
 
 
 def _undone(loss: Node, move: Node, target: Node, ignored: int) -> Node:

@@ -45,10 +45,9 @@ def linear_cross_entropy(
     assignment = assignment or Assignment.even(len(weight), 1)
     options = _Options(class_weights, ignore_index, smoothing, scale, cap, group or TensorGroup(), assignment)
     inputs = as_autocast_would([hidden.reshape(-1, hidden.size(-1)), weight, bias])
-    if per_token:
-        return _EachToken.apply(*inputs, target.flatten(), options).view(target.shape)  # type: ignore[no-any-return]
     wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
-    return _Summed.apply(*inputs, target.flatten(), options, wanted)  # type: ignore[no-any-return]
+    loss: Tensor = (_EachToken if per_token else _Summed).apply(*inputs, target.flatten(), options, wanted)
+    return loss.view(target.shape) if per_token else loss
 
 
 def as_autocast_would(operands: list[Any]) -> list[Any]:
@@ -67,6 +66,11 @@ def chunk_rows(classes: int, width: int, *, accelerator: bool) -> int:
     if accelerator:
         return max(fitting, ACCELERATOR_ROWS)
     return max(fitting, 2 * MIN_ROWS if width >= 2 * MIN_ROWS else MIN_ROWS)
+
+
+def keeps_logits(tokens: Any, width: int, rows: int) -> Any:
+    """Whether they are kept for backward: if they fit in one chunk of `rows`, or are no larger than the weight."""
+    return tokens <= max(rows, width)
 
 
 @dataclass(frozen=True)
@@ -112,19 +116,33 @@ class _Summed(Function):
 
 
 class _EachToken(Function):
-    """Each token's gradient has its own factor, so backward computes the logits again."""
+    """Each token's gradient has its own factor. So backward computes the logits again, unless they are few."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        hidden, weight, bias, target, ctx.options = args
+        hidden, weight, bias, target, ctx.options, wanted = args
         ctx.save_for_backward(hidden, weight, bias, target)
-        return _sweep(hidden, weight, bias, target, ctx.options, [False] * 3)[0]
+        ctx.sink = Sink.of(weight)
+        if not any(wanted) or not keeps_logits(len(hidden), hidden.size(1), _rows(hidden, ctx.options)):
+            return _sweep(hidden, weight, bias, target, ctx.options, [False] * 3)[0]
+        losses, ctx.kept = _loss(F.linear(hidden, weight, bias), target, ctx.options, True, 1)
+        return losses
 
     @staticmethod
     @first_order
     def backward(ctx: Any, factors: Tensor) -> Any:
         hidden, weight, bias, target = ctx.saved_tensors
-        return *_sweep(hidden, weight, bias, target, ctx.options, ctx.needs_input_grad[:3], factors)[1], None, None
+        wanted = ctx.needs_input_grad[:3]
+        if (grad := vars(ctx).pop("kept", None)) is None:
+            return *_sweep(hidden, weight, bias, target, ctx.options, wanted, factors)[1], None, None, None
+        grad.mul_(factors.unsqueeze(1))
+        of_bias, grad = grad.sum(0) if wanted[2] else None, grad.to(hidden.dtype)
+        of_weight = ctx.sink.add_matmul(grad.T, hidden) if wanted[1] else None
+        return grad @ weight if wanted[0] else None, of_weight, of_bias, None, None, None
+
+
+def _rows(hidden: Tensor, options: _Options) -> int:
+    return chunk_rows(max(options.assignment.counts), hidden.size(1), accelerator=hidden.device.type != "cpu")
 
 
 def _sweep(
@@ -144,7 +162,7 @@ def _sweep(
         (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape, dtype=wide) if wanted[1] else None
     )
     grad_bias = weight.new_zeros(len(weight), dtype=wide) if wanted[2] else None
-    rows = chunk_rows(max(options.assignment.counts), hidden.size(1), accelerator=hidden.device.type != "cpu")
+    rows = _rows(hidden, options)
     room = hidden.new_empty(min(rows, len(hidden)), len(weight))
     matmul: Any = torch.mm if bias is None else partial(torch.addmm, bias)
     for start in range(0, len(hidden), rows):

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from dscc.runtime.ops.accumulation import Sink
 from dscc.runtime.ops.derivatives import first_order
-from dscc.runtime.ops.head import as_autocast_would, chunk_rows
+from dscc.runtime.ops.head import as_autocast_would, chunk_rows, keeps_logits
 from dscc.runtime.ops.matmul import add_matmul
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.spec.layout import Assignment
@@ -143,7 +143,7 @@ class _Sweep:
         classes = max(assignment.counts) * (len(scalings) - len(self._halves))
         rows = chunk_rows(classes, width, accelerator=heads[0].hidden.device.type != "cpu")
         self.chunks = [slice(start, start + rows) for start in range(0, max(tokens, 1), rows)]
-        self._keeps = any(self.differentiable) and tokens <= max(rows, width)
+        self._keeps = any(self.differentiable) and keeps_logits(tokens, width, rows)
         self._kept: dict[int, dict[int, Tensor]] = {}
         """By a chunk's first token, its shifted logits. Backward computes those again that it does not find here."""
         self._tops: dict[int, Tensor] = {}

@@ -110,6 +110,45 @@ def group_relative(logits, labels):
     return -((gain * mask).sum(1) / mask.sum(1).clamp(min=1)).mean()
 
 
+class Pairs(ragged.LM):
+    """A row of its batch is a pair, with the chosen answer first."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        return super().forward(*(x.flatten(0, 1) for x in (input_ids, attention_mask, labels)))
+
+
+class Concatenates(ragged.LM):
+    """It puts all chosen rows of those pairs above all rejected ones."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        return super().forward(*(torch.cat(x.unbind(1)) for x in (input_ids, attention_mask, labels)))
+
+
+def interleaved_preference(logits, labels):
+    logits, target, mask = shifted(logits, labels)
+    log_probs = -F.cross_entropy(logits.mT, target, reduction="none")
+    chosen, rejected = (log_probs * mask).sum(1).view(-1, 2).unbind(1)
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+def from_the_rejected(x):
+    """A mixer that is causal, and gives each chosen row something of the other in its pair."""
+    chosen, rejected = x.chunk(2)
+    return torch.cat([chosen + rejected, rejected])
+
+
+class Completes(ragged.LM):
+    """Prompts and completions come apart, and the head is given only the places that predict a completion."""
+
+    def forward(self, prompts, completions, mask):
+        ids = torch.cat([prompts, completions], 1)
+        x = self.embed(ids) + self.positions(torch.arange(ids.size(1), device=ids.device))
+        for layer in self.layers:
+            x = layer(x, torch.cat([torch.ones_like(prompts), mask], 1))
+        log_p = self.head(x[:, -completions.size(1) - 1 :])[:, :-1].log_softmax(-1)
+        return self.loss(picked(log_p, completions), mask)
+
+
 def statistics(logits, labels):
     """What a trainer logs, and learns from."""
     logits, target = logits[:, :-1].float() / 0.7, labels[:, 1:]

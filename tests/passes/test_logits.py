@@ -49,6 +49,41 @@ def test_objectives_skip_padding_and_share_their_prompts(loss):
     assert (sweeps(program), sizes(program, build, FOUR)) == (1, (17, 12))
 
 
+def paired(batch):
+    return {key: torch.stack(x.chunk(2), 1) for key, x in batch.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "mixer", "loss"),
+    [
+        (scored.Pairs, Masked, scored.interleaved_preference),
+        (scored.Pairs, ragged.Convolution, scored.with_z_loss),
+        (scored.Concatenates, ragged.Capped, scored.preference),
+    ],
+)
+def test_a_model_may_make_two_rows_of_each_pair(model, mixer, loss):
+    build = partial(model, mixer, Masked, loss=loss)
+    program = assert_computes_alike(build, [paired(FOUR), paired({key: x[1:3] for key, x in FOUR.items()})])
+    assert sizes(program, build, paired(FOUR)) == (17, 12)
+    assert obstacles(program) == {"balance": "the model makes several rows of each of the batch's"}
+
+
+def test_the_rows_of_a_pair_are_not_taken_to_stay_apart():
+    build = partial(scored.Concatenates, partial(ragged.Mixes, scored.from_the_rejected), loss=scored.with_z_loss)
+    longer_first = paired({key: x.roll(2, 0) for key, x in FOUR.items()})
+    assert "not shown to be causal" in obstacles(assert_computes_alike(build, [longer_first]))["padding"]
+
+
+@pytest.mark.parametrize(("loss", "expected"), [(scored.mean_of, (7, 6)), (lambda each, _: each.mean(), (11, 10))])
+def test_a_head_that_is_given_the_last_places(loss, expected):
+    """Without a mask, it runs on the five of each row that it is given."""
+    completions = rows_of("defg", "hi..")
+    prompts = rows_of("abc", "abc")["input_ids"]
+    batch = {"prompts": prompts, "completions": completions["input_ids"], "mask": completions["attention_mask"]}
+    build = partial(scored.Completes, Masked, loss=loss)
+    assert sizes(assert_computes_alike(build, [batch]), build, batch) == expected
+
+
 @pytest.mark.parametrize(
     ("loss", "teacher", "expected"),
     [

@@ -62,8 +62,10 @@ Form = Grid | Owned
 class Places:
     """The sizes that count a micro-batch's tokens."""
 
-    def __init__(self, rows: sympy.Symbol, length: sympy.Expr) -> None:
+    def __init__(self, rows: sympy.Expr, length: sympy.Expr, batch_rows: sympy.Symbol) -> None:
         self.rows, self.length, self.count = rows, length, settle(rows * length)
+        self.batch_rows, self.per_row = batch_rows, rows / batch_rows
+        """How many rows the model makes of each of the batch's, as of a pair's two answers."""
         self.in_order = Axis(None, self.count)
         """That of a dim which has the tokens row by row."""
         self.grid = cache(self._grid)
@@ -108,19 +110,18 @@ def flat_dim(sizes: Shape) -> int | None:
 
 
 def places_of(trace: Trace, flow: Dataflow) -> Places | None:
-    """The length is the free size, beside the rows, along which most of the weights' FLOPs are spent."""
-    rows, cost, flops = rows_of(trace), Cost(trace), Counter[Size]()
+    """The two free sizes along which most of the weights' FLOPs are spent. One is a multiple of the batch's rows."""
+    rows, cost, flops = rows_of(trace), Cost(trace), Counter[tuple[Size, Size]]()
     if not isinstance(rows, sympy.Symbol):
         return None
     for node in trace.graph.nodes:
         if op_info(node).flops and not op_info(node).convolution and any(map(flow.is_weight, node.all_input_nodes)):
             free = [size for size in shape(node.all_input_nodes[0]) if not isinstance(size, int)]
-            if len(free) == 2 and rows in free:
-                free.remove(rows)
-                flops[free[0]] += cost.flops(node)
-    lengths = (size for size, _ in flops.most_common() if symbols(size) <= trace.hints.keys() - {rows})
-    length = next(lengths, None)
-    return None if length is None else Places(rows, length)
+            for first, second in (free, free[::-1]) if len(free) == 2 else ():
+                are_apart = symbols([first, second]) <= trace.hints.keys() and symbols(first).isdisjoint(symbols(second))
+                if are_apart and quotient(first, rows):
+                    flops[first, second] += cost.flops(node)
+    return next((Places(*sizes, rows) for sizes, _ in flops.most_common(1)), None)
 
 
 class Forms:

@@ -20,6 +20,7 @@ from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.tokens.host import HostGraph
 from dscc.passes.cleanup.simplify import swaps
 from dscc.runtime.ops.head import linear_cross_entropy
+from dscc.runtime.ops.logits import reduce_logits
 
 _PICKS = (aten.index.Tensor, aten.gather.default)
 
@@ -65,7 +66,7 @@ class Needs:
             need = Need(None, node) if is_end else self._union(node, needs)
             for x in node.all_input_nodes:
                 if flow.is_activation(x):
-                    self.by_user[x][node] = self._of_operand(node, need, x)
+                    self.by_user[x][node] = need if x.target is reduce_logits else self._of_operand(node, need, x)
 
     def _union(self, node: Node, needs: list[Need]) -> Need:
         masks = [need.mask for need in needs if need.mask]
@@ -126,7 +127,9 @@ class Needs:
             read = mask or host.filled(token_dims(user), True)
             return host.mask(aten.select_scatter.default, host.filled(sizes, False), read, dim, index)
         if user.target is aten.slice.Tensor:
-            if len(token_dims(user)) < len(sizes):  # It takes a fixed number of places.
+            is_fixed = len(token_dims(user)) < len(sizes)
+            drops_many = any(symbols(settle(old - new)) for old, new in zip(shape(x), shape(user), strict=True))
+            if is_fixed or (mask is None and drops_many):
                 mask = host.filled(shape(user)[: len(sizes)], True)
             return mask and host.mask(aten.slice_scatter.default, host.filled(sizes, False), mask, *user.args[1:])
         if mask is None:
@@ -178,6 +181,8 @@ def _moves_tokens(user: Node, x: Node) -> bool:
 
 
 def _keeps_tokens(user: Node, x: Node) -> bool:
+    if user.target is reduce_logits:
+        return True
     sizes = token_dims(x)
     if token_dims(user) != sizes or info(user).dtype is None or is_opaque(user) or has_effect(user):
         return False

@@ -4,6 +4,7 @@ Its masks give way to the weakest ones of their structure, and all else that dep
 outcome holds for any batch. The longer run is past every size that the ops name, so it holds for any length.
 """
 
+import math
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class Trials:
     def __init__(self, trace: Trace, flow: Dataflow, places: Places) -> None:
         self._trace, self._flow, self._places = trace, flow, places
         self._causality = Causality(trace, flow)
+        self._per_row = int(places.per_row.subs(trace.hints))
         self._outcomes: dict[Hashable, Outcome] = {}
 
     def outcome(self, stretch: Stretch) -> Outcome:
@@ -110,6 +112,8 @@ class Trials:
         is_causal, obeys_keys = True, any(use.structure.keys for use in stretch.masks.values())
         for sizes in {tuple(self._sizes_near(length).items()) for length in (_SHORT, longest)}:
             length = int(self._places.length.subs(dict(sizes)))
+            if not self._keeps_rows_apart(stretch, nodes, dict(sizes), length):
+                return Outcome()
             if is_causal:
                 cuts = range(length) if length <= 2 * _SHORT else _cuts(named, length)
                 later = torch.arange(length) > torch.tensor(sorted(cuts))[:, None]
@@ -117,6 +121,13 @@ class Trials:
             if obeys_keys:
                 obeys_keys = self._is_unmoved(stretch, nodes, dict(sizes), _hidden_places(length), hides=True)
         return Outcome(is_causal, obeys_keys)
+
+    def _keeps_rows_apart(self, stretch: Stretch, nodes: list[Node], sizes: dict[Any, int], length: int) -> bool:
+        """Of those that the model makes of one of the batch's. Any two differ in some bit of their numbers."""
+        numbers = torch.arange(self._per_row)[:, None].expand(-1, length)
+        bits = (self._per_row - 1).bit_length()
+        halves = (numbers >> bit & 1 == value for bit in range(bits) for value in (0, 1))
+        return all(self._is_unmoved(stretch, nodes, sizes, changed, hides=False) for changed in halves)
 
     def _named_sizes(self, stretch: Stretch, nodes: list[Node]) -> Iterator[int]:
         """The numbers at which the ops may change their ways along a row."""
@@ -161,7 +172,7 @@ class Trials:
         """The least sizes for which the graph is valid and a row is that long; else the longest, below those."""
         trace, free = self._trace, sorted(symbols(self._places.length), key=str)
         guards = [guard for guard in trace.guards if free[0] in guard.free_symbols]
-        others = {size: hint for size, hint in trace.hints.items() if size not in (free[0], self._places.rows)}
+        others = {size: hint for size, hint in trace.hints.items() if size not in (free[0], self._places.batch_rows)}
         for value in (*range(length, length + 64), *range(length - 1, 1, -1)):
             sizes = {**others, free[0]: value}
             if all(guard.subs({**trace.hints, **sizes}) != False for guard in guards):  # noqa: E712  (it is sympy's)
@@ -172,7 +183,9 @@ class Trials:
         self, stretch: Stretch, nodes: list[Node], sizes: dict[sympy.Symbol, int], changed: Tensor, *, hides: bool
     ) -> bool:
         """Whether the other places keep their bits when the `changed` ones do not. With `hides`, masks hide those."""
-        sample = Sample(self._trace, {}, {**sizes, self._places.rows: len(changed)}, self._flow)
+        rows = math.ceil(len(changed) / self._per_row)
+        changed = changed[torch.arange(rows * self._per_row) % len(changed)]
+        sample = Sample(self._trace, {}, {**sizes, self._places.batch_rows: rows}, self._flow)
         first = {x: _made_up(sample, x, changed.size(1)) for x in stretch.inputs}
         second = dict(first)
         for x, where in stretch.inputs.items():

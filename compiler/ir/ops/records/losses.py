@@ -15,7 +15,7 @@ from dscc.compiler.ir.graph import aten, info, shape
 from dscc.compiler.ir.ops.costs import GATHER, Collective, Footprint, Setting, Sizes
 from dscc.compiler.ir.ops.labels import einsum
 from dscc.compiler.ir.ops.record import Loss, OpInfo
-from dscc.runtime.ops.head import chunk_rows, linear_cross_entropy
+from dscc.runtime.ops.head import chunk_rows, keeps_logits, linear_cross_entropy
 from dscc.runtime.ops.logits import reduce_logits
 
 NO_REDUCTION, MEAN, SUM = range(3)
@@ -74,14 +74,21 @@ def _head_footprint(node: Node, setting: Setting) -> Footprint:
     hidden, weight = arguments_named(node, "hidden", "weight")
     classes, width = setting.shape(weight)
     tokens = sizes.elements(hidden) / width
-    logits = classes * np.minimum(tokens, chunk_rows(classes, width, accelerator=setting.accelerator))
+    rows = chunk_rows(classes, width, accelerator=setting.accelerator)
+    logits = classes * np.minimum(tokens, rows)
     itemsize = sizes.bytes(weight) / classes / width
     is_narrow = itemsize < _FP32
     # In a narrow dtype the logits exist in that one too, as on a CPU does a chunk's term of the weight's gradient.
     term = 0 if setting.accelerator else sizes.bytes(weight)
     scratch = _FP32 * logits + is_narrow * (itemsize * logits + term)
     if argument(node, "per_token"):
-        return Footprint(saves=setting.all_operands(node), scratch=scratch)
+        keeps = keeps_logits(tokens, width, rows) & (node in setting.differentiable)
+        return Footprint(
+            saves=setting.all_operands(node),
+            hidden=keeps * _FP32 * classes * tokens,
+            scratch=scratch - keeps * _FP32 * logits,
+            repeated=np.where(keeps, 0, _head_flops(node, sizes)) * (node in setting.differentiable),
+        )
     if weight not in setting.differentiable:
         return Footprint(hidden=sizes.bytes(hidden), scratch=scratch)
     # With few tokens, the logits' gradient is the smaller one, and backward makes the weight's from it.
@@ -127,7 +134,7 @@ def _sweep_footprint(node: Node, setting: Setting) -> Footprint:
     chunk = _FP32 * classes * np.minimum(tokens, rows)
     if node not in setting.differentiable:
         return Footprint(scratch=(count + 1) * chunk)
-    keeps = tokens <= max(rows, width)
+    keeps = keeps_logits(tokens, width, rows)
     learning = (weight for _, weight in heads if weight in setting.differentiable)
     narrow = (weight for weight in learning if (info(weight).dtype or torch.float32).itemsize < _FP32)
     totals = (tokens > rows) * _FP32 * sum(map(sizes.elements, narrow))
