@@ -207,6 +207,8 @@ class Trace:
     """Whether the result depends on how a step's rows are divided into micro-batches."""
     mixing: str | None = None
     """What first makes it so, other than a router's balancing term or capacity."""
+    mixes_late: bool = False
+    """Whether all that leads to a matmul keeps the rows apart, so that only the loss can mix them."""
     scales: frozenset[str] = frozenset()
     """The single numbers of the batch by which the loss scales a sum over the step."""
     metrics: Mapping[str, Formula] = field(default_factory=dict)

@@ -48,6 +48,12 @@ def by_index(z, target):
     return flat[torch.arange(flat.size(0), device=z.device), target.flatten()].view_as(target)
 
 
+def guarded_entropy(z):
+    log_p = z.log_softmax(-1)
+    p = log_p.exp()
+    return torch.where(p > 0, -p * log_p, 0).sum(-1)
+
+
 def categorical_entropy(z):
     return torch.distributions.Categorical(logits=z, validate_args=False).entropy()
 
@@ -70,6 +76,8 @@ SCORES = {
     "entropy of probabilities": lambda z, t: (-z.softmax(-1) * z.softmax(-1).log()).sum(-1),
     "entr": lambda z, t: torch.special.entr((z / 2).softmax(-1)).sum(-1),
     "Categorical": lambda z, t: categorical_entropy(z),
+    "guarded": lambda z, t: guarded_entropy(z),
+    "padded": lambda z, t: picked(z.float()[..., :20].log_softmax(-1), t % 20),
     "collision": lambda z, t: (2 * z.log_softmax(-1)).logsumexp(-1) + picked(z, t),
     "margin": lambda z, t: z.max(-1).values - z.log_softmax(-1).mean(-1) + z.softmax(-1).max(-1)[0],
     "accuracy": lambda z, t: picked(z.log_softmax(-1), t) * (1 + (z.argmax(-1) % 2 == t % 2)),
@@ -83,6 +91,8 @@ NEED_THE_LOGITS = {
     "with an epsilon": lambda z, t: (z.softmax(-1) * (z.softmax(-1) + 0.1).log()).sum(-1),
     "its own choice": lambda z, t: picked(z.log_softmax(-1), z.argmax(-1)),
     "over the places": lambda z, t: picked(z.log_softmax(1), t),
+    "cut late": lambda z, t: z.log_softmax(-1)[..., :20].logsumexp(-1),
+    "thresholded": lambda z, t: torch.where(z.softmax(-1) > 0.04, z.softmax(-1) * z, 0).sum(-1),
     "capped late": lambda z, t: z.log_softmax(-1).tanh().logsumexp(-1),
 }
 
@@ -162,6 +172,20 @@ def statistics(logits, labels):
     }
 
 
+class Flattens(ragged.LM):
+    """Its head is given one dim of tokens, and its statistics get their rows back afterwards."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        x = self.embed(input_ids) + self.positions(torch.arange(input_ids.size(1), device=input_ids.device))
+        for layer in self.layers:
+            x = layer(x, attention_mask)
+        x, target, mask = shifted(x, labels)
+        logits, target = self.head(x.reshape(-1, WIDTH)).float(), target.reshape(-1)
+        log_p = logits.log_softmax(-1)
+        each = picked(log_p, target), (log_p.exp() * log_p).sum(-1), logits.argmax(-1) == target, logits.mean(-1)
+        return -sum(x.view(mask.shape).masked_fill(~mask, 0).sum() for x in each) / mask.sum().clamp(min=1)
+
+
 def logits_alone(logits, labels):
     return logits
 
@@ -210,6 +234,16 @@ def symmetric_kl(student, teacher, labels):
 def soft_labels(student, teacher, labels):
     each = F.cross_entropy(student.mT, teacher.softmax(-1).mT, reduction="none")
     return mean_of(each[:, :-1], labels[:, 1:] != -100)
+
+
+def guarded_kl(student, teacher, labels):
+    terms = (student.softmax(-1) * teacher.log_softmax(-1)).masked_fill(teacher.isinf(), 0)
+    return mean_of(-terms.sum(-1)[:, :-1], labels[:, 1:] != -100)
+
+
+def padded_kl(student, teacher, labels):
+    """The ends of both vocabularies are padding."""
+    return reverse_kl(student[..., :18], teacher[..., :18], labels)
 
 
 def batch_mean_kl(student, teacher, labels):

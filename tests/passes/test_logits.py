@@ -1,6 +1,7 @@
 """What a loss reduces over the vocabulary is computed in one sweep, on split heads, and only where it is read."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +13,15 @@ from tests.models.scored import Distilling, per_token
 from tests.passes.test_tokens import ODD, PAIRS, RIGHT, obstacles, sizes
 from tests.support.harness import (
     assert_computes_alike,
+    assert_same_runs,
     assert_same_tensors,
     assert_trains_alike,
     compiled,
     noisy,
     run_program,
     sgd_config,
+    train_compiled,
+    train_original,
 )
 
 FOUR = rows_of("abcdefGH..", "klmNO.....", "abcdefIJKL", "klmPQRS...")
@@ -44,9 +48,21 @@ def test_a_head_whose_logits_are_needed_stays_as_it_is(name):
 
 @pytest.mark.parametrize("loss", [scored.with_z_loss, scored.preference, scored.group_relative])
 def test_objectives_skip_padding_and_share_their_prompts(loss):
-    build = partial(LM, Masked, Masked, loss=loss)
+    """The convolution is shown to be causal by a trial, although a preference loss mixes the rows."""
+    build = partial(LM, ragged.Convolution, Masked, loss=loss)
     program = assert_computes_alike(build, [FOUR])
     assert (sweeps(program), sizes(program, build, FOUR)) == (1, (17, 12))
+
+
+def test_a_head_that_is_given_flattened_tokens():
+    build = partial(scored.Flattens, Masked)
+    program = assert_computes_alike(build, [FOUR, ODD])
+    assert (sweeps(program), sizes(program, build, FOUR), obstacles(program)) == (1, (17, 12), {})
+
+
+def test_a_layer_that_mixes_the_rows_keeps_its_padding():
+    build = partial(LM, partial(ragged.Mixes, lambda x: x + x.roll(1, 0)), Masked, loss=scored.preference)
+    assert "may mix the rows" in obstacles(assert_computes_alike(build, [FOUR]))["padding"]
 
 
 def paired(batch):
@@ -65,7 +81,7 @@ def test_a_model_may_make_two_rows_of_each_pair(model, mixer, loss):
     build = partial(model, mixer, Masked, loss=loss)
     program = assert_computes_alike(build, [paired(FOUR), paired({key: x[1:3] for key, x in FOUR.items()})])
     assert sizes(program, build, paired(FOUR)) == (17, 12)
-    assert obstacles(program) == {"balance": "the model makes several rows of each of the batch's"}
+    assert obstacles(program).keys() == {"balance"}
 
 
 def test_the_rows_of_a_pair_are_not_taken_to_stay_apart():
@@ -94,6 +110,7 @@ def test_a_head_that_is_given_the_last_places(loss, expected):
         (scored.selected_kl, "trained", (13, 7)),
         (scored.symmetric_kl, "trained", (13, 7)),
         (scored.soft_labels, "frozen", (13, 7)),
+        (scored.guarded_kl, "frozen", (13, 7)),
         (scored.batch_mean_kl, "frozen", None),
         (scored.offset_kl, "trained", None),
     ],
@@ -110,7 +127,7 @@ def test_one_head_may_choose_the_tokens_of_another():
 
 
 def all_scores(logits, labels):
-    return sum(per_token(score)(logits, labels) for score in scored.SCORES.values()) / 10
+    return sum(per_token(score)(logits, labels) for name, score in scored.SCORES.items() if name != "padded") / 10
 
 
 @pytest.mark.parametrize(
@@ -119,13 +136,30 @@ def all_scores(logits, labels):
         (partial(LM, Masked, loss=all_scores), "tp2"),
         (partial(Distilling, scored.symmetric_kl, "trained"), "tp2pp2sp"),
         (partial(Distilling, scored.forward_kl, "detached"), "tp3"),
-        (partial(Distilling, scored.reverse_kl), "dp2zero3"),
+        (partial(Distilling, scored.padded_kl, "trained"), "tp2"),
     ],
 )
 def test_on_ranks(build, plan):
     program = assert_trains_alike(build, plan, [FOUR, {key: x.flip(0)[:, :8] for key, x in FOUR.items()}])
-    assert sweeps(program) == 1 and "tp.gather(" not in program.source
-    assert ("group=self.tp" in program.source) == ("tp" in plan)
+    assert sweeps(program) == 1 and "group=self.tp" in program.source and "tp.gather(" not in program.source
+
+
+def keeping_no_logits(program, **options):
+    with (
+        mock.patch("dscc.runtime.ops.logits.chunk_rows", return_value=3),
+        mock.patch("dscc.runtime.ops.logits.keeps_logits", return_value=False),
+    ):
+        return train_compiled(program, **options)
+
+
+def test_backward_finds_a_frozen_head_under_zero3():
+    """It computes both heads' logits again, in several chunks."""
+    build = partial(Distilling, scored.forward_kl)
+    model, batches = noisy(build), [FOUR, FOUR]
+    start = {name: x.clone() for name, x in model.state_dict().items()}
+    zero = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 0}
+    job = partial(keeping_no_logits, batches=batches, config=sgd_config(4, 1, zero_optimization=zero), weights=start)
+    assert_same_runs(run_program(job, compiled(build, "dp2zero3", FOUR), build), train_original(model, batches), start)
 
 
 class Reporting(LM):

@@ -1,5 +1,6 @@
 """The graph after each pass, and the emitted source. With `--refresh-goldens`, pytest rewrites them."""
 
+from functools import partial
 from itertools import dropwhile
 
 import pytest
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 import dscc
 from dscc.testing import assert_golden
 from examples import llama_schedule
-from tests.models import ragged, routed, tiny
+from tests.models import ragged, routed, scored, tiny
 from tests.support.harness import tokens
 from tests.support.paths import TESTS
 from tests.support.versions import unpinned
@@ -82,6 +83,11 @@ def test_live_tokens_around_attention_and_a_convolution(check):
         lambda: ragged.LM(ragged.Windowed, ragged.Convolution), example=ragged.rows_of("abC.", "aBCD")
     )
     check("tokens", sch, "tp1", first="targets")
+
+
+def test_a_divergence_and_a_cross_entropy_in_one_sweep(check):
+    build, example = partial(scored.Distilling, scored.forward_kl), ragged.rows_of("abC.", "aBCD")
+    check("distillation", dscc.create_schedule(build, example=example), "tp2", first="head")
 
 
 def test_stacked_experts(check):

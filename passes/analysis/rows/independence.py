@@ -18,6 +18,7 @@ from dscc.compiler.ir.arguments import producer
 from dscc.compiler.ir.dataflow import analyse, ancestors
 from dscc.compiler.ir.graph import Size, Trace, aten, info, shape, symbols
 from dscc.compiler.ir.ops.queries import is_opaque, is_pointwise, written
+from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.batch_counts import rows_of, total
 from dscc.passes.analysis.rows.constants import is_constant
 from dscc.passes.analysis.rows.facts import Axis, Failure, Op, Owned, Rowless, are_aligned, quotient
@@ -94,6 +95,15 @@ class Independence:
             for buffer in (buffer for buffer in written(node) if buffer in needed):
                 what = f"the buffer {buffer.target} changes in each call ({info(node).line})"
                 self._trace.pool(what, by_router=any(map(self.is_routers, node.all_input_nodes)))
+        self._trace.mixes_late = self._layers_keep_rows_apart()
+
+    def _layers_keep_rows_apart(self) -> bool:
+        matmuls = [node for node in self._trace.graph.nodes if op_info(node).flops]
+        earlier = ancestors(x for node in matmuls for x in node.all_input_nodes)
+        facts = (self._facts.get(node) for node in matmuls if node not in earlier)
+        are_proven = all(isinstance(fact, Owned) or fact is Rowless.SHARED for fact in facts)
+        writes = any(map(written, self._trace.graph.nodes))
+        return are_proven and not writes and self._culprits.isdisjoint({*matmuls, *earlier})
 
     def _scaled_by_size(self) -> list[Node]:
         """The ops after the last sum over the rows that read their number, where no total could stand for it."""

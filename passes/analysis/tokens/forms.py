@@ -118,7 +118,9 @@ def places_of(trace: Trace, flow: Dataflow) -> Places | None:
         if op_info(node).flops and not op_info(node).convolution and any(map(flow.is_weight, node.all_input_nodes)):
             free = [size for size in shape(node.all_input_nodes[0]) if not isinstance(size, int)]
             for first, second in (free, free[::-1]) if len(free) == 2 else ():
-                are_apart = symbols([first, second]) <= trace.hints.keys() and symbols(first).isdisjoint(symbols(second))
+                are_apart = symbols([first, second]) <= trace.hints.keys() and symbols(first).isdisjoint(
+                    symbols(second)
+                )
                 if are_apart and quotient(first, rows):
                     flops[first, second] += cost.flops(node)
     return next((Places(*sizes, rows) for sizes, _ in flops.most_common(1)), None)

@@ -1,11 +1,12 @@
 """What the ops that mix a row's places read: by rule for attention and causal kernels, and else by trial."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import arguments_named, first_operand
-from dscc.compiler.ir.dataflow import Dataflow
+from dscc.compiler.ir.dataflow import Dataflow, ancestors
 from dscc.compiler.ir.graph import Opaque, Original, Trace, arguments, aten, info, shape, symbols
 from dscc.compiler.ir.ops.queries import has_effect, is_random, is_view
 from dscc.compiler.ir.ops.table import op_info
@@ -48,6 +49,10 @@ class Mixers:
     def __init__(self, trace: Trace, flow: Dataflow, forms: Forms) -> None:
         self._trace, self._flow, self._forms, self._places = trace, flow, forms, forms.places
         self._masks, self._trials = Masks(trace, flow, forms.places), Trials(trace, flow, forms.places)
+
+    @cached_property
+    def _before_matmuls(self) -> set[Node]:
+        return ancestors(node for node in self._trace.graph.nodes if op_info(node).flops)
 
     def on_list(self, node: Node) -> Structure | None:
         """For attention that needs no rows, as its mask is nothing but its structure: that structure."""
@@ -119,7 +124,7 @@ class Mixers:
     ) -> tuple[Structure, ...] | Obstacle:
         if obstacle := next(filter(None, (self._spoils_trial(node, masks.get(node)) for node in ops)), None):
             return obstacle
-        if self._trace.mixing:
+        if self._trace.mixing and not (self._trace.mixes_late and ops[-1] in self._before_matmuls):
             return Obstacle(first, "may mix the rows of a batch")
         inputs, own = dict[Node, Form | None](), set(ops)
         for x in (x for node in ops for x in read_by(node, masks) if x not in own and x in self._flow.from_batch):

@@ -172,17 +172,30 @@ class Algebra:
             (under, factor), terms = self._probabilities(right), left
         return self._build.times(self.sum(terms, under), factor)
 
-    def _sum_of_choice(self, value: Value, under: Logits | None) -> Node:
+    def _sum_of_choice(self, value: Value, under: Logits | None) -> Any:
         node = value.node
         if node.target is aten.masked_fill.Scalar:
             otherwise, mask, chosen = arguments(node)
         else:
             mask, chosen, otherwise = arguments(node)
         if not _is_per_token(mask):
-            raise Irreducible
+            return self.sum(self._operand(value, self._unguarded(mask, chosen, otherwise)), under)
         sums = (self._sum_of(value, x, under) for x in (chosen, otherwise))
         sides = [x if isinstance(x, Node) else self._build.filled((), x, self._build.wide) for x in sums]
         return self._build.call(aten.where.self, self._per_token(value, mask), *sides)
+
+    def _unguarded(self, mask: Node, chosen: Any, otherwise: Any) -> Any:
+        """The terms, for a choice that only keeps `0 * -inf` out of a sum. The sweep sees to that itself."""
+        if mask.target in (aten.isinf.default, aten.isneginf.default):
+            tested = self._shifted(Value(first_operand(mask)))
+            if tested.logits.head.bias is None and not isinstance(tested.offset, Node):  # Only a bias bans a token.
+                return otherwise
+        elif mask.target in (aten.gt.Scalar, aten.ne.Scalar, aten.eq.Scalar) and mask.args[1] == 0:
+            terms, filler = (otherwise, chosen) if mask.target is aten.eq.Scalar else (chosen, otherwise)
+            self._logarithm(Value(first_operand(mask)))  # It is never negative.
+            if number(filler) == 0 and _has_factor(terms, first_operand(mask)):
+                return terms
+        raise Irreducible
 
     def _one_hot(self, value: Value) -> Node | None:
         """The index of each token's one."""
@@ -222,7 +235,8 @@ class Algebra:
         if node in self._heads:
             is_detached = value.is_detached and node in self._flow.differentiable
             hidden, weight, bias = arguments(node)
-            return _Shifted(Logits(Head(hidden, weight, bias, is_detached), value.moves))
+            head = Head(hidden, self._first_classes(weight), bias and self._first_classes(bias), is_detached)
+            return _Shifted(Logits(head, value.moves))
         if op in _LOG_SOFTMAXES:
             return self._normalised(value)
         if op is aten.log.default:
@@ -242,6 +256,13 @@ class Algebra:
             inner = self._unnormalised(self._shifted(scaled[0]))
             return _Shifted(inner.logits.times(factor), self._build.times(inner.offset, factor))
         raise Irreducible
+
+    def _first_classes(self, x: Node) -> Node:
+        """The rows of a weight or a bias whose logits are read."""
+        if shape(x)[0] == self.classes:
+            return x
+        sizes = (self.classes, *shape(x)[1:])
+        return self._build.keeping_dtype(aten.slice.Tensor, x, 0, 0, self.classes, 1, sizes=sizes)
 
     def _shifted_sum(self, value: Value) -> _Shifted:
         (x, y), sign = arguments(value.node), _SIGNS[value.node.target]
@@ -269,7 +290,8 @@ class Algebra:
         return replace(inner, logits=replace(inner.logits, head=replace(head, bias=bias)))
 
     def _normalised(self, value: Value) -> _Shifted:
-        if argument(value.node, "dim") not in (-1, len(shape(value.node)) - 1):
+        sizes = shape(value.node)
+        if argument(value.node, "dim") not in (-1, len(sizes) - 1) or sizes[-1] != self.classes:
             raise Irreducible
         inner = self._shifted(self._operand(value, first_operand(value.node)))
         return _Shifted(inner.logits, is_normalised=True)
@@ -321,6 +343,8 @@ class Algebra:
         """From before the ops that change no token's numbers."""
         node = value.node
         x = node.args[0] if node.args else None
+        if takes_first_classes(node):  # The head will make no others.
+            return self._stripped(replace(value, node=first_operand(node)))
         if not isinstance(x, Node) or node.kwargs or shape(x)[-1:] != shape(node)[-1:]:
             return value
         if moves_tokens(node, x) or (node.target is aten.unsqueeze.default and argument(node, "dim") < len(shape(x))):
@@ -354,6 +378,19 @@ class Algebra:
     def _is_per_class(self, x: Any) -> bool:
         is_vector = isinstance(x, Node) and shape(x)[-1:] == (self.classes,) and set(shape(x)[:-1]) <= {1}
         return is_vector and x not in self._flow.from_batch
+
+
+def takes_first_classes(node: Node) -> bool:
+    """Whether it cuts off the end of the vocabulary, as where a head is padded."""
+    if node.target is not aten.slice.Tensor:
+        return False
+    dim, start, step = arguments_named(node, "dim", "start", "step")
+    return (dim, start, step) == (len(shape(node)) - 1, 0, 1) and isinstance(shape(node)[-1], int)
+
+
+def _has_factor(x: Any, factor: Node) -> bool:
+    is_product = isinstance(x, Node) and x.target in (aten.mul.Tensor, aten.neg.default)
+    return x is factor or (is_product and any(_has_factor(item, factor) for item in x.args))
 
 
 def _unexpanded(x: Node) -> Node:

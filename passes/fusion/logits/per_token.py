@@ -1,5 +1,6 @@
 """Builds the values that have one entry for each token, and moves them as the logits were moved."""
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -43,6 +44,7 @@ class Builder:
     def __init__(self, anchor: Node, wide: torch.dtype) -> None:
         self.anchor, self.wide = anchor, wide
         self._made: dict[Hashable, Node] = {}
+        self._factors: dict[Node, int] = {}
 
     def call(
         self, op: Target, *args: Any, sizes: Shape | None = None, dtype: torch.dtype | None = None, kwargs: Any = None
@@ -87,9 +89,14 @@ class Builder:
         """The product of nodes or numbers."""
         if not isinstance(x, Node):
             return self.times(y, x) if isinstance(y, Node) else x * y
+        if isinstance(y, float) and (earlier := self._factors.get(x)) and math.isclose(earlier * y, 1, rel_tol=1e-15):
+            return first_operand(x)  # As where a mean has become a sum, and is one again.
         if not isinstance(y, Node) and y in (1, -1):
             return x if y == 1 else self.call(aten.neg.default, self.cast(x, self.wide))
-        return self.call(aten.mul.Tensor, x if isinstance(y, Node) and is_float(y) else self.cast(x, self.wide), y)
+        product = self.call(aten.mul.Tensor, x if isinstance(y, Node) and is_float(y) else self.cast(x, self.wide), y)
+        if isinstance(y, int):
+            self._factors[product] = y
+        return product
 
     def moved(self, x: Node, moves: Iterable[Move]) -> Node:
         for move in moves:

@@ -12,10 +12,11 @@ from torch.fx import Node
 
 from dscc.compiler.ir.arguments import argument
 from dscc.compiler.ir.dataflow import Dataflow, analyse, ancestors, remove_dead
-from dscc.compiler.ir.graph import Shape, Trace, annotate, aten, common_scope, info, insert, shape, substitute
+from dscc.compiler.ir.graph import Shape, Size, Trace, annotate, aten, common_scope, info, insert, shape, substitute
 from dscc.compiler.ir.ops.queries import has_effect, written
 from dscc.compiler.ir.ops.table import op_info
-from dscc.passes.fusion.logits.algebra import Algebra, Head, Irreducible, Logits, Wanted
+from dscc.passes.cleanup.simplify import simplify
+from dscc.passes.fusion.logits.algebra import Algebra, Head, Irreducible, Logits, Wanted, takes_first_classes
 from dscc.passes.fusion.logits.per_token import Builder, Move
 from dscc.passes.fusion.logits.reductions import Reductions, is_reduction
 from dscc.runtime.ops.logits import ARGMAX, Scaling, reduce_logits
@@ -28,6 +29,8 @@ class _Uses:
     heads: set[Node]
     values: set[Node] = field(default_factory=set)
     reductions: set[Node] = field(default_factory=set)
+    classes: set[Size] = field(default_factory=set)
+    """How many logits of a token those reduce."""
     escapes: bool = False
     """Whether something else takes the logits."""
 
@@ -39,12 +42,14 @@ def fuse_reductions(trace: Trace, allowed: Callable[[Node], bool] = lambda linea
 
     def is_large(head: Node) -> bool:
         classes, width = shape(argument(head, "weight"))
-        return classes > 1 and (classes >= width or classes in vocabularies)
+        return classes >= width or classes in vocabularies
 
     for uses in _joined(map(_uses_of, filter(allowed, _last_projections(trace, flow)))):
         if not uses.escapes and any(map(is_large, uses.heads)):
             _fuse(trace, uses, analyse(trace))
             remove_dead(trace.graph)
+    if trace.graph.find_nodes(op="call_function", target=reduce_logits):
+        simplify(trace)
 
 
 def _last_projections(trace: Trace, flow: Dataflow) -> Iterator[Node]:
@@ -59,16 +64,18 @@ def _last_projections(trace: Trace, flow: Dataflow) -> Iterator[Node]:
 
 
 def _uses_of(head: Node) -> _Uses:
-    uses, pending = _Uses({head}), [head]
+    uses, pending = _Uses({head}), [(head, shape(head)[-1])]
     while pending:
-        node = pending.pop()
+        node, classes = pending.pop()
+        classes = shape(node)[-1] if takes_first_classes(node) else classes
         if node in uses.values:
             continue
         if is_reduction(node):
             uses.reductions.add(node)
-        elif shape(head)[-1] in shape(node) and not has_effect(node):
+            uses.classes.add(classes)
+        elif classes in shape(node) and classes != 1 and not has_effect(node):
             uses.values.add(node)
-            pending += node.users
+            pending += ((user, classes) for user in node.users)
         else:
             uses.escapes = True
     return uses
@@ -82,6 +89,7 @@ def _joined(each: Iterable[_Uses]) -> list[_Uses]:
             uses.heads |= other.heads
             uses.values |= other.values
             uses.reductions |= other.reductions
+            uses.classes |= other.classes
             uses.escapes |= other.escapes
         found.append(uses)
     return found
@@ -90,12 +98,11 @@ def _joined(each: Iterable[_Uses]) -> list[_Uses]:
 def _fuse(trace: Trace, uses: _Uses, flow: Dataflow) -> None:
     """All of the reductions, or none. Until it is sure, it only adds ops that nothing uses."""
     reductions = sorted(uses.reductions)
-    sizes = {shape(head)[-1] for head in uses.heads}
-    if len(sizes) > 1 or not reductions or _writes_between(reductions[0], reductions[-1]):
+    if len(uses.classes) != 1 or _writes_between(reductions[0], reductions[-1]):
         return
     wide = reduce(torch.promote_types, filter(None, (info(head).dtype for head in uses.heads)), torch.float32)
     build = Builder(reductions[0], wide)
-    algebra = Algebra(build, flow, uses.heads, int(*sizes))
+    algebra = Algebra(build, flow, uses.heads, int(*uses.classes))
     rules = Reductions(algebra, build, flow)
     try:
         replacements = {old: new for node in reductions for old, new in rules.replacements(node).items()}
@@ -105,7 +112,7 @@ def _fuse(trace: Trace, uses: _Uses, flow: Dataflow) -> None:
     markers = {wanted: marker for wanted, marker in algebra.markers.items() if marker in needed}
     if not markers or not uses.heads.isdisjoint(ancestors(x for wanted in markers for x in _choosing(wanted))):
         return
-    for old, new in replacements.items():
+    for old, new in reversed(replacements.items()):  # A later one may be replaced by an earlier.
         annotate(new, label=info(new).label or info(old).label)
         old.replace_all_uses_with(new)
     _Sweeps(markers, wide, uses.heads).insert()
