@@ -51,7 +51,7 @@ class Kill:
     in_a_save: bool
     """Whether it left a draft behind."""
     training_on: bool
-    """Whether later steps than that draft's had been taken, as they are while a save is in the background."""
+    """Whether it came when training had gone on past a save that was still being written."""
     step: int
     """Of the newest checkpoint afterwards."""
     seconds: float
@@ -79,6 +79,24 @@ def is_past_a_draft(run: Path) -> bool:
     """Whether the run has logged a later step than one that it is saving."""
     drafts = [int(draft.name.rpartition("-")[2]) for draft in run.glob(".draft-step-*")]
     return bool(drafts) and (run / "metrics.jsonl").read_bytes().count(b"\n") > min(drafts)
+
+
+def suspended_past_a_draft(run: Path, ranks: list[psutil.Process]) -> bool:
+    """Suspends the ranks if that holds, as a small save is soon over."""
+    if not is_past_a_draft(run):
+        return False
+    for rank in ranks:
+        rank.suspend()
+    if is_past_a_draft(run):
+        return True
+    resume(ranks)
+    return False
+
+
+def resume(ranks: list[psutil.Process]) -> None:
+    for rank in ranks:
+        with suppress(psutil.NoSuchProcess):
+            rank.resume()
 
 
 def ranks_of(launcher: psutil.Process) -> list[psutil.Process]:
@@ -124,12 +142,13 @@ def kill_once(
         family, ranks = [parent, *parent.children(recursive=True)], ranks_of(parent)
         victim = parent if launcher else rng.choice(ranks)
         if overlapped:
-            wait_for(lambda: is_past_a_draft(run), "a step during a save")
+            wait_for(lambda: suspended_past_a_draft(run, ranks), "a step during a save")
         elif saving:
             wait_for(lambda: any(run.glob(".draft*")), "a save")
             time.sleep(rng.uniform(0, 0.01))
-        seen, started = saved_step(run), time.monotonic()
+        seen, training_on, started = saved_step(run), is_past_a_draft(run), time.monotonic()
         victim.send_signal(signal.SIGKILL)
+        resume(ranks)
         status = process.wait(PATIENCE)
         wait_for(lambda: not any(map(is_alive, family)), "the processes to end")
         seconds = time.monotonic() - started
@@ -137,7 +156,7 @@ def kill_once(
     assert launcher or (status == 1 and "killed by SIGKILL" in output), output
     assert saved_step(run) >= seen, f"the checkpoint of step {seen} is lost"
     victim_name = "the launcher" if launcher else "a rank"
-    return Kill(victim_name, any(run.glob(".draft*")), is_past_a_draft(run), saved_step(run), seconds)
+    return Kill(victim_name, any(run.glob(".draft*")), training_on, saved_step(run), seconds)
 
 
 def finished(run: Path, options: tuple[str, ...], steps: int) -> list[tuple[int, float]]:
@@ -164,7 +183,7 @@ def main() -> None:
     launchers, saves = sum(kill.victim == "the launcher" for kill in kills), sum(kill.in_a_save for kill in kills)
     print(
         f"{len(kills)} kills at {arguments.plan}, {launchers} of the launcher, {saves} leaving half a save, "
-        f"{sum(kill.training_on for kill in kills)} of those with training ahead of it: no "
+        f"{sum(kill.training_on for kill in kills)} with training ahead of a save: no "
         f"checkpoint lost, every process gone within {max(kill.seconds for kill in kills):.1f} s, and all {steps} "
         "losses equal to those of an unbroken run"
     )
