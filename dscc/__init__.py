@@ -7,7 +7,7 @@ from dscc.runtime.spec.errors import DsccError, NonFiniteError, RunError
 from dscc.runtime.spec.plan import Plan
 
 if TYPE_CHECKING:
-    from dscc.api import compile, create_schedule, initialize, load, register_rule
+    from dscc.api import compile, create_schedule, initialize, load, parallelize, register_rule
     from dscc.runtime.engine.engine import Engine
     from dscc.runtime.engine.program import Program
     from dscc.schedules.schedule import Schedule
@@ -26,6 +26,7 @@ __all__ = [
     "create_schedule",
     "initialize",
     "load",
+    "parallelize",
     "register_rule",
 ]
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,8 +38,11 @@ __all__ = [
     "create_schedule",
     "initialize",
     "load",
+    "parallelize",
     "register_rule",
 ]
+
+T = TypeVar("T")
 
 
 def create_schedule(
@@ -128,3 +131,49 @@ def initialize(
     return Engine(
         program, config=config, optimizer=optimizer, scheduler=scheduler, weights=weights, seed=seed, init=Init.of(init)
     )
+
+
+def parallelize(
+    trainer: T,
+    *,
+    plan: str | Plan,
+    derive: bool = True,
+    recompute: str | None = None,
+    torch_compile: bool | None = None,
+    disable: str | Iterable[str] = (),
+    example: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | str | None = None,
+    lora: Mapping[str, Any] | None = None,
+    config: Config = None,
+    weights: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
+    init: str = "serial",
+    **of_compile: Any,
+) -> T:
+    """Change a `Trainer` of transformers or TRL so that it trains under a plan, and return it. Call it on every rank.
+
+    Given a trainer's class, it returns a constructor of such trainers, which loads no model that it is given by name.
+    The options are `compile`'s, and by default follow the trainer's arguments. `config` is a DeepSpeed config for what
+    those do not say, such as offload. `weights` and `init` are as for `initialize`, for a model on the meta device.
+    """
+    from dscc.trainer.parallelize import bridge, constructor, refuse_options
+
+    refuse_options(of_compile)
+
+    def bridged(built: Any) -> Any:
+        bridge(
+            built,
+            plan=plan,
+            derive=derive,
+            recompute=recompute,
+            torch_compile=torch_compile,
+            disable=disable,
+            example=example,
+            dtype=dtype,
+            lora=lora,
+            config=config,
+            weights=weights,
+            init=init,
+        )
+        return built
+
+    return constructor(trainer, bridged) if isinstance(trainer, type) else bridged(trainer)  # type: ignore[no-any-return,return-value]

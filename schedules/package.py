@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph
 
+from dscc.compiler.capture.calling import Returning
 from dscc.compiler.capture.collector import uncollected
 from dscc.compiler.capture.example import token_format
 from dscc.compiler.ir.dataflow import analyse
@@ -68,7 +69,8 @@ def package(
     for name, spread in training.spreads.items():
         if evaluation.spreads.get(name) != spread and any(name in _reads(stage) for stage in evaluation.stages):
             raise DsccError(f"{name} is routed to in training, and not so in evaluation", "use a plan without ep")
-    if not any(layout.trainable for layout in layouts.values()):
+    is_for_calls = isinstance(traced.loss, Returning)  # Such code may serve a frozen reference.
+    if not (is_for_calls or any(layout.trainable for layout in layouts.values())):
         raise DsccError(f"the loss of {training.trace.name} depends on no trainable parameter")
     manifest = Manifest(
         model=training.trace.name,

@@ -25,6 +25,8 @@ class Returning:
     loss: LossFunction | None
     """The user's, which is then the caller's to compute."""
     keep_logits: bool
+    call: Callable[[nn.Module, Batch], Any] | None = None
+    """Calls the model, if that takes more than the batch."""
 
     def __call__(self, output: Any, batch: Batch) -> Tensor | Mapping[str, Any]:
         return self.loss(output, batch) if self.loss else _find_loss(output)

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import re
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +35,28 @@ class _Slot:
     key: int | str
 
 
+class _Rebuild:
+    """Makes what `forward` returns from the tensors by their keys. Two are equal if their results have one form."""
+
+    def __init__(self, template: Any) -> None:
+        self._template = template
+        form = re.sub(r"0x[0-9a-f]+", "", repr(template))  # The text of an object may have its address.
+        self.__name__ = self.__qualname__ = f"results_{zlib.crc32(form.encode()):08x}"
+        """The runtime finds it by that, among those of training and of evaluation."""
+
+    def __call__(self, tensors: Mapping[int | str, Tensor]) -> Any:
+        return _mapped(self._template, lambda leaf: tensors[leaf.key] if isinstance(leaf, _Slot) else leaf)
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Rebuild) and other.__name__ == self.__name__
+
+    def __hash__(self) -> int:
+        return hash(self.__name__)
+
+
 def record_loss(recorder: Recorder, model: nn.Module, batch: Batch, loss: LossFunction | None) -> Tensor:
     """Run the model, report its metrics, and return its loss."""
     value, metrics = loss_and_metrics(model, batch, loss)
@@ -45,7 +69,7 @@ def record_loss(recorder: Recorder, model: nn.Module, batch: Batch, loss: LossFu
 def record_outputs(recorder: Recorder, model: nn.Module, batch: Batch, wanted: Returning) -> Tensor:
     """Run the model, and return its own loss; or a zero, if it has none and the caller will compute one."""
     with balancing() as balance:
-        output = call_forward(model, batch, may_drop=False)
+        output = wanted.call(model, batch) if wanted.call else call_forward(model, batch, may_drop=False)
     loss = None if wanted.loss else own_loss(output)
     nodes: dict[int | str, Node] = {}
 
@@ -61,11 +85,7 @@ def record_outputs(recorder: Recorder, model: nn.Module, batch: Batch, wanted: R
         nodes[key := len(nodes)] = recorder.node(leaf)
         return _Slot(key)
 
-    template = _mapped(output, slot)
-
-    def rebuild(tensors: Mapping[int | str, Tensor]) -> Any:
-        return _mapped(template, lambda leaf: tensors[leaf.key] if isinstance(leaf, _Slot) else leaf)
-
+    rebuild = _Rebuild(_mapped(output, slot))
     if loss is None and balance.total is not None:
         nodes[BALANCING] = recorder.node(balance.total)
     for key, node in nodes.items():

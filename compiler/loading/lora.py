@@ -56,6 +56,11 @@ def with_lora(source: ModelSource, fields: Mapping[str, Any]) -> ModelSource:
     return replace(source, module=module, materialize=materialize, origin=origin, adapt=adapt)
 
 
+def add_adapters(model: nn.Module, fields: Mapping[str, Any]) -> nn.Module:
+    """As peft does it: the result wraps `model` itself, which is changed."""
+    return _wrapped(model, _checked(fields), in_place=True)
+
+
 def _checked(fields: Mapping[str, Any]) -> dict[str, Any]:
     """`fields` as they read back from JSON."""
     try:
@@ -82,7 +87,7 @@ def _checked(fields: Mapping[str, Any]) -> dict[str, Any]:
         ) from error
 
 
-def _wrapped(model: nn.Module, fields: Mapping[str, Any]) -> nn.Module:
+def _wrapped(model: nn.Module, fields: Mapping[str, Any], *, in_place: bool = False) -> nn.Module:
     import peft
     import transformers
 
@@ -95,7 +100,9 @@ def _wrapped(model: nn.Module, fields: Mapping[str, Any]) -> nn.Module:
         options["target_modules"] = _linear_layers(model)
     with blamed("add the LoRA adapters", "correct the LoRA fields"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="fan_in_fan_out")  # peft sets it right by itself.
-        wrapped: nn.Module = peft.get_peft_model(_sharing_copy(model), peft.LoraConfig(**options))
+        wrapped: nn.Module = peft.get_peft_model(
+            model if in_place else _sharing_copy(model), peft.LoraConfig(**options)
+        )
     if tied := getattr(wrapped.active_peft_config, "target_modules_to_tie", None):
         raise DsccError(
             f"with ensure_weight_tying, peft gives {min(tied)} an adapter in the memory of the embedding's, "

@@ -100,7 +100,7 @@ class LiveModel:
 
     def compile_again(self, manifest: Manifest, example: Mapping[str, Tensor], dtype: str) -> Program:
         schedule = self._schedule_like(manifest, example, dtype, manifest.device_type)
-        return self.compile(schedule, manifest.plan, derive=manifest.recipe.derive, placement=_placement_of(manifest))
+        return self.compile(schedule, manifest.plan, derive=manifest.recipe.derive, placement=placement_of(manifest))
 
     def compile_for_device(self, manifest: Manifest, device: str) -> Program:
         schedule = self._schedule_like(manifest, example_like(manifest.training[0]), manifest.dtype, device)
@@ -114,7 +114,7 @@ class LiveModel:
         if code.digest is None:
             raise DsccError("an earlier dscc compiled it", "compile the model again")
         schedule = self._schedule_like(manifest, example_like(code), manifest.dtype, manifest.device_type)
-        options = Options(manifest.recipe.derive, _placement_of(manifest))
+        options = Options(manifest.recipe.derive, placement_of(manifest))
         texts, source = graph_texts(schedule, manifest.plan, options)
         if digest_of(source) != code.digest:
             raise DsccError(
@@ -134,7 +134,7 @@ class LiveModel:
         return replace(schedule, tuning=tuning, by_cost=not is_of_format_1)
 
 
-def _placement_of(manifest: Manifest) -> Placement:
+def placement_of(manifest: Manifest) -> Placement:
     layouts = (*manifest.parameters, *manifest.buffers)
     assignments = {layout.name: (layout.dim, layout.assignment) for layout in layouts if layout.assignment}
     return Placement(manifest.recipe.cuts, assignments)

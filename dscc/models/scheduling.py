@@ -42,7 +42,7 @@ def schedule_of(
     batch = example_of(source) if example is None else tensors_of(example)
     if all(value.shape[:1] == (1,) for value in batch.values()):  # A size of 1 would be taken as fixed.
         batch = {key: value.expand(2, *value.shape[1:]) for key, value in batch.items()}
-    return scheduled(source, batch, loss or source.loss, _training_dtype(source.module, dtype), device)
+    return scheduled(source, batch, loss or source.loss, training_dtype(source.module, dtype), device)
 
 
 def retraced(schedule: Schedule, example: Mapping[str, Tensor]) -> Schedule:
@@ -73,7 +73,7 @@ def scheduled(
     return schedule
 
 
-def _training_dtype(module: nn.Module, asked: torch.dtype | str | None) -> torch.dtype:
+def training_dtype(module: nn.Module, asked: torch.dtype | str | None) -> torch.dtype:
     floats = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
     if not floats:
         raise DsccError(f"{type(module).__name__} has no parameters to train")

@@ -9,10 +9,11 @@ from torch.fx.node import map_arg
 
 from dscc.compiler.ir.arguments import argument, arguments_named
 from dscc.compiler.ir.dataflow import analyse, ancestors, remove_dead
-from dscc.compiler.ir.graph import Ambient, Info, Trace, annotate, arguments, aten, info, rebuild, shape
+from dscc.compiler.ir.graph import Ambient, Info, Trace, annotate, arguments, aten, info, rebuild, shape, symbols
 from dscc.compiler.ir.ops.record import Loss
 from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.batch_counts import total
+from dscc.runtime.ops.outputs import LOSS, hand_out, hand_out_as
 from dscc.runtime.rank.block import require_indices
 
 
@@ -32,9 +33,23 @@ def extract_prelude(trace: Trace) -> Graph:
         # At once, because the counts may themselves index with the labels.
         for check in (check for check in checks if check[0] is node):
             annotate(prelude.call_function(require_indices, map_arg(check, copies.__getitem__)), Info())
+    _hand_out_blanks(trace, prelude)
     annotate(prelude.output(map_arg(counts, copies.__getitem__)), Info())
     remove_dead(trace.graph)
     return prelude
+
+
+def _hand_out_blanks(trace: Trace, prelude: Graph) -> None:
+    """In code for calls, this shows every stage the form of the results. A size that depends on values is 1."""
+    for ending in trace.graph.find_nodes(op="call_function", target=hand_out_as):
+        results = [*map(arguments, trace.graph.find_nodes(op="call_function", target=hand_out)), (trace.loss, LOSS)]
+        for x, key in results:
+            sizes, dtype = [size if symbols(size) <= trace.hints.keys() else 1 for size in shape(x)], info(x).dtype
+            options: Any = {"dtype": dtype, "device": Ambient.DEVICE}
+            zero = annotate(prelude.call_function(aten.full.default, ([], 0), options), Info((), dtype))
+            blank = annotate(prelude.call_function(aten.expand.default, (zero, sizes)), Info(tuple(sizes), dtype))
+            annotate(prelude.call_function(hand_out, (blank, key)), Info())
+        annotate(prelude.node_copy(ending), Info())
 
 
 def divisors(graph: Graph) -> tuple[int, ...]:

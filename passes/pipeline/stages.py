@@ -11,6 +11,7 @@ from dscc.compiler.ir.dataflow import Dataflow, analyse
 from dscc.compiler.ir.graph import Ambient, Call, Info, Trace, annotate, aten, info, shape
 from dscc.passes.pipeline.partition import Partitioner, Span, is_staged, readers
 from dscc.runtime.ops.boundary import pack, unpack
+from dscc.runtime.ops.outputs import hand_out
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,10 @@ def _receive(graph: Graph, message: _Message) -> dict[Node, Node]:
 
 
 def _last_gradients(trace: Trace, flow: Dataflow) -> dict[Node, int]:
-    """For each value on a gradient's way from the loss to a parameter, where the last op that gives it one is."""
+    """For each value on a gradient's way from a result to a parameter, where the last op that gives it one is."""
     positions = {node: position for position, node in enumerate(trace.graph.nodes)}
-    last = {trace.loss: len(positions)} if trace.loss in flow.differentiable else {}
+    results = (trace.loss, *trace.graph.find_nodes(op="call_function", target=hand_out))
+    last = {node: len(positions) for node in results if node in flow.differentiable}
     for node in reversed(positions):
         if node in flow.differentiable and is_staged(node, flow):
             givers = [positions[reader] for reader in readers(node) if reader in last]

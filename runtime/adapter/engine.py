@@ -7,6 +7,7 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from torch import Tensor
@@ -16,7 +17,7 @@ from dscc.runtime.adapter.experts import Experts
 from dscc.runtime.adapter.grid import GridTopology, mesh_of
 from dscc.runtime.adapter.norm import measure_partitions, measure_unpartitioned
 from dscc.runtime.adapter.overrides import Override, require_known_signatures
-from dscc.runtime.adapter.pipeline import Pipeline, tied_groups
+from dscc.runtime.adapter.pipeline import Pipeline, Stage, tied_groups
 from dscc.runtime.adapter.precision import dtypes_left_alone, fp32_apart, require_fp32_on_device, sum_in_fp32
 from dscc.runtime.adapter.replicas import equalize_after_updates
 from dscc.runtime.adapter.schedulers import needs_a_metric, scheduler_from
@@ -136,10 +137,17 @@ class Adapter:
         """Whether the replicas exchange each gradient as backward makes it, and so must make them in one order."""
         return bool(self.engine.zero_optimization_partition_gradients() or self.engine.zero_overlap_comm())
 
-    def train(self, micro_batches: int) -> None:
-        """One optimizer step on the micro-batches that the module has queued."""
+    def resize(self, micro_batches: int) -> None:
+        """Sets the number of micro-batches in a step. Call it between steps."""
+        rows = self.engine.train_batch_size() // self.micro_batches
+        self.engine.set_train_batch_size(rows * micro_batches)
+        self.engine.micro_steps = 0  # It finds a step's end by the remainder of this count.
+
+    def train(self, micro_batches: int, stage: Stage | None = None) -> None:
+        """One optimizer step on the micro-batches that the module has queued, or in a pipeline on those of `stage`."""
         if self._pipeline:
-            self.engine.train_batch(self._nothing())
+            with self._pipeline.running(stage):
+                self.engine.train_batch(self._nothing())
             return
         self.engine.train()
         for _ in range(micro_batches):
@@ -155,10 +163,10 @@ class Adapter:
             self._partitioned.release()
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: int) -> None:
+    def evaluate(self, micro_batches: int, stage: Stage | None = None) -> None:
         if self._pipeline:
             options = {"compute_loss": False, "reduce_output": None, "num_micro_batches": micro_batches}
-            with Override.MONITOR.replaced(self.engine.monitor, False):
+            with Override.MONITOR.replaced(self.engine.monitor, False), self._pipeline.running(stage):
                 self.engine.eval_batch(self._nothing(), **options)
             return
         self.engine.eval()
@@ -166,6 +174,11 @@ class Adapter:
             self.engine()
         if self._partitioned:  # It has kept and prefetched blocks for a backward pass that does not come.
             self.engine.optimizer.empty_partition_cache()
+
+    def from_last_stage(self, x: Tensor) -> Tensor:
+        """Fills `x` with the values that it has on the last stage of this rank's pipeline."""
+        dist.broadcast(x, self.mesh.last_stage_rank, group=self._grid.get_pipe_parallel_group())
+        return x
 
     def _new_buffer(self, index: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.mesh.device)

@@ -1,6 +1,6 @@
 """Drives a `Step` with DeepSpeed's engine: at once in `train_batch`, or by the calls of the usual DeepSpeed loop."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dscc.runtime.engine.snapshot import Snapshot
-from dscc.runtime.engine.step import Step, Stream
+from dscc.runtime.engine.step import Admitted, Call, Step, Stream
 from dscc.runtime.engine.step_input import Work
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.gradients import Gradients
@@ -105,31 +105,10 @@ class DeepSpeedDriver:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._require_no_pipeline()
-        engine, progress = self._adapter.engine, self._progress
-        learns = self.training and torch.is_grad_enabled()
-        if learns:
+        if self.training and torch.is_grad_enabled():
             self._require_sound()
-        engine.train(self.training)
-        stream = Stream(self.seed, self.taken, progress.calls)
-
-        def forward() -> Any:
-            if self.training or torch.is_grad_enabled():
-                self._snapshot.extend()
-            return engine()
-
-        call = self._step.call(
-            forward, args, kwargs, stream, training=self.training, loss_scale=self._adapter.loss_scale
-        )
-        self._last_code = call.code
-        if self.training:
-            progress.calls += 1
-        if learns:
-            self._called.append(call.code)
-            if call.balancing_loss is not None:
-                progress.balancing.append(call.balancing_loss)
-                self._module.tally.values[0] = call.balancing_loss.detach()
-            progress.tallied += self._module.tally.values
-        return call.output
+        admitted = self._step.admit_call(args, kwargs, training=self.training)
+        return self._run(admitted, self._adapter.engine, training=self.training).output
 
     def keep_logits(self) -> None:
         self._require_no_pipeline()
@@ -171,6 +150,24 @@ class DeepSpeedDriver:
         with self._changing():
             self._snapshot.clear()
             yield
+
+    def _run(self, admitted: Admitted, forward: Callable[[], Any], *, training: bool) -> Call:
+        progress, has_gradients = self._progress, torch.is_grad_enabled()
+        self._adapter.engine.train(training)
+        if training or has_gradients:
+            self._snapshot.extend()
+        stream = Stream(self.seed, self.taken, progress.calls)
+        call = self._step.call(forward, admitted, stream, loss_scale=self._adapter.loss_scale)
+        self._last_code = call.code
+        if training:
+            progress.calls += 1
+        if training and has_gradients:
+            self._called.append(call.code)
+            if call.balancing_loss is not None:
+                progress.balancing.append(call.balancing_loss)
+                self._module.tally.values[0] = call.balancing_loss.detach()
+            progress.tallied += self._module.tally.values
+        return call
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

@@ -43,7 +43,8 @@ class PlainDriver:
             require_no_late_hooks(self.module.held, [self._complete_afterwards])
         self._calls += 1
         stream = Stream(self._seed, self._calls)
-        call = self.step.call(self.module, args, kwargs, stream, training=training, on_backward=self._note_start)
+        admitted = self.step.admit_call(args, kwargs, training=training)
+        call = self.step.call(self.module, admitted, stream, on_backward=self._note_start)
         self.balancing_loss = call.balancing_loss
         return call.output
 

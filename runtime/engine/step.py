@@ -1,6 +1,6 @@
 """The one path of a step, which `train_batch`, the DeepSpeed loop and the plain module all take.
 
-1. Micro-batches are admitted: checked, bound to their code, and counted (`draw`, or the first half of `call`).
+1. Micro-batches are admitted: checked, bound to their code, and counted (`draw`, or `admit` for a call).
 2. They run (`running`), under the step's scaling and random stream.
 3. The driver has the gradients reduced and the weights updated. `Gradients` settles which parameters were idle.
 4. The replicas' buffers are made equal again (`finish`).
@@ -22,11 +22,11 @@ from dscc.runtime.engine.batch_checks import equal_batches, equal_orders
 from dscc.runtime.engine.calls import CallCompiler
 from dscc.runtime.engine.step_input import StepInput
 from dscc.runtime.ops.accumulation import accumulating
-from dscc.runtime.ops.outputs import BALANCING, LOSS, receiving
+from dscc.runtime.ops.outputs import BALANCING, LOSS, Outputs, receiving
 from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.metrics import Formulas, Metrics
-from dscc.runtime.rank.micro_batch import MicroBatch, on_host
+from dscc.runtime.rank.micro_batch import Batch, MicroBatch, Variant, on_host
 from dscc.runtime.rank.module import RankModule
 from dscc.runtime.rank.own_code.true_gradients import Scaling
 from dscc.runtime.rank.parameter_hooks import has_users_hook
@@ -47,13 +47,31 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Admitted:
+    """A call of the model that is ready to run."""
+
+    inputs: StepInput
+    blanks: Outputs
+    """Zeros on the host, in the form of its results."""
+
+    @property
+    def micro_batch(self) -> MicroBatch:
+        return self.inputs.micro_batches[0]
+
+
+@dataclass(frozen=True)
 class Call:
     """What came of one call of the model."""
 
     output: Any
+    """What `forward` returns, or before the last stage what goes to the next."""
+    tensors: Mapping[int | str, Tensor]
     code: Code
-    balancing_loss: Tensor | None
-    """Of new experts, if the model returned no loss to carry it."""
+
+    @property
+    def balancing_loss(self) -> Tensor | None:
+        """Of new experts, if the model returned no loss to carry it."""
+        return self.tensors.get(BALANCING)
 
 
 class Totals(NamedTuple):
@@ -75,9 +93,8 @@ class Step:
         reduces_in_backward: bool = False,
     ) -> None:
         self._manifest, self._module, self._mesh = program.manifest, module, mesh
-        self.micro_batches = micro_batches
+        self.resize(micro_batches)
         self.compiler = CallCompiler(program, module, mesh.device)
-        module.parts = micro_batches * mesh.loss_factor
         self._forward_peers = mesh.replicas if module.store.partitions else mesh.ep
         """The ranks with which this one exchanges weights or tokens as it meets each module."""
         self._backward_peers = mesh.replicas if reduces_in_backward else self._forward_peers
@@ -91,30 +108,57 @@ class Step:
             count, code, peers = None, self._manifest.evaluation[0], self._forward_peers
         return step_input.draw(batches, count, self._module, code, self._mesh, peers)
 
+    def admit_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, training: bool) -> Admitted:
+        """Admits one micro-batch that is given as the model's arguments."""
+        return self.admit(self.compiler.batch_of(args, kwargs), partial(self.compiler.variant, training=training))
+
+    def admit(self, given: Batch, variant_for: Callable[[Batch], Variant]) -> Admitted:
+        """Unlike `draw`, it involves only the ranks that the call itself does, as the others may make no call."""
+        module, mesh = self._module, self._mesh
+        (batch,) = on_host([given])
+        check = equal_batches([batch], mesh)
+        if mesh.plan.pp > 1:  # A pipeline's ranks all make each call.
+            check.require(mesh.sum(torch.full((), check.term, device=mesh.device)).item())
+        else:
+            check.run(mesh.batch_peers, mesh.device)
+        module.require_current()
+        variant = variant_for(batch)
+        if torch.is_grad_enabled():
+            module.require_divisible(variant.code)
+        equal_orders([variant.code], variant.code, self._forward_peers).run(self._forward_peers, mesh.device)
+        with receiving() as blanks:
+            return Admitted(step_input.by_itself(MicroBatch(variant, batch, given), module, mesh), blanks)
+
     def call(
         self,
-        forward: Callable[[], Tensor],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        forward: Callable[[], Any],
+        admitted: Admitted,
         stream: Stream,
         *,
-        training: bool,
         loss_scale: float = 1.0,
         on_backward: Callable[[], None] = lambda: None,
     ) -> Call:
-        """Admits and runs one micro-batch, given as the model's arguments. `forward()` calls the rank's module.
+        """Runs one micro-batch. `forward()` calls the rank's module.
 
         `on_backward()` is called when backward reaches a result, before it goes on into the model.
         """
-        inputs = self._admit(args, kwargs, training)
         # The code was traced under the caller's autocast, and has its casts.
         no_autocast = torch.autocast(self._mesh.device.type, enabled=False)
-        with self.running(inputs, stream, loss_scale), receiving() as outputs, no_autocast:
-            loss = forward()
-        results = outputs.tensors | {LOSS: loss}
+        with self.running(admitted.inputs, stream, loss_scale), receiving() as outputs, no_autocast:
+            result = forward()
+        code = admitted.micro_batch.variant.code
+        if not self._mesh.is_last_stage:
+            if torch.is_grad_enabled():  # The last stage knows which results backward starts from, and votes so.
+                self._module.usage.add(self._module.tally.passage)
+            return Call(result, {}, code)
+        results = outputs.tensors | {LOSS: result}
         self._watch(results, on_backward)
-        (micro_batch,) = inputs.micro_batches
-        return Call(outputs.rebuild(results), micro_batch.variant.code, outputs.tensors.get(BALANCING))
+        return Call(outputs.rebuild(results), results, code)
+
+    def resize(self, micro_batches: int) -> None:
+        """Sets how many a step has."""
+        self.micro_batches = micro_batches
+        self._module.parts = micro_batches * self._mesh.loss_factor
 
     def admit_backward(self, codes: Sequence[Code]) -> None:
         """Checks that the peers use the parameters in one order, before a backward pass through calls of `codes`."""
@@ -163,19 +207,6 @@ class Step:
         sums = self._mesh.total(torch.cat([*vectors, *self._module.metric_terms.packed(formulas)]))
         given, terms = sums.tensor_split([sum(map(len, vectors))])
         return given, Metrics(formulas, terms, self._mesh.data_size)
-
-    def _admit(self, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool) -> StepInput:
-        """Unlike `draw`, it involves only the ranks that the call itself does, as the others may make no call."""
-        module, mesh = self._module, self._mesh
-        given = self.compiler.batch_of(args, kwargs)
-        (batch,) = on_host([given])
-        equal_batches([batch], mesh).run(mesh.batch_peers, mesh.device)
-        module.require_current()
-        variant = self.compiler.variant(batch, training=training)
-        if torch.is_grad_enabled():
-            module.require_divisible(variant.code)
-        equal_orders([variant.code], variant.code, self._forward_peers).run(self._forward_peers, mesh.device)
-        return step_input.by_itself(MicroBatch(variant, batch, given), module, mesh)
 
     def _accumulated(self) -> list[torch.nn.Parameter]:
         """The parameters whose gradients are added to in place."""

@@ -7,6 +7,7 @@ only carry bits, so nothing may compute with them on the way.
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 Form = tuple[Sequence[int], torch.dtype]
+Message = Tensor | tuple[Tensor, ...]
+"""One bare value, or what `pack` makes."""
 
 
 def pack(*values: Tensor, constant: int = 0) -> tuple[Tensor, ...]:
@@ -29,6 +32,30 @@ def unpack(
     forms, learning = list(zip(shapes, dtypes, strict=True)), len(shapes) - constant
     floats = _Split.apply(packed[0], forms[:learning]) if learning else ()
     return [*floats, *(_views(packed[-1], forms[learning:]) if constant else ())]
+
+
+def joined(messages: Sequence[Message]) -> Message:
+    """The messages of a micro-batch's several calls, as one.
+
+    Each follows a header whose length tells how many tensors it has, so the receiver reads no value on the device.
+    """
+    if len(messages) == 1:
+        return messages[0]
+    tensors: list[Tensor] = []
+    for message in messages:
+        parts, length = ((message,), 1) if isinstance(message, Tensor) else (message, 1 + len(message))
+        tensors += [parts[0].new_zeros(length, dtype=torch.uint8), *parts]
+    return tuple(tensors)
+
+
+def parted(message: Message, count: int) -> list[Message]:
+    """The `count` messages that were joined."""
+    if count == 1:
+        return [message]
+    tensors, messages = iter(message), list[Message]()
+    for header in tensors:
+        messages.append(tuple(islice(tensors, len(header) - 1)) if len(header) > 1 else next(tensors))
+    return messages
 
 
 class _Join(Function):

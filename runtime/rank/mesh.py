@@ -91,6 +91,11 @@ class Mesh:
     def is_last_stage(self) -> bool:
         return self.stage == self.plan.pp - 1
 
+    @property
+    def last_stage_rank(self) -> int:
+        """The rank at the end of this one's pipeline."""
+        return self.rank + (self.plan.pp - 1 - self.stage) * self.topology.stride(Axes.PP)
+
     def replicas_of(self, layout: Layout) -> Group:
         """The ranks that hold the same part of a tensor as this one."""
         return self.expert_replicas if layout.spread else self.replicas

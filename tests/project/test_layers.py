@@ -11,7 +11,7 @@ import pytest
 from tests.support.paths import ROOT
 
 ORDER = {
-    "dscc": "cli commands testing api models schedules passes compiler runtime",
+    "dscc": "cli commands testing api trainer models schedules passes compiler runtime",
     "dscc.compiler": "emit capture loading deferred ir",
     "dscc.runtime": "emitted train launch engine data checkpoint measure adapter config rank program ops comm tensors "
     "system spec",

@@ -36,6 +36,7 @@ PRELOAD = (
     *("dscc.runtime.adapter.state", "dscc.runtime.spec.manifest.source_edits", "dscc.compiler.loading.pretrained"),
     *("dscc.compiler.loading.coverage", "dscc.compiler.loading.quantised", "dscc.compiler.loading.script.statements"),
     *("libcst.native", "sympy.tensor.tensor", "sympy.sets.setexpr"),  # The first compile imports these.
+    *("dscc.trainer.parallelize", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"),
     *("dscc.cli", "tests.models.routed"),
     *("pytest", "hypothesis.strategies", "tests.support.harness", "tests.models.tiny"),
     "tests.support.verified_passes",

@@ -29,7 +29,6 @@ from dscc.compiler.ir.graph import (
     symbols,
 )
 from dscc.compiler.ir.ops.queries import written
-from dscc.runtime.ops.outputs import hand_out_as
 
 _WRITES = (aten.index_add, aten.index_put, aten.index_copy, aten.scatter_add, aten.masked_scatter)
 _KEEP_EMPTINESS = (aten.any, aten.sum, aten.count_nonzero, aten.reshape, aten.unsqueeze, aten.detach, aten.to)
@@ -105,8 +104,8 @@ class Emptiness:
 
 
 def _steps(graph: Graph) -> list[object]:
-    """What a graph computes. The function that rebuilds a call's results is a new one for each run."""
-    index = {node: position for position, node in enumerate(x for x in graph.nodes if x.target is not hand_out_as)}
+    """What a graph computes."""
+    index = {node: position for position, node in enumerate(graph.nodes)}
     return [map_aggregate(form(node, index.__getitem__), nameless) for node in index]
 
 

@@ -21,7 +21,6 @@ from dscc.compiler.capture.tensors import fake
 from dscc.compiler.ir.dataflow import ancestors
 from dscc.compiler.ir.graph import form, nameless
 from dscc.compiler.ir.ops.queries import has_effect, is_random, written
-from dscc.runtime.ops.outputs import hand_out_as
 from dscc.runtime.spec.errors import DsccError
 
 _MODES = (True, True, False, False, True, False)
@@ -99,8 +98,7 @@ class _Runs:
         recorder, last = self._recorder, self._recorder.last_node
         recorder.forget_writes()
         result = self._run(training)
-        # The function that rebuilds a call's results is a new one for each run.
-        results = [result, *(x for x in recorder.nodes_after(last) if has_effect(x) and x.target is not hand_out_as)]
+        results = [result, *filter(has_effect, recorder.nodes_after(last))]
         used = ancestors(results)
         carried = [node for node in used if node.op == "call_function" and not last < node]
         stale = ancestors(node for node in carried if not self._last_update < node)

@@ -42,6 +42,8 @@ class Watch:
     def _matters(self, change: Change) -> bool:
         if change.name.rpartition(".")[2] in self._written or (isinstance(change.new, Tensor) and change.new.is_meta):
             return False
+        if _is_equal_text(change.old, change.new):
+            return False
         if not isinstance(change.owner, nn.Module):
             return True
         # A model that is in evaluation as a whole is put into training for its trace.
@@ -49,3 +51,8 @@ class Watch:
 
     def _name_of(self, change: Change) -> str:
         return f"{self._paths.get(id(change.owner), '')}.{change.name}".lstrip(".")
+
+
+def _is_equal_text(old: Any, new: Any) -> bool:
+    """peft makes its list of active adapters anew each time that it switches back to them."""
+    return type(old) is type(new) is list and all(type(x) is str for x in (*old, *new)) and old == new

@@ -13,7 +13,7 @@ from torch import nn
 
 from dscc.runtime.checkpoint.model.bindings import is_rebound
 
-_LIBRARIES = {"torch", "transformers", "kernels", "peft", "huggingface_hub", "accelerate", "deepspeed", "dscc"}
+_LIBRARIES = {"torch", "transformers", "kernels", "peft", "trl", "huggingface_hub", "accelerate", "deepspeed", "dscc"}
 _MODELS, _FUNCTIONAL = "transformers.models.", "torch.nn.functional"
 # These have no part in a forward pass.
 _SETTING_UP = {"__init__", "__init_subclass__", "__repr__", "_init_weights", "extra_repr", "from_pretrained"}

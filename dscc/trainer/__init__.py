@@ -1,0 +1,1 @@
+"""The bridge to transformers' `Trainer`. It keeps its loop and its objective, and its model's calls run on dscc."""

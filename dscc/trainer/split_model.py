@@ -1,0 +1,105 @@
+"""One of a trainer's models: its stand-in, its programs and its engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from dscc.compiler.loading.source import open_model
+from dscc.models.scheduling import example_of
+from dscc.runtime.comm.hosts import hosts
+from dscc.runtime.engine.objective import ObjectiveEngine
+from dscc.runtime.program.compiled import CompiledProgram, tensors_of
+from dscc.runtime.rank.weights import listed
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.tensors.dtypes import dtype_name
+from dscc.trainer.options import Options
+from dscc.trainer.programs import Programs, blank_like
+from dscc.trainer.requests import Kind, Request, Requests
+from dscc.trainer.stand_in import StandIn
+from dscc.trainer.weightless import weights_for
+
+Answer = Callable[["SplitModel", Any, Any], Any]
+"""Serves a call, given its positional and its keyword arguments."""
+
+
+class SplitModel:
+    """It is compiled at its first call, which shows what the objective asks of it."""
+
+    def __init__(self, model: nn.Module, options: Options, answer: Answer, *, is_frozen: bool) -> None:
+        _undo_wrappers(model)
+        if is_frozen:
+            model.requires_grad_(False)
+        self._options, self._source = options, open_model(model)
+        self.requests = Requests(model)
+        self.stand_in = StandIn(model, options.device, lambda args, kwargs: answer(self, args, kwargs))
+        self._weights = {}
+        if self.stand_in.is_weightless:
+            self._weights = weights_for(model, None if is_frozen else options.weights, options.seed, options.init)
+        self.stand_in.begin()
+        self._programs = Programs(self.stand_in, self._source, options)
+        self.engine: ObjectiveEngine | None = None
+
+    def start(self, request: Request | None, optimizer: Any = None) -> ObjectiveEngine:
+        """Compiles the model for the first rank's `request`, or else for an example, and starts its engine."""
+        options = self._options
+        with self.stand_in.as_itself():
+            if request is None or (options.example and optimizer):
+                example = tensors_of(options.example) if options.example else example_of(self._source)
+                request = Request(Kind({}, keep_logits=False, has_gradients=True), example, training=True)
+        kind, example = hosts().share((request.kind, blank_like(request.batch)))[0]
+        program = self._programs.first(kind, example)
+        weights = self._weights | self.stand_in.own_weights()
+        with self.stand_in.as_itself():
+            self.engine = ObjectiveEngine(
+                program,
+                config=options.config,
+                optimizer=optimizer,
+                scheduler=None,
+                weights=weights,
+                seed=options.seed,
+                init=options.init,
+            )
+        self._weights = {}
+        # A frozen weight that the engine has rounded stays, so that the model can have it back as it was.
+        exact = {name: dtype_name(x.dtype) for name, x in weights.items()}
+        layouts = program.manifest.parameters
+        self._taken_over = [x.name for x in layouts if x.trainable or x.dtype == exact.get(x.name)]
+        return self.engine
+
+    def program_for(self, request: Request) -> CompiledProgram:
+        return self._programs.serving(request)
+
+    def release(self) -> None:
+        """Frees the weights that the model came with, as far as the engine has them."""
+        if self.engine and not self.stand_in.has_released:
+            self.stand_in.release(self._taken_over)
+
+    def resume(self) -> None:
+        """Has the model stand in again after `pause`."""
+        if self.stand_in.is_standing:
+            return
+        if changed := self.stand_in.changed():
+            raise DsccError(
+                f"{listed(changed)} has been changed in the trainer's model, and the engine has its own weights",
+                "make a new trainer for the changed model",
+            )
+        self.stand_in.begin()
+
+    def pause(self) -> None:
+        """A model that came with its weights gets the engine's, and is itself again. All ranks call it."""
+        if not self.stand_in.is_weightless:
+            self.stand_in.end(self.engine.weights() if self.engine and self.stand_in.has_released else ())
+
+
+def is_checkpointing(model: nn.Module) -> bool:
+    return any(vars(module).get("gradient_checkpointing") is True for module in model.modules())
+
+
+def _undo_wrappers(model: Any) -> None:
+    """Mixed precision and recomputation are compiled in, in the place of accelerate's and transformers' own."""
+    if "_original_forward" in vars(model):
+        model.forward = vars(model).pop("_original_forward")
+    for module in model.modules():
+        if vars(module).get("gradient_checkpointing") is True:
+            module.gradient_checkpointing = False

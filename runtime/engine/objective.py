@@ -1,0 +1,139 @@
+"""An engine for an objective that is not traced: code that calls the model, and computes a loss from the results.
+
+Its caller compiles the code for each call. Unlike `engine(...)`, such calls also run under a pipeline.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dscc.runtime.engine.deepspeed_driver import DeepSpeedDriver
+from dscc.runtime.engine.engine import Engine
+from dscc.runtime.engine.step import Admitted, Call
+from dscc.runtime.ops.boundary import Message, joined, parted
+from dscc.runtime.ops.outputs import LOSS
+from dscc.runtime.program.compiled import CompiledProgram
+from dscc.runtime.rank.mesh import Mesh
+from dscc.runtime.rank.micro_batch import Batch
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.system.timeout import naming_timeouts
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """A call that has been admitted."""
+
+    admitted: Admitted
+    training: bool
+    learns: bool
+    """Whether backward may go through it."""
+
+    def shaped(self, make: Callable[[Tensor], Tensor]) -> Any:
+        """What the call returns, with `make(x)` for each tensor, where `x` has only its shape and its dtype."""
+        blanks = self.admitted.blanks
+        return blanks.rebuild({key: make(x) for key, x in blanks.tensors.items()})
+
+
+class ObjectiveDriver(DeepSpeedDriver):
+    def resize(self, micro_batches: int) -> None:
+        """Has the coming steps take so many. An epoch's last step may have fewer."""
+        if micro_batches != self._step.micro_batches:
+            self.require_settled("change the number of micro-batches")
+            self._adapter.resize(micro_batches)
+            self._step.resize(micro_batches)
+
+    @naming_timeouts()
+    def admit(self, program: CompiledProgram, batch: Batch, *, training: bool) -> ModelCall:
+        """`program` has code for calls on such a batch, for this engine's layouts."""
+        code = program.find(batch, training=training)
+        if code is None:
+            raise DsccError("the code that was compiled for this call does not accept it")
+        admitted = self._step.admit(batch, lambda _: self._module.bind(program, code))
+        return ModelCall(admitted, training, torch.is_grad_enabled())
+
+    @naming_timeouts()
+    def run(self, call: ModelCall) -> Any:
+        """Its results, on every rank. Under a pipeline the stages take turns, and no gradient is kept."""
+        if self._mesh.plan.pp == 1:
+            return self._run(call.admitted, self._adapter.engine, training=call.training).output
+        (done,), mesh = self._infer([call]), self._mesh
+        forms = mesh.share({key: (x.shape, x.dtype) for key, x in done.tensors.items()})[mesh.last_stage_rank]
+        tensors = {}
+        for key, (shape, dtype) in forms.items():
+            x = done.tensors[key] if mesh.is_last_stage else torch.empty(shape, dtype=dtype, device=mesh.device)
+            tensors[key] = self._adapter.from_last_stage(x.to(mesh.device).contiguous())
+        return call.admitted.blanks.rebuild(tensors)
+
+    @naming_timeouts()
+    def infer(self, calls: Sequence[ModelCall]) -> list[Any]:
+        """Runs calls through the pipeline without gradients, one behind the other. The last stage gets the results."""
+        return [done.output for done in self._infer(calls)]
+
+    @naming_timeouts()
+    def train(self, calls: Sequence[Sequence[ModelCall]], objective: Callable[[int, list[Any]], Tensor]) -> None:
+        """One step of the pipeline, with each micro-batch's calls. Its gradient is the mean of the micro-batches'.
+
+        On the last stage, `objective(number, outputs)` gives a micro-batch's loss.
+        """
+        self.resize(len(calls))
+        self.require_settled("take a step")
+        pending, progress = enumerate(calls), self._progress
+
+        def stage(received: Message) -> Message:
+            number, own = next(pending)
+            messages = parted(received, len(own)) if self._mesh.stage else [received] * len(own)
+            outputs = [self._on_stage(call, message).output for call, message in zip(own, messages, strict=True)]
+            if not self._mesh.is_last_stage:
+                return joined(outputs)
+            loss = objective(number, outputs).reshape(())
+            progress.loss += loss.detach()
+            return loss
+
+        self._gradients.expect(self.taken + 1, progress.loss)
+        with torch.enable_grad(), self._changing():
+            self._adapter.train(len(calls), stage)
+        self._called = []
+        self._finish(progress.loss, progress.tallied, calls=len(calls))
+
+    def _infer(self, calls: Sequence[ModelCall]) -> list[Call]:
+        """Before the last stage, they have no results."""
+        pending, done = iter(calls), list[Call]()
+
+        def stage(received: Message) -> Message:
+            call = self._on_stage(next(pending), received)
+            if self._mesh.is_last_stage:
+                done.append(call)
+                return call.tensors[LOSS]
+            done.append(replace(call, output=None))
+            message: Message = call.output
+            return message
+
+        self._adapter.evaluate(len(calls), stage)
+        return done
+
+    def _on_stage(self, call: ModelCall, received: Message) -> Call:
+        return self._run(call.admitted, partial(self._module, received), training=call.training)
+
+
+class ObjectiveEngine(Engine):
+    _driver: ObjectiveDriver
+
+    def __init__(self, program, **o):
+        super().__init__(program, **o)
+        self._driver = ObjectiveDriver(program, self._module, self._adapter, self._gradients, o["seed"])
+
+    def weights(self, names=None):
+        state = self._mesh.share(self.full_state_dict())[0]
+        return [(k, x) for k, x in state.items() if names is None or k in names]
+
+    @property
+    def driver(self) -> ObjectiveDriver:
+        return self._driver
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh
