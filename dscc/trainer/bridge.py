@@ -14,12 +14,12 @@ from transformers import Trainer
 from dscc.runtime.engine.objective import ObjectiveEngine
 from dscc.runtime.spec.errors import DsccError
 from dscc.trainer import attributes
+from dscc.trainer.model.requests import Request
+from dscc.trainer.model.split_model import SplitModel
+from dscc.trainer.model.weightless import is_weightless
 from dscc.trainer.optimizers import RankOptimizer
 from dscc.trainer.options import MIXED_PRECISION, Options
 from dscc.trainer.pipeline import MicroStep, Performance, Rehearsal, run_step
-from dscc.trainer.requests import Request
-from dscc.trainer.split_model import SplitModel
-from dscc.trainer.weightless import is_weightless
 
 
 class Bridge:

@@ -19,12 +19,12 @@ from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import DATA
 from dscc.runtime.spec.tuning import Rewrite, Tuning
 from dscc.trainer.bridge import Bridge
+from dscc.trainer.model.split_model import is_checkpointing
+from dscc.trainer.model.weightless import is_peft, is_weightless, loading_no_weights, require_rebuildable
 from dscc.trainer.options import MIXED_PRECISION, Options, deepspeed_config
 from dscc.trainer.overrides import Inner, Outer
 from dscc.trainer.refusals import require_servable, require_splittable_optimizer
 from dscc.trainer.replicas import ReplicaAccelerator, ReplicaState, data_group
-from dscc.trainer.split_model import is_checkpointing
-from dscc.trainer.weightless import is_peft, is_weightless, loading_no_weights, require_rebuildable
 
 _SETTLED = {
     "loss": "the objective is the trainer's compute_loss",

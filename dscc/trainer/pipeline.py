@@ -21,8 +21,8 @@ from dscc.runtime.rank.micro_batch import on_host
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.tensors import rng
 from dscc.trainer import attributes
-from dscc.trainer.placeholders import Blank
-from dscc.trainer.requests import Request
+from dscc.trainer.model.placeholders import Blank
+from dscc.trainer.model.requests import Request
 
 _WAY_OUT = "use a plan without pp, or make all calls of the models before anything depends on their results"
 

@@ -11,6 +11,7 @@ from transformers import Trainer
 from dscc.runtime.comm.hosts import rank_and_world
 from dscc.runtime.rank.optimizer import limits_of
 from dscc.runtime.spec.errors import DsccError
+from dscc.trainer.model.weightless import is_weightless
 from dscc.trainer.optimizers import RankOptimizer
 from dscc.trainer.options import Options
 
@@ -99,7 +100,7 @@ def _require_plain_launch(trainer: Any) -> None:
         raise _refusal("the distributed_type of accelerate's config", "launch with torchrun, or as MULTI_GPU")
     if accelerator.mixed_precision == "fp8":
         raise _refusal("mixed_precision='fp8'", "use bf16")
-    if trainer.args.n_gpu > 1 or trainer.is_model_parallel:
+    if trainer.args.n_gpu > 1 or (trainer.is_model_parallel and not is_weightless(trainer.model)):
         raise DsccError("the trainer uses several GPUs in one process", "start a process for each, with torchrun")
     if accelerator.num_processes != world:
         raise DsccError(

@@ -20,7 +20,7 @@ from dscc.runtime.comm.group import Group
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import DATA
 from dscc.runtime.system.patches import patched
-from dscc.trainer.placeholders import Blank
+from dscc.trainer.model.placeholders import Blank
 
 
 def data_group(plan: Plan, rank: int) -> Group:

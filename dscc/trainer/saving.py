@@ -14,9 +14,9 @@ from dscc.runtime.checkpoint.failures import together
 from dscc.runtime.engine.objective import ObjectiveEngine
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system import drafts
+from dscc.trainer.model.stand_in import StandIn
+from dscc.trainer.model.weightless import is_peft
 from dscc.trainer.optimizers import settings_of
-from dscc.trainer.stand_in import StandIn
-from dscc.trainer.weightless import is_peft
 
 CHECKPOINT, _EXPORT = "dscc", ".dscc-export"
 _OPTIMIZER, _SCHEDULER, _WEIGHTS = "optimizer.pt", "scheduler.pt", "model*.safetensors*"
@@ -84,7 +84,7 @@ def _adapters(engine: ObjectiveEngine, model: Any) -> dict[str, Tensor]:
     select = sys.modules["peft"].get_peft_model_state_dict
     saved = {id(x) for name in model.peft_config for x in select(model, state, name).values()}
     wanted = {name for name, x in state.items() if id(x) in saved or x.requires_grad}
-    values = dict(engine.weights(wanted))
+    values = dict(engine.gathered(wanted))
     return {name: values[name].to("cpu", x.dtype) if name in values else x for name, x in state.items()}
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -35,6 +35,8 @@ SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
 
 class Engine:
     """Every rank calls each method, in the same order."""
+
+    _DRIVER: ClassVar[type[DeepSpeedDriver]] = DeepSpeedDriver
 
     @naming_timeouts()
     def __init__(
@@ -94,7 +96,7 @@ class Engine:
             raise DsccError(f"scheduler(optimizer) must return a scheduler, not a {type(rates).__name__}")
         groups = members(self._optimizer, named)  # Before ZeRO puts its partitions in their place.
         self._adapter.start(self._module, self._manifest, self.config, self._optimizer, rates, self._gradients)
-        self._driver = DeepSpeedDriver(program, self._module, self._adapter, self._gradients, seed)
+        self._driver = self._DRIVER(program, self._module, self._adapter, self._gradients, seed)
         state = State(self.deepspeed, self._module.held)
         self._checkpoints = CheckpointManager(program, self._module, self._mesh, state, groups, read)
 

@@ -3,7 +3,7 @@
 Its caller compiles the code for each call. Unlike `engine(...)`, such calls also run under a pipeline.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from dscc.runtime.engine.step import Admitted, Call
 from dscc.runtime.ops.boundary import Message, joined, parted
 from dscc.runtime.ops.outputs import LOSS
 from dscc.runtime.program.compiled import CompiledProgram
+from dscc.runtime.rank.assemble import assemble
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.micro_batch import Batch
 from dscc.runtime.spec.errors import DsccError
@@ -120,15 +121,8 @@ class ObjectiveDriver(DeepSpeedDriver):
 
 
 class ObjectiveEngine(Engine):
+    _DRIVER = ObjectiveDriver
     _driver: ObjectiveDriver
-
-    def __init__(self, program, **o):
-        super().__init__(program, **o)
-        self._driver = ObjectiveDriver(program, self._module, self._adapter, self._gradients, o["seed"])
-
-    def weights(self, names=None):
-        state = self._mesh.share(self.full_state_dict())[0]
-        return [(k, x) for k, x in state.items() if names is None or k in names]
 
     @property
     def driver(self) -> ObjectiveDriver:
@@ -137,3 +131,11 @@ class ObjectiveEngine(Engine):
     @property
     def mesh(self) -> Mesh:
         return self._mesh
+
+    def gathered(self, names: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The state dict's tensors, or those that have one of these `names`, one at a time on every rank."""
+        manifest = self._manifest
+        for layout in (*manifest.parameters, *(x for x in manifest.buffers if x.name in manifest.persistent)):
+            if names is None or any(name in names for name in layout.names):
+                whole = self._mesh.share(assemble([layout], self._module.value_of, self._mesh))[0]
+                yield from ((name, whole[layout.name]) for name in layout.names)

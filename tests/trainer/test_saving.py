@@ -23,7 +23,7 @@ from tests.trainer.scripts import (
     store_model,
 )
 
-ADAM = {"optim": "adamw_torch_fused", "adam_epsilon": 0.01, "num_train_epochs": 2}
+ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.003, "adam_epsilon": 0.01, "num_train_epochs": 2}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
@@ -94,7 +94,6 @@ def watched(keywords):
 def loaded_on_meta(keywords):
     name = keywords["model"].name_or_path
     del keywords["model"]
-    keywords["args"].place_model_on_device = False
     model = transformers.AutoModelForCausalLM.from_pretrained(name, device_map="meta", use_kernels=False)
     gc.collect()
     return watched(keywords) | {"model": model}
@@ -105,7 +104,7 @@ def loaded_on_meta(keywords):
     [
         Script("", trl.DPOTrainer, by_class=True, changes=watched),
         Script("", trl.SFTTrainer, lora=True, by_class=True, changes=watched),
-        Script("", changes=loaded_on_meta),
+        Script("", by_class=True, changes=loaded_on_meta),
     ],
     ids=["by name", "by name with lora", "on meta"],
 )

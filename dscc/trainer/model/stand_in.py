@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dscc.compiler.deferred.skeleton import meta_twin
-from dscc.trainer.placeholders import Absent
+from dscc.trainer.model.placeholders import Absent
 
 _CHECKPOINTING = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
 """Recomputation is compiled in, so these have nothing to do. TRL would switch it around each call of a reference."""

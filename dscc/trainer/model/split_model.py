@@ -13,11 +13,11 @@ from dscc.runtime.program.compiled import CompiledProgram, tensors_of
 from dscc.runtime.rank.weights import listed
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.tensors.dtypes import dtype_name
+from dscc.trainer.model.programs import Programs, blank_like
+from dscc.trainer.model.requests import Kind, Request, Requests
+from dscc.trainer.model.stand_in import StandIn
+from dscc.trainer.model.weightless import weights_for
 from dscc.trainer.options import Options
-from dscc.trainer.programs import Programs, blank_like
-from dscc.trainer.requests import Kind, Request, Requests
-from dscc.trainer.stand_in import StandIn
-from dscc.trainer.weightless import weights_for
 
 Answer = Callable[["SplitModel", Any, Any], Any]
 """Serves a call, given its positional and its keyword arguments."""
@@ -89,7 +89,7 @@ class SplitModel:
     def pause(self) -> None:
         """A model that came with its weights gets the engine's, and is itself again. All ranks call it."""
         if not self.stand_in.is_weightless:
-            self.stand_in.end(self.engine.weights() if self.engine and self.stand_in.has_released else ())
+            self.stand_in.end(self.engine.gathered() if self.engine and self.stand_in.has_released else ())
 
 
 def is_checkpointing(model: nn.Module) -> bool:

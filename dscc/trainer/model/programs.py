@@ -16,10 +16,10 @@ from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.weights import listed, note_once
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.manifest import Manifest
+from dscc.trainer.model.requests import Kind, Request
+from dscc.trainer.model.stand_in import StandIn
+from dscc.trainer.model.trl_head import traceable_head
 from dscc.trainer.options import Options
-from dscc.trainer.requests import Kind, Request
-from dscc.trainer.stand_in import StandIn
-from dscc.trainer.trl_head import traceable_head
 
 MOST_PROGRAMS = 32
 """A run that needs more has a constant that keeps changing, and would spend its time compiling."""

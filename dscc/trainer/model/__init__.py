@@ -1,0 +1,1 @@
+"""A trainer's model, as the stand-in for its compiled programs."""
