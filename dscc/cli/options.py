@@ -130,6 +130,9 @@ class DataOptions:
         list[str] | None, data_option("Each source's share of the tokens, such as 7,3.", metavar="W,...")
     ] = None
     token_dtype: Annotated[TokenDtype | None, data_option("Of a token file that has no header.")] = None
+    stream: Annotated[
+        bool | None, data_option("Tokenise large data as it is needed, or all of it first.", "--stream/--no-stream")
+    ] = None
     tokenizer: Annotated[str | None, data_option("A hub name, a folder, or bytes.", default="the model's")] = None
     chat_template: Annotated[
         str | None, data_option("A Jinja file, or a tokenizer that has one.", default="the tokenizer's")
@@ -150,6 +153,7 @@ class DataOptions:
             data=spelled("--data", self.data),
             mix=None if mix is None else parse_mix(mix),
             token_dtype=self.token_dtype.value if self.token_dtype else None,
+            stream=self.stream,
             tokenizer=self.tokenizer,
             chat_template=self.chat_template,
             length=self.seq_len,

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,9 +57,8 @@ def _evaluating(
 
 def _fitted_packed(program: Program, rows: Packed, micro_batch: int, *, training: bool) -> tuple[Program, Packed]:
     """The number of examples changes from one micro-batch to the next, as their length does."""
-    examples = np.diff(rows.table()[1])
-    fewest = micro_batch if training else 1
-    counts = range(fewest * int(examples.min()), micro_batch * int(examples.max()) + 1)
+    fewest, most = rows.member_counts()
+    counts = range(fewest * (micro_batch if training else 1), most * micro_batch + 1)
     fitter = _Fitter(program, rows.padded, counts[:2], training=training)
     program, padded = fitter.fitted(rows.padded.possible_sizes())
     assert padded.lengths

@@ -20,6 +20,7 @@ from dscc.runtime.data.reading.records import Source
 from dscc.runtime.data.rows import LOSS_MASK, Concatenated, Padded, row_width
 from dscc.runtime.data.store.corpus import Corpus
 from dscc.runtime.data.store.stream import Head, Stream, is_large
+from dscc.runtime.data.store.streamed_rows import StreamedRows
 from dscc.runtime.data.windows import Windowed
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.token_format import TokenFormat
@@ -118,8 +119,8 @@ class RowMaker:
     def _streamed(self, source: Source) -> Data | None:
         """None for a source that is tokenised ahead: a small one, or one of examples that is known to end."""
         options = self.options
-        if options.pack or options.needs_count:
-            require_end(source, options, "--pack" if options.pack else "--epochs")
+        if options.needs_count:
+            require_end(source, options, "--epochs")
             return None
         if options.reading.stream is False or not is_large(source):
             return None
@@ -131,23 +132,34 @@ class RowMaker:
         return replace(data, notes=(note, *head.notes, *data.notes), plain=False, is_stream=True)
 
     def _streamed_documents(self, source: Source, head: Head) -> Data:
-        self._require_causal(source.name)
+        self._require_trainable(source.name)
         format, length = self.format, self._length
-        stream = Stream(source, self._encoder, head, width := row_width(format, length))
+        stream = self._stream(source, head, length)
+        if self.options.pack:
+            return self._streamed_table(stream, head, source.name, format)
         order = Windowed(stream, source.name, length, step=length, overlap=format.overlap)
-        rows = Concatenated(stream.documents(), format, width)
+        rows = Concatenated(stream.documents(), format, row_width(format, length))
         return Data(Batches(rows, self.options.seed, own_order=order), length, length)
 
     def _streamed_examples(self, source: Source, head: Head) -> Data:
-        """The longest is not known, so a limit is set, and code is compiled for every length up to it."""
+        """The longest is not known, so a limit is set."""
         format, asked = self._examples_format(source.name), self.options.length
         roomy = max(self.options.usual_length, 2 * (head.longest_example or 0))
         length = asked or min(roomy, format.max_length or roomy)
-        stream = Stream(source, self._encoder, head, row_width(format, length))
-        rows = Padded(stream.examples(), head.digest, format, is_stream=True)
+        data = self._streamed_table(self._stream(source, head, length), head, source.name, format)
         note = f"any example of {source.name} above {length} tokens is cut; --seq-len sets that limit"
-        batches = Batches(rows, self.options.seed, own_order=Windowed(stream, source.name, length))
-        return Data(batches, length, length, () if asked else (note,))
+        return data if asked else replace(data, notes=(note,))
+
+    def _stream(self, source: Source, head: Head, length: int) -> Stream:
+        rows = StreamedRows(row_width(self.format, length), self.format.overlap, self.options.pack)
+        return Stream(source, self._encoder, head, rows)
+
+    def _streamed_table(self, stream: Stream, head: Head, name: str, format: TokenFormat) -> Data:
+        """Its examples, or the pieces of its documents."""
+        padded = Padded(stream.examples(), head.digest, format, is_stream=True)
+        length = padded.length
+        rows = Packed(padded, length, stream.folder, padded.count, head.digest) if self.options.pack else padded
+        return Data(Batches(rows, self.options.seed, own_order=Windowed(stream, name, length)), length, length)
 
     def _documents_in(self, source: Source) -> tuple[Documents, tuple[str, ...]]:
         """With notes."""
@@ -187,7 +199,8 @@ class RowMaker:
     def _can_ignore(self) -> bool:
         return self.format.labels is not None or LOSS_MASK in self.format.ones
 
-    def _require_causal(self, name: str) -> None:
+    def _require_trainable(self, name: str) -> None:
+        """Refuses documents that the model cannot learn from."""
         if self.format.labels and not self.format.causal:
             raise DsccError(
                 f"{self.model} does not predict the next token, so on {name} it would learn to copy its input",
@@ -195,9 +208,14 @@ class RowMaker:
                 "for texts with a label, name a classifier: --arg architectures=BertForSequenceClassification, "
                 "or the like",
             )
+        if self.options.pack and not self._can_ignore:
+            raise DsccError(
+                f"--pack pads documents, and {self.model} has no way to keep the padding out of its loss",
+                f"give its batch labels or a {LOSS_MASK}, or leave --pack out",
+            )
 
     def _of_documents(self, documents: Documents, name: str) -> Data:
-        self._require_causal(name)
+        self._require_trainable(name)
         format, length = self.format, self._length
         if self.options.pack:
             return self._packed_documents(documents, name)
@@ -211,11 +229,6 @@ class RowMaker:
 
     def _packed_documents(self, documents: Documents, name: str) -> Data:
         format, length = self.format, self._length
-        if not self._can_ignore:
-            raise DsccError(
-                f"--pack pads documents, and {self.model} has no way to keep the padding out of its loss",
-                f"give its batch labels or a {LOSS_MASK}, or leave --pack out",
-            )
         pieces, short = Examples.pieces(documents, row_width(format, length), format.overlap)
         if not pieces.count:
             raise DsccError(f"no row of {name} has a token to predict", "under --pack, a document needs two tokens")

@@ -56,6 +56,13 @@ class Packed:
         members = read_array(self.folder / "members", PLACE, 0, self.padded.count)
         return members, read_array(self.folder / "starts", PLACE, 0, self.count + 1)
 
+    def member_counts(self) -> tuple[int, int]:
+        """The fewest and the most examples in a row."""
+        if self.padded.is_stream:
+            return 1, self.length
+        counts = np.diff(self.table()[1])
+        return int(counts.min()), int(counts.max())
+
     def unpacked(self, indices: Iterable[int]) -> Iterator[dict[str, Tensor]]:
         """A row for each example in these rows, padded to the longest of them."""
         members = self.members(indices)

@@ -81,12 +81,13 @@ def dataset():
 """
 
 
-def test_an_endless_data_set_trains_and_resumes_at_its_place(dscc, monkeypatch):
+@pytest.mark.parametrize("pack", ["--no-pack", "--pack"])
+def test_an_endless_data_set_trains_and_resumes_at_its_place(dscc, monkeypatch, pack):
     monkeypatch.setattr(stream, "_LARGE_ROWS", 100)
-    run = "train", variation(TINY, ENDLESS), "--seq-len", 8, "--lr", 0.01, "--plan", "tp1"
+    run = "train", variation(TINY, ENDLESS), "--seq-len", 8, "--lr", 0.01, "--plan", "tp1", pack
     dscc(*run, "--steps", 4, "--out", "unbroken")
     dscc(*run, "--steps", 2, "--out", "run")
     assert "--epochs needs all rows" in dscc(*run, "--epochs", 1, "--out", "run", "--resume", status=2).err
-    dscc(*run, "--steps", 4, "--out", "run", "--resume")
+    assert "--no-stream is ignored" in dscc(*run, "--steps", 4, "--out", "run", "--resume", "--no-stream").out
     assert metrics("run", "loss") == pytest.approx(metrics("unbroken", "loss"), rel=1e-6)
     assert metrics("run", "epoch") == [None] * 4

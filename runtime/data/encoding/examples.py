@@ -41,13 +41,13 @@ class Examples:
         for starts, ends in documents.bounds():
             digest.update(ends.astype(PLACE).data)
             short += int((ends - starts < 2).sum())
-        spans = _pieces(documents.bounds(), width, overlap)
+        spans = pieces_of(documents.bounds(), width, overlap)
         return cls._written(["pieces", digest.hexdigest(), overlap], documents, documents, spans, width), short
 
     @classmethod
     def windows(cls, documents: Documents, count: int, width: int, overlap: int) -> "Examples":
         """The first `count` rows that the stream is cut into, whatever documents they cross."""
-        spans = _pieces([(np.array([0]), np.array([count * (width - overlap) + overlap]))], width, overlap)
+        spans = pieces_of([(np.array([0]), np.array([count * (width - overlap) + overlap]))], width, overlap)
         return cls._written(["windows", count, overlap], documents, documents, spans, width)
 
     @classmethod
@@ -85,7 +85,7 @@ class Examples:
 
     def sizes(self) -> Ids:
         """The tokens in each, after any cut."""
-        return np.concatenate([_sizes(spans) for spans in self._all_spans()]).clip(max=self.width)
+        return np.concatenate([sizes_of(spans) for spans in self._all_spans()]).clip(max=self.width)
 
     def most_labels(self) -> Ids:
         """The places of each, from its first label on."""
@@ -103,12 +103,12 @@ def labelled_within(spans: Spans, width: int) -> Spans:
     return spans[(spans["first"] >= 0) & (spans["first"] < width)]
 
 
-def _sizes(spans: Spans) -> Ids:
+def sizes_of(spans: Spans) -> Ids:
     sizes: Ids = np.maximum(spans["id_count"], spans["label_count"])
     return sizes
 
 
-def _pieces(bounds: Iterable[tuple[Ids, Ids]], width: int, overlap: int) -> Iterator[Spans]:
+def pieces_of(bounds: Iterable[tuple[Ids, Ids]], width: int, overlap: int) -> Iterator[Spans]:
     """A piece has two tokens at least."""
     step = width - overlap
     for starts, ends in bounds:
@@ -127,7 +127,7 @@ def _write(blocks: Iterable[Spans], width: int, folder: Path) -> dict[str, int]:
     count = cut = longest = 0
     with (folder / "spans").open("wb") as file:
         for spans in blocks:
-            sizes = _sizes(spans)
+            sizes = sizes_of(spans)
             count, cut = count + len(spans), cut + int((sizes > width).sum())
             longest = max(longest, int(sizes.max(initial=0)))
             file.write(spans.tobytes())

@@ -16,17 +16,18 @@ import numpy as np
 
 from dscc.runtime.data.encoding.cache import PROGRESS
 from dscc.runtime.data.encoding.encode import Encoder, Tally
-from dscc.runtime.data.encoding.examples import SPAN, labelled_within
+from dscc.runtime.data.encoding.examples import SPAN
 from dscc.runtime.data.encoding.token_files import PLACE, TOKEN
 from dscc.runtime.data.reading.records import Source
 from dscc.runtime.data.store.segments import Cursor
+from dscc.runtime.data.store.streamed_rows import StreamedRows
 from dscc.runtime.data.store.workers import Encoded, Tokenising
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.terminal import say
 
 MARK = np.dtype([("amount", "<i8"), ("checksum", "<i8")])
 """The `Progress` after a segment."""
-_FILES = {"ids": TOKEN, "labels": TOKEN, "spans": SPAN, "ends": PLACE, "marks": MARK}
+_FILES = {"ids": TOKEN, "labels": TOKEN, "spans": SPAN, "ends": PLACE, "members": PLACE, "starts": PLACE, "marks": MARK}
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 2.0, 10.0
 
 private = partial(os.open, mode=0o600)
@@ -47,7 +48,9 @@ class Progress:
 
     @property
     def amount(self) -> int:
-        """The examples, or else the tokens of the documents."""
+        """The packed rows, or else the examples, or else the tokens of the documents."""
+        if self.counts["starts"]:
+            return self.counts["starts"] - 1
         return self.counts["spans" if "example" in self.kinds else "ids"]
 
 
@@ -58,8 +61,8 @@ class Spool:
     folder: Path
     source: Source
     encoder: Encoder
-    stream_width: int | None = None
-    """For a stream, the tokens in a row. It keeps only the examples that have a label among so many."""
+    stream: StreamedRows | None = None
+    """None if all of the source is tokenised first."""
 
     def progress(self) -> Progress:
         try:
@@ -86,7 +89,7 @@ class Spool:
             with open(self.folder / name, "ab", opener=private) as file:
                 file.truncate(progress.counts[name] * dtype.itemsize)  # A process that was killed may have left more.
         if not progress.is_complete:
-            tokenising = Tokenising(self.source, self.encoder, is_stream=self.stream_width is not None)
+            tokenising = Tokenising(self.source, self.encoder, is_stream=self.stream is not None)
             for encoded in tokenising.encoded(progress.cursor, parallel=parallel):
                 progress = self._added(progress, encoded)
                 del encoded  # Before the next is made.
@@ -97,7 +100,7 @@ class Spool:
         """Up to an amount or to the end, on all cores, with a line now and then on how far it is."""
         before, started = self.progress().counts["ids"], time.monotonic()
         due = started + _SECONDS_TO_FIRST_LINE
-        if before and self.stream_width is None:
+        if before and self.stream is None:
             say(f"tokenising {self.source.name}: going on after {before:,} tokens", file=sys.stderr)
         for progress in self.filling(parallel=True):
             if progress.amount >= amount:
@@ -126,8 +129,8 @@ class Spool:
         arrays["ends"] += counts["ids"]
         for name in ("ids", "labels"):
             arrays["spans"][name] += counts[name]
-        if self.stream_width:
-            arrays["spans"] = labelled_within(arrays["spans"], self.stream_width)
+        if self.stream:
+            arrays |= self.stream.tables(arrays, counts)
         for name, values in arrays.items():
             counts[name] += self._append(name, values)
             checksum = zlib.crc32(values.view(np.uint8).data, checksum)

@@ -5,21 +5,22 @@ import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from filelock import FileLock
 
 from dscc.runtime.data.encoding.cache import PROGRESS, cached, entry, writing
 from dscc.runtime.data.encoding.documents import Documents
 from dscc.runtime.data.encoding.encode import Encoder
-from dscc.runtime.data.encoding.examples import Examples
+from dscc.runtime.data.encoding.examples import Examples, sizes_of
 from dscc.runtime.data.encoding.token_files import TOKEN, TokenFile, read_blocks
 from dscc.runtime.data.reading.records import Source, size_of
 from dscc.runtime.data.store.producer import FAULT, POLL_SECONDS, WANTED, Producer, ask_for
 from dscc.runtime.data.store.segments import Cursor
 from dscc.runtime.data.store.spool import MARK, Progress, Spool, private
+from dscc.runtime.data.store.streamed_rows import StreamedRows
 from dscc.runtime.data.store.workers import Tokenising
 from dscc.runtime.spec.errors import DsccError
 
@@ -60,7 +61,7 @@ class Head:
         first = next(Tokenising(source, encoder, is_stream=True).encoded(Cursor(), parallel=False))
         digest = hashlib.sha256(b"".join(values.tobytes() for values in first.arrays.values())).hexdigest()
         spans = first.arrays["spans"]
-        longest = int(np.maximum(spans["id_count"], spans["label_count"]).max()) if len(spans) else None
+        longest = int(sizes_of(spans).max()) if len(spans) else None
         notes = (note.replace("{}", f"the start of {source.name}", 1) for note in first.tally.notes())
         return cls(digest, longest, tuple(notes))
 
@@ -68,11 +69,11 @@ class Head:
 class Stream:
     """Picklable. Amounts are those of a `Progress`."""
 
-    def __init__(self, source: Source, encoder: Encoder, head: Head, width: int) -> None:
-        """`width` is the number of tokens in a row."""
+    def __init__(self, source: Source, encoder: Encoder, head: Head, rows: StreamedRows) -> None:
         stamp = [source.place, head.digest] if source.is_code else source.stamp()
-        folder = entry(["stream", stamp, encoder.stamp(), head.longest_example and width])
-        self._spool, self._digest = Spool(folder, source, encoder, width), head.digest
+        has_tables = bool(head.longest_example or rows.pack)  # Else rows of any length can be cut from it.
+        folder = entry(["stream", stamp, encoder.stamp(), has_tables and asdict(rows)])
+        self._spool, self._head, self._width = Spool(folder, source, encoder, rows), head, rows.width
         self._progress, self._asked = Progress(), 0
         self._producer: Producer | None = None
         with writing():
@@ -89,9 +90,13 @@ class Stream:
         return self._tokens("ids")
 
     def examples(self) -> Examples:
-        """The same."""
-        width = self._spool.stream_width or 0
-        return Examples(self._tokens("ids"), self._tokens("labels"), self._spool.folder / "spans", UNKNOWN, 0, width)
+        """The same. Documents that are packed give their pieces."""
+        labels = self._tokens("labels" if self._head.longest_example else "ids")
+        return Examples(self._tokens("ids"), labels, self.folder / "spans", UNKNOWN, 0, self._width)
+
+    @property
+    def folder(self) -> Path:
+        return self._spool.folder
 
     @property
     def total(self) -> int | None:
@@ -104,7 +109,7 @@ class Stream:
         With `here`, as before a launch, this process does the work unless another is doing it.
         """
         while self._lacks(amount):
-            fault = self._spool.folder / FAULT
+            fault = self.folder / FAULT
             message = fault.read_text(encoding="utf-8") if fault.exists() else None
             status = self._producer and self._producer.process.poll()
             self._progress = self._spool.progress()  # Only now, as a producer may add more just before it stops.
@@ -120,18 +125,18 @@ class Stream:
         """Have an amount tokenised in the background."""
         if amount > self._asked:
             self._asked, self._progress = amount, self._spool.progress()
-            if self._lacks(amount) and not (self._spool.folder / FAULT).exists():
+            if self._lacks(amount) and not (self.folder / FAULT).exists():
                 self._advance(amount, here=False)
 
     def checksum(self, amount: int) -> int:
         """Of the segments up to the one that gives an amount, which has been reached."""
-        for marks in read_blocks(self._spool.folder / "marks", MARK, self._progress.counts["marks"]):
+        for marks in read_blocks(self.folder / "marks", MARK, self._progress.counts["marks"]):
             if len(enough := marks[marks["amount"] >= amount]):
                 return int(enough["checksum"][0])
         return self._progress.checksum
 
     def _tokens(self, name: str) -> Documents:
-        return Documents((TokenFile(self._spool.folder / name, TOKEN, UNKNOWN * 2**14),), self._digest)
+        return Documents((TokenFile(self.folder / name, TOKEN, UNKNOWN * 2**14),), self._head.digest)
 
     def _lacks(self, amount: int) -> bool:
         return self._progress.amount < amount and not self._progress.is_complete
@@ -150,7 +155,7 @@ class Stream:
     @contextmanager
     def _writer(self) -> Iterator[IO[bytes] | None]:
         """The lock on writing, unless it is held. It lasts until all who were given it have closed it."""
-        with open(self._spool.folder / "writer", "ab", opener=private) as file:
+        with open(self.folder / "writer", "ab", opener=private) as file:
             yield file if _locks(file) else None
 
     def _claimed(self) -> IO[bytes]:

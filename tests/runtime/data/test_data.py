@@ -148,6 +148,13 @@ def test_held_out_rows_are_never_trained_on_and_each_is_evaluated_once():
     assert seen[0] == seen[1]
 
 
+def test_the_rows_and_their_order_are_those_that_the_first_release_stored():
+    batches = opened(write(LETTERS), length=2, seed=5).batches
+    assert batches.rows.identity == "73271b17f04c1779685faa199466d46dd80d8444b60e70c7dafd504fd7caf2e1"
+    for held_out, firsts in ((0, "souymgiowucg"), (3, "yimsiqugmawc")):
+        assert as_text(replace(batches, held_out=held_out).take(7, 12)["input_ids"].T)[0] == firsts
+
+
 def test_shifted_targets_cover_every_token_but_the_first():
     batch = opened(write("abcdefg"), SHIFTED, 3).batches.batch(0, 2)
     assert sorted(zip(as_text(batch["idx"]), as_text(batch["targets"]), strict=True)) == [

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -22,7 +24,7 @@ from dscc.runtime.data.store import segments, spool, stream, workers
 from dscc.runtime.data.store.corpus import Corpus
 from dscc.runtime.spec.errors import DsccError
 from tests.runtime.data.test_chat import PLAIN, save_tokenizer
-from tests.runtime.data.test_data import CAUSAL, X, in_a_folder, lines, opened, write  # noqa: F401
+from tests.runtime.data.test_data import CAUSAL, SHIFTED, X, in_a_folder, lines, opened, write  # noqa: F401
 from tests.runtime.data.test_data_defaults import hub, tiny_with  # noqa: F401
 from tests.runtime.data.test_token_files import array
 
@@ -106,8 +108,24 @@ def test_a_hub_data_set_streams_and_mixes(hub):
 def test_what_needs_all_rows_is_tokenised_ahead():
     lines(*({"input_ids": [1] * 600, "labels": [1] * 600} for _ in range(400)))
     corpus(rows=400)
-    for data in (opened("data.jsonl"), opened("web", pack=True), opened("web", stream=False)):
+    for data in (opened("data.jsonl"), opened(("web", "data.jsonl"), mix=(1, 1)), opened("web", stream=False)):
         assert not data.is_stream and data.batches.order.epoch_rows(0) == data.batches.rows.count
+
+
+@pytest.mark.parametrize("format", [LONG, SHIFTED])
+def test_a_packed_stream_has_the_pieces_that_packing_all_of_it_gives(format):
+    rng = random.Random(0)
+    lines(*({"text": f"{number}".ljust(rng.randrange(1500))} for number in range(1500)))
+    pieces, counts = [], []
+    for streams in (None, False):
+        data = opened("data.jsonl", format, LENGTH, pack=True, stream=streams)
+        batches, rows = data.batches, data.batches.rows
+        batches.checksums(10**4)
+        members = [rows.members([batches.order.trained(x, 0, [0])]) for x in range(batches.epoch_rows)]
+        assert data.is_stream == (streams is None) and max(sum(map(rows.padded.size, x)) for x in members) == LENGTH
+        pieces.append(sorted(np.hstack(rows.padded.examples.example(x)).tobytes() for row in members for x in row))
+        counts.append(len(members))
+    assert pieces[0] == pieces[1] and counts[0] < 1.02 * counts[1]
 
 
 ENDLESS = """
@@ -148,9 +166,8 @@ def test_endless_examples_keep_their_labels_and_cannot_be_counted():
     batch = data.batches.take(0, 16)
     assert data.length == 16 and "above 16 tokens is cut" in data.notes[-1]
     assert batch["labels"].tolist() == [[X] * 6 + [22]] * 16 and (batch["input_ids"][:, 5] % 2).all()
-    for options in ({"pack": True}, {"needs_count": True}):
-        with pytest.raises(DsccError, match="may be endless"):
-            own_data(program, 8, 0, usual_length=8, **options)
+    with pytest.raises(DsccError, match="may be endless"):
+        own_data(program, 8, 0, usual_length=8, needs_count=True)
 
 
 @pytest.mark.parametrize("end", [None, 7])
