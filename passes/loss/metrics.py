@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from dscc.compiler.ir.arguments import argument, first_operand, parameters, set_argument
-from dscc.compiler.ir.dataflow import analyse
-from dscc.compiler.ir.graph import Trace, aten, cast, info, insert, number, settle, shape, symbols
+from dscc.compiler.ir.arguments import argument, first_operand, parameters, producer, result_index, set_argument
+from dscc.compiler.ir.dataflow import analyse, ancestors
+from dscc.compiler.ir.graph import Trace, aten, cast, info, insert, number, settle, shape, symbols, wrap
+from dscc.compiler.ir.ops.queries import is_view
 from dscc.passes.analysis.batch_counts import rows_of, spans_rows, total
 from dscc.passes.loss.additive import Terms
 from dscc.passes.loss.totals import MEANS, SUMS, within_micro_batch
@@ -37,6 +38,24 @@ class _Inexact(Exception):
 
 def metric_reports(trace: Trace) -> list[Node]:
     return list(trace.graph.find_nodes(op="call_function", target=Block.report_metric))
+
+
+def mask_hits(trace: Trace) -> None:
+    """Spells out that `scores.argmax(-1) == labels` is false at an ignored label, so that its place is not needed."""
+    comparisons = trace.graph.find_nodes(op="call_function", target=aten.eq.Tensor)
+    if not (comparisons and metric_reports(trace)):
+        return
+    flow, of_loss = analyse(trace), ancestors([trace.loss])
+    for hits in (node for node in comparisons if node not in of_loss and len(node.all_input_nodes) == 2):
+        guesses, labels = sorted(hits.all_input_nodes, key=flow.is_fixed)
+        while is_view(guesses):
+            guesses = first_operand(guesses)
+        is_index = guesses.target is aten.argmax.default or (
+            producer(guesses).target is aten.max.dim and result_index(guesses) == 1
+        )
+        if is_index and flow.is_fixed(labels) and shape(labels) == shape(hits):
+            possible = insert(hits, aten.ge.Scalar, labels, 0)
+            wrap(hits, aten.__and__.Tensor, hits, possible)
 
 
 def split_metrics(trace: Trace, terms: Terms, mixes_rows: Callable[[Node], bool]) -> None:

@@ -7,11 +7,12 @@ from dscc.compiler.ir.dataflow import remove_dead
 from dscc.compiler.ir.graph import Trace, operands, set_operands
 from dscc.passes.analysis.rows.independence import Independence
 from dscc.passes.loss.additive import Terms
-from dscc.passes.loss.metrics import metric_reports, split_metrics
+from dscc.passes.loss.metrics import mask_hits, metric_reports, split_metrics
 from dscc.passes.loss.totals import make_totals, within_micro_batch
 
 
 def weigh_loss(trace: Trace, model: nn.Module) -> None:
+    mask_hits(trace)
     make_totals(trace)
     rows = Independence(trace, model)
     mixed = rows.mixed_among([value for report in metric_reports(trace) for value in argument(report, "terms")])

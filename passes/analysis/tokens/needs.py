@@ -144,6 +144,8 @@ class Needs:
 def masking(host: HostGraph, user: Node, x: Node) -> tuple[Node, bool] | None:
     """For an op that erases places of `x`: a value of the batch's, and what it is as a boolean where they are kept."""
     kind, sizes = getattr(user.target, "overloadpacket", None), token_dims(x)
+    if kind in (aten.__and__, aten.bitwise_and, aten.logical_and):  # As a product, it is zero where either side is.
+        kind = aten.mul
     if kind not in (aten.mul, aten.masked_fill, aten.where) or not sizes or user.args.count(x) > 1:
         return None
     if kind is aten.mul:

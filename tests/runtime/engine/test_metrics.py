@@ -124,6 +124,23 @@ def test_what_forward_returns_leaves_the_fused_head_and_the_lists_of_tokens():
     assert "to_tokens(" in program.source and not program.manifest.training[0].obstacles.get("padding")
 
 
+def with_accuracies(logits, batch):
+    labels = batch["labels"]
+    labelled, guesses = labels != -100, logits.argmax(-1)
+    return {
+        "loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+        "unmasked": (guesses == labels).sum() / labelled.sum(),
+        "odd": ((guesses % 2 == 1) & labelled).sum() / labelled.sum(),
+        "picked": (guesses[labelled] < labels[labelled]).float().mean(),
+    }
+
+
+def test_accuracies_need_neither_the_logits_nor_the_padding():
+    program, want = assert_reports_alike(logits_alone, "tp2", with_accuracies)
+    assert program.source.count("self.head.weight") == 1 and "all_gather" not in program.source
+    assert not program.manifest.training[0].obstacles and want[0]["unmasked"] > 0
+
+
 def test_the_scalars_of_transformers_outputs_cost_nothing():
     def own_loss(output, batch):
         return output.loss
