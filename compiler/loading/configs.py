@@ -79,6 +79,8 @@ def _outermost(fields: Mapping[str, Any], changes: Mapping[str, Any], *, derive:
         whole = own.get(part, fields.get(part)) or {}
         if isinstance(whole, dict):
             own[part] = whole | _outermost(whole, inner, derive=derive)
+            if own[part].get("rope_type") == "default" and (unread := own[part].keys() - whole.keys()):
+                raise DsccError(f"the default rope has no {min(unread)}", "set rope_type too, such as to yarn")
         else:
             change = changed_config if is_transformers_config(type(whole)) else changed_dataclass
             own[part] = change(whole, inner, derive=derive)

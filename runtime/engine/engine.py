@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from dscc.runtime.checkpoint.export.stream import Sampler
 from dscc.runtime.checkpoint.format.folder import Folder
 from dscc.runtime.checkpoint.manager import CheckpointManager, members
 from dscc.runtime.comm.hosts import hosts, rank_and_world
@@ -228,9 +229,27 @@ class Engine:
         return position.state
 
     @naming_timeouts()
-    def export(self, folder: Folder, *, dtype: torch.dtype | str | None = None, merge: bool = False) -> None:
-        """Write the model as `dscc export` does. `merge` folds peft's adapters into the weights."""
-        self._checkpoints.export(folder, dtype, merge=merge)
+    def export(
+        self, folder: Folder, *, dtype: torch.dtype | str | None = None, merge: bool = False, module: str | None = None
+    ) -> None:
+        """Write the model, or its `module`, as `dscc export` does. `merge` folds peft's adapters into the weights."""
+        self._checkpoints.export(folder, dtype, merge=merge, module=module)
+
+    @naming_timeouts()
+    def stream_weights(
+        self,
+        sampler: Sampler | None,
+        *,
+        module: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        merge: bool = True,
+    ) -> None:
+        """Give each rank's `sampler` the present weights of the model, or of its `module`, one tensor at a time.
+
+        It is a module to copy them into, or a function such as vLLM's `load_weights`, which gets an iterator of
+        `(name, tensor)` in the form of the model's published files. A rank that has no sampler passes None.
+        """
+        self._checkpoints.stream(sampler, dtype, merge=merge, module=module)
 
     def keep_gradients(self) -> None:
         """From now on, keep a copy of each step's gradients for `full_gradients`."""

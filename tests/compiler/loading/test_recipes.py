@@ -79,6 +79,8 @@ def test_nested_fields_reach_the_rotary_table(args, fields):
 def test_a_nested_field_that_is_unknown_or_ambiguous_is_refused():
     with pytest.raises(DsccError, match=r"'rope_parameters.theta'\n  the nearest names are rope_parameters.rope_theta"):
         open_model(NAME, {"rope_parameters.theta": 1.0})
+    with pytest.raises(DsccError, match="the default rope has no factor"):
+        open_model(NAME, {"factor": 4.0})
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 4, "vocab_size": 9}
     transformers.Gemma3TextConfig(**sizes, architectures=["Gemma3ForCausalLM"]).save_pretrained("gemma")
     with pytest.raises(DsccError, match=r"several config fields 'rope_theta'\n  name one: .*\.full_attention\.rope_t"):
