@@ -74,6 +74,7 @@ def compile(
     recompute: str = "none",
     torch_compile: bool = False,
     disable: str | Iterable[str] = (),
+    tile: int | None = None,
     example: Mapping[str, Any] | None = None,
     loss: LossFunction | None = None,
     dtype: torch.dtype | str | None = None,
@@ -84,10 +85,11 @@ def compile(
     """Compile a schedule, or a model with the options of `create_schedule`, for a plan such as "tp4pp2".
 
     With `derive=False`, only what the schedule names is split, replaced or cut. `recompute` is what of each layer
-    runs again in backward: "none", the cheap ops with "selective", or "full". `torch_compile` runs each layer through
-    `torch.compile`. `disable` names rewrites to leave out, such as "siblings".
+    runs again in backward: "none", the cheap ops with "selective", "full", or "offload", which also keeps its inputs
+    on the host. `torch_compile` runs each layer through `torch.compile`. `disable` names rewrites to leave out, such as
+    "siblings". With `tile`, each layer's MLP runs on so many tokens at a time, and again in backward.
     """
-    parsed, tuning = Plan.parse(plan), Tuning.of(recompute, torch_compile, disable)
+    parsed, tuning = Plan.parse(plan), Tuning.of(recompute, torch_compile, disable, tile)
     if not isinstance(model, Schedule):
         model = create_schedule(model, example=example, loss=loss, dtype=dtype, args=args, lora=lora, device=device)
     elif any(option is not None for option in (example, loss, dtype, args, lora, device)):
@@ -141,6 +143,7 @@ def parallelize(
     recompute: str | None = None,
     torch_compile: bool | None = None,
     disable: str | Iterable[str] = (),
+    tile: int | None = None,
     example: Mapping[str, Any] | None = None,
     dtype: torch.dtype | str | None = None,
     lora: Mapping[str, Any] | None = None,

@@ -69,7 +69,11 @@ class ModelOptions:
     ] = None
     derive: Annotated[bool, typer.Option(help="Derive what the file's schedule leaves open.")] = True
     recompute: Annotated[
-        Recompute | None, _speed_option(help="What of each layer runs again in backward: the cheap ops, or all.")
+        Recompute | None,
+        _speed_option(help="What of each layer runs again in backward: the cheap ops, or all, also from the host."),
+    ] = None
+    tile: Annotated[
+        int | None, _speed_option(min=1, max=limits.TOKENS, help="Run each layer's MLP on so many tokens at a time.")
     ] = None
     torch_compile: Annotated[bool, _speed_option("--torch-compile", help="Run each layer through torch.compile.")] = (
         False
@@ -92,7 +96,7 @@ class ModelOptions:
             moe=_joined(self.moe),
             lora=_joined(self.lora),
             recompute=self.recompute,
-            tuning=Tuning.of("none", self.torch_compile, self.disable or ()),
+            tuning=Tuning.of("none", self.torch_compile, self.disable or (), self.tile),
         )
 
 

@@ -45,6 +45,7 @@ class Request:
             ("--dtype", dtype),
             ("--moe", self.moe),
             ("--lora", self.lora),
+            ("--tile", str(self.tuning.tile) if self.tuning.tile else None),
             ("--disable", ",".join(self.tuning.disabled) or None),
         ]
         arguments = [self.model]

@@ -10,11 +10,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from dscc.compiler.capture.tensors import fake
 from dscc.compiler.ir.arguments import argument, first_operand, set_argument
-from dscc.compiler.ir.dataflow import analyse, remove_dead
+from dscc.compiler.ir.dataflow import analyse, ancestors, remove_dead
 from dscc.compiler.ir.graph import (
     QUERIES,
     ROWS,
@@ -23,6 +24,8 @@ from dscc.compiler.ir.graph import (
     Shape,
     Trace,
     annotate,
+    arguments,
+    aten,
     common_scope,
     info,
     insert,
@@ -57,12 +60,31 @@ class _Split:
 
 
 def split_mixers(trace: Trace, ranks: int) -> None:
+    for op in (aten.tril.default, aten.triu.default):
+        for node in filter(_has_pairs, trace.graph.find_nodes(op="call_function", target=op)):
+            _compare_places(node)
     splitter = _Splitter(trace, ranks)
     for end in trace.graph.find_nodes(op="call_function", target=to_tokens):
         splitter.split(end)
     remove_dead(trace.graph)
     mark_tiles(trace, splitter.tiles, QUERIES_A_TILE)
     _note_replicated(trace, splitter.parts)
+
+
+def _compare_places(triangle: Node) -> None:
+    """Spells it as a comparison of the queries' places with the keys', of which a rank can make its own part."""
+    x, diagonal = arguments(triangle)
+    *_, queries, keys = shape(x)
+
+    def numbers(op: Any, *args: Any, sizes: Shape, **kwargs: Any) -> Node:
+        return insert(triangle, op, *args, kwargs=kwargs, shape=sizes, dtype=torch.int64)
+
+    of_queries, of_keys = (numbers(aten.arange.default, n, sizes=(n,), device=Ambient.DEVICE) for n in (queries, keys))
+    column = numbers(aten.unsqueeze.default, of_queries, 1, sizes=(queries, 1))
+    edge = numbers(aten.add.Tensor, column, diagonal, sizes=(queries, 1)) if diagonal != 0 else column
+    beyond = aten.gt.Tensor if triangle.target is aten.tril.default else aten.lt.Tensor
+    outside = insert(triangle, beyond, of_keys, edge, shape=(queries, keys), dtype=torch.bool)
+    rebuild(triangle, aten.masked_fill.Scalar, x, outside, 0)
 
 
 class _Splitter:
@@ -196,14 +218,15 @@ def _mixes_places(node: Node) -> bool:
 
 
 def _note_replicated(trace: Trace, parts: Collection[Node]) -> None:
-    """Names the heaviest op of each module that every rank runs on all places."""
-    flow, heaviest = analyse(trace), dict[str, Node]()
+    """Names a matmul or a mixer of each kind of module that every rank runs on all places."""
+    flow, first = analyse(trace), dict[str, Node]()
+    before_lists = ancestors(trace.graph.find_nodes(op="call_function", target=to_tokens))
     for node in trace.graph.nodes:
-        op, reads = op_info(node), (x for x in node.all_input_nodes if flow.is_activation(x))
-        is_on_rows = any(symbols(shape(x)) and symbols(shape(x)) <= trace.hints.keys() for x in reads)
+        sizes = (symbols(shape(x)) for x in node.all_input_nodes)
+        is_on_rows = flow.is_activation(node) and any(own and own <= trace.hints.keys() for own in sizes)
         if node in parts or not is_on_rows or node.target in (to_tokens, scatter_tokens):
             continue
-        if op.flops or op.causal or (op.opaque and _mixes_places(node)):
-            heaviest.setdefault(info(node).scope[-1].kind if info(node).scope else "", node)
-    for node in heaviest.values():
+        if op_info(node).flops or (node in before_lists and _mixes_places(node)):
+            first.setdefault(info(node).scope[-1].kind if info(node).scope else "", node)
+    for node in first.values():
         trace.note(f"under cp, {Obstacle(node, 'runs on the gathered sequence, on every rank')}")

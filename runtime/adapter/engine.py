@@ -104,6 +104,9 @@ class Adapter:
         if self._partitioned:
             self._partitioned.connect(self.engine.optimizer)
             order_on_device(self.engine.optimizer)
+        if self.mesh.plan.cp > 1:
+            counted = Override.BATCH_SIZE.current(self.engine)
+            Override.BATCH_SIZE.replace(self.engine, lambda: counted() // self.mesh.plan.cp)
         self.bad_steps = BadSteps(self.engine)
         equalize_after_updates(self.engine, module, tied, self.mesh)
         if config.sums_wider and config.zero < 2:
@@ -139,7 +142,7 @@ class Adapter:
 
     def resize(self, micro_batches: int) -> None:
         """Sets the number of micro-batches in a step. Call it between steps."""
-        rows = self.engine.train_batch_size() // self.micro_batches
+        rows = self.engine.train_micro_batch_size_per_gpu() * self.mesh.replicas.size
         self.engine.set_train_batch_size(rows * micro_batches)
         self.engine.micro_steps = 0  # It finds a step's end by the remainder of this count.
 
@@ -190,6 +193,7 @@ class Adapter:
 
 def _engine_config(config: Resolved, mesh: Mesh) -> dict[str, Any]:
     values = {key: value for key, value in config.values.items() if key not in ("optimizer", "scheduler")}
+    values["train_batch_size"] *= mesh.plan.cp  # It takes each replica to have rows of its own.
     zero = dict(values["zero_optimization"])
     if config.dtype != "float32":
         # At ZeRO-0, its bf16 wrapper takes a hidden optimizer step when it starts, and its fp16 one has its own norm.

@@ -14,7 +14,6 @@ from dscc.runtime.comm.hosts import hosts
 from dscc.runtime.comm.shared_memory import SharedMemory
 from dscc.runtime.ops.parallel.tensor import TensorGroup
 from dscc.runtime.rank.mesh import Mesh
-from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import DATA, EXPERT_REPLICAS, REPLICAS, Axes, Topology
 from dscc.runtime.spec.tuning import Rewrite, Tuning
@@ -49,8 +48,6 @@ def mesh_of(plan: Plan, grid: Any, device: torch.device, tuning: Tuning) -> Mesh
     mesh = Mesh(plan, rank, device, tp, replicas, Group(), replicas, data=replicas, batch_peers=tp, hosts=hosts())
     if plan.ep > 1:  # DeepSpeed's own groups for experts would mix tensor-parallel ranks.
         mesh = replace(mesh, ep=connected(Axes.EP), expert_replicas=connected(EXPERT_REPLICAS))
-    if plan.cp > 1:
-        raise DsccError(f"the engine cannot train at cp{plan.cp} yet", "use a plan without cp")
     if plan.cp > 1:
         cp = connected(Axes.CP)
         peers = connected(Axes.CP | Axes.TP) if plan.tp > 1 else cp

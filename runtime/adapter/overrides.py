@@ -44,6 +44,8 @@ class Override(Enum):
         "self param_dtype buffer_dtype is_zero_init_model keep_pattern keep_params",
     )
     """It would cast all parameters to one dtype, where each has the dtype that the emitted code expects."""
+    BATCH_SIZE = _ENGINE, "train_batch_size", "self"
+    """It would count each row once for every context-parallel rank."""
 
     # Backward, and the reduction of gradients
     BACKWARD_PROLOGUE = _ENGINE, "_backward_prologue", "self"

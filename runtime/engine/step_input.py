@@ -79,7 +79,7 @@ def draw(
     except Exception as error:  # The other ranks must hear of it, or they would wait for this one.
         failure = error
     sums, work = _agree(micro_batches, counts, flops, failure, code, mesh, peers)
-    if training and work.skipped and (regrouped := balanced(micro_batches, mesh.replicas, mesh.device)):
+    if training and work.skipped and (regrouped := balanced(micro_batches, mesh.data, mesh.device)):
         micro_batches = [MicroBatch(module.variant(batch, training=True), batch) for batch in regrouped]
     fillers = [] if training else _fillers(micro_batches, module, code, mesh, peers)
     return StepInput(micro_batches + fillers, _as_totals(sums, module), True, len(fillers), work)
