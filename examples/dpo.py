@@ -33,7 +33,7 @@ class Preferences(nn.Module):
         with torch.no_grad():
             reference = answer_log_probs(self.reference, ids, mask)
         rewards = self.beta * (answer_log_probs(self.policy, ids, mask) - reference)
-        chosen, rejected = rewards.view(-1, 2).unbind(1)
+        chosen, rejected = rewards.view(input_ids.shape[:2]).unbind(1)
         margins = chosen - rejected
         return {
             "loss": -F.logsigmoid(margins).mean(),

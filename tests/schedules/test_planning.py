@@ -73,6 +73,20 @@ def test_predicted_memory_is_that_of_real_ranks(gpt, plan, micro_batch, recomput
     assert prediction.peak == pytest.approx(run_ranks(partial(peak_of, micro_batch, tmp_path), 2)[0], rel=0.1)
 
 
+@pytest.mark.parametrize(("plan", "repeats"), [("tp2", False), ("dp1", True)])
+def test_a_sweep_is_costed_with_the_logits_that_it_keeps_or_repeats(plan, repeats, tmp_path):
+    """Half of the vocabulary fits in one chunk."""
+    file = TESTS / "models" / "z_loss_gpt.py"
+    schedule, ids = api.create_schedule(file), torch.zeros(8, 64, dtype=torch.int64)
+    prediction = predicted(schedule, plan, 8)
+    program = compiled(Request(str(file)), schedule, JOB, prediction.choice)
+    program.save(tmp_path)
+    ranks = program.plan.world
+    assert prediction.peak == pytest.approx(run_ranks(partial(peak_of, 8, tmp_path), ranks)[0], rel=0.1)
+    flops = program.flops({"input_ids": ids, "labels": ids}) + repeats * 2 * ids.numel() * 32 * 12_000
+    assert prediction.stages[0].flops * ranks == flops
+
+
 def test_flops_are_those_that_training_reports(gpt):
     ids = torch.zeros(8, 64, dtype=torch.int64)
     reported = api.compile(gpt, plan="tp1").flops({"input_ids": ids, "labels": ids})

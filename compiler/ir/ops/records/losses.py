@@ -16,7 +16,7 @@ from dscc.compiler.ir.ops.costs import GATHER, Collective, Footprint, Setting, S
 from dscc.compiler.ir.ops.labels import einsum
 from dscc.compiler.ir.ops.record import Loss, OpInfo
 from dscc.runtime.ops.head import chunk_rows, keeps_logits, linear_cross_entropy
-from dscc.runtime.ops.logits import reduce_logits
+from dscc.runtime.ops.logits import EXPECTED_LOG, Scaling, reduce_logits
 
 NO_REDUCTION, MEAN, SUM = range(3)
 """The values of ATen's `reduction`."""
@@ -127,22 +127,24 @@ def _sweep_payload(node: Node, sizes: Sizes) -> Any:
 
 def _sweep_footprint(node: Node, setting: Setting) -> Footprint:
     """It keeps the logits of few tokens in fp32. Those of more it computes again, a chunk at a time."""
-    sizes, heads, count = setting.sizes, _heads(node), len(argument(node, "scalings"))
+    statistics, scalings = arguments_named(node, "statistics", "scalings")
+    sizes, heads, count = setting.sizes, _heads(node), len(scalings)
     classes, width = setting.shape(heads[0][1])
     tokens = sizes.elements(heads[0][0]) / width
     rows = chunk_rows(classes * count, width, accelerator=setting.accelerator)
-    chunk = _FP32 * classes * np.minimum(tokens, rows)
-    if node not in setting.differentiable:
-        return Footprint(scratch=(count + 1) * chunk)
-    keeps = keeps_logits(tokens, width, rows)
-    learning = (weight for _, weight in heads if weight in setting.differentiable)
-    narrow = (weight for weight in learning if (info(weight).dtype or torch.float32).itemsize < _FP32)
-    totals = (tokens > rows) * _FP32 * sum(map(sizes.elements, narrow))
+    learns = node in setting.differentiable
+    keeps = keeps_logits(tokens, width, rows) & learns
+
+    # Exponentials overwrite their logits, unless those are kept, or are read again for a product or a cap's slope.
+    are_read = any(kind == EXPECTED_LOG for kind, *_ in statistics) or any(Scaling(*x).cap for x in scalings)
+    narrow = [weight for _, weight in heads if (info(weight).dtype or torch.float32).itemsize < _FP32]
+    chunks = np.where(keeps, 0, count) + np.maximum(2 * are_read, keeps) + bool(narrow) / 2
+    sums = (tokens > rows) * _FP32 * sum(sizes.elements(x) for x in narrow if x in setting.differentiable)
     return Footprint(
         saves=setting.all_operands(node),
         hidden=keeps * _FP32 * classes * tokens * count,
-        scratch=np.where(keeps, count, 2 * count) * chunk + totals,
-        repeated=np.where(keeps, 0, _sweep_flops(node, sizes)),
+        scratch=chunks * _FP32 * classes * np.minimum(tokens, rows) + sums,
+        repeated=np.where(keeps, 0, learns * _sweep_flops(node, sizes)),
     )
 
 
