@@ -90,12 +90,17 @@ def _sharing(unit: Unit) -> None:
     share_repeated_values(unit.trace)
 
 
+def _is_of_format_1(unit: Unit) -> bool:
+    """Such a program's edits are found by compiling it again to the same code."""
+    return not unit.schedule.by_cost
+
+
 def _head(unit: Unit) -> None:
     def allowed(head: Node) -> bool:
         return unit.plan.tp == 1 or unit[CONSTRAINTS].of(head) is not Split.ROWS
 
     fuse_head(unit.trace, allowed)
-    if unit.schedule.by_cost:  # A program of format 1 must compile to the code that it has.
+    if not _is_of_format_1(unit):
         fuse_reductions(unit.trace, allowed)
 
 
@@ -213,7 +218,7 @@ PASSES: tuple[Pass[Any], ...] = (
     Pass("own-backward", lambda unit: show_true_gradients(unit.trace, unit.model), needs=(NOTHING_SHARDED,)),
     Pass(
         "prelude",
-        lambda unit: extract_prelude(unit.trace),
+        lambda unit: extract_prelude(unit.trace, checks_gathers=not _is_of_format_1(unit)),
         needs=(NOTHING_SHARDED,),
         leaves=(TOTALS_AS_INPUTS, NO_DEAD_CODE),
         returns=PRELUDE,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dscc.compiler.capture.calling import LossFunction, Returning
 from dscc.compiler.capture.state.watch import Watch
 from dscc.compiler.deferred.skeleton import weightless_copy
+from dscc.compiler.ir.ops.records.indexing import takes_fixing_sizes
 from dscc.compiler.loading.source import ModelSource
 from dscc.compiler.loading.weights import weights_of
 from dscc.models.opening import answers_of
@@ -126,8 +127,9 @@ class LiveModel:
         """In the program's own dtype, each parameter has the dtype that it has there."""
         keeps_fp32 = dtype != manifest.dtype or any(layout.dtype == "float32" for layout in manifest.parameters)
         source = replace(self.original_source, keeps_fp32=keeps_fp32)
-        schedule = scheduled(source, example, self.loss, dtype_of(dtype), device, self.steps)
         is_of_format_1 = manifest.recipe.rewrites_graph is None
+        with takes_fixing_sizes(is_of_format_1):
+            schedule = scheduled(source, example, self.loss, dtype_of(dtype), device, self.steps)
         tuning = manifest.recipe.tuning
         if is_of_format_1:  # Its edits are found by compiling it again to the same code.
             tuning = replace(tuning, disabled=tuple(dict.fromkeys((*tuning.disabled, *TOKEN_REWRITES))))

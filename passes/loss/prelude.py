@@ -17,10 +17,11 @@ from dscc.runtime.ops.outputs import LOSS, hand_out, hand_out_as
 from dscc.runtime.rank.block import require_indices
 
 
-def extract_prelude(trace: Trace) -> Graph:
+def extract_prelude(trace: Trace, *, checks_gathers: bool = True) -> Graph:
     """The prelude's graph, which returns the counts. In `trace`, each total is now an input."""
     flow, counts = analyse(trace), list[Any]()
-    checks = dict.fromkeys(check for node in trace.graph.nodes if (check := _check(node)) and flow.is_fixed(check[0]))
+    indexing = (node for node in trace.graph.nodes if checks_gathers or node.target is not aten.gather.default)
+    checks = dict.fromkeys(check for node in indexing if (check := _check(node)) and flow.is_fixed(check[0]))
     for marker in trace.graph.find_nodes(op="call_function", target=total):
         if (count := argument(marker, "count")) not in counts:
             counts.append(count)
@@ -82,6 +83,10 @@ def _check(node: Node) -> tuple[Any, ...] | None:
     if node.target is aten.embedding.default:
         table, indices, *_ = arguments(node)
         return indices, shape(table)[0], info(node).path or "an embedding"
+    if node.target is aten.gather.default and shape(node):
+        scores, dim, index = arguments_named(node, "self", "dim", "index")
+        if dim in (-1, len(shape(node)) - 1) and not symbols([shape(scores)[-1], shape(index)[-1]]):
+            return index, shape(scores)[-1], "a gather's last dim"
     if op_info(node).loss is Loss.CLASSES:
         logits, target, ignored = arguments_named(node, "self", "target", "ignore_index")
         if info(target).dtype is torch.int64:

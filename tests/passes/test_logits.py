@@ -1,12 +1,15 @@
 """What a loss reduces over the vocabulary is computed in one sweep, on split heads, and only where it is read."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import dscc
+from examples import distillation, dpo
 from tests.models import ragged, scored
 from tests.models.ragged import LM, Masked, rows_of
 from tests.models.scored import Distilling, per_token
@@ -17,6 +20,9 @@ from tests.support.harness import (
     assert_same_tensors,
     assert_trains_alike,
     compiled,
+    dense,
+    lone_loss,
+    lone_rank,
     noisy,
     run_program,
     sgd_config,
@@ -25,6 +31,7 @@ from tests.support.harness import (
 )
 
 FOUR = rows_of("abcdefGH..", "klmNO.....", "abcdefIJKL", "klmPQRS...")
+HAS_LABEL = (FOUR["labels"] != -100).long()
 
 
 def sweeps(program):
@@ -122,8 +129,39 @@ def test_a_divergence_between_two_heads_is_one_sweep(loss, teacher, expected):
     assert expected is None or sizes(program, build, PAIRS) == expected
 
 
+@pytest.mark.parametrize(
+    ("model", "batch", "expected"),
+    [
+        (dpo.Preferences, paired({"input_ids": FOUR["input_ids"], "answer_mask": HAS_LABEL}), 2),
+        (lambda name: distillation.Distillation(name, name), {key: FOUR[key] for key in ("input_ids", "labels")}, 1),
+    ],
+)
+def test_the_examples_get_a_sweep_for_each_head_and_share_their_prompts(model, batch, expected, tmp_path):
+    config = LlamaConfig(vocab_size=23, hidden_size=16, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    LlamaForCausalLM(config).save_pretrained(tmp_path)
+    build = partial(model, str(tmp_path))
+    program = assert_computes_alike(build, [batch])
+    assert (sweeps(program), sizes(program, build, batch), program.notes) == (expected, (17, 12), ())
+
+
 def test_one_head_may_choose_the_tokens_of_another():
     assert sweeps(assert_computes_alike(partial(Distilling, scored.teachers_choice), [RIGHT])) == 2
+
+
+def test_an_index_outside_the_vocabulary_is_refused_before_the_step():
+    build = partial(LM, Masked, loss=lambda logits, labels: scored.picked(logits.log_softmax(-1), labels).mean())
+    module = lone_rank(compiled(build, "tp1", dense(FOUR)), build().state_dict())
+    with pytest.raises(dscc.DsccError, match="index -100 in a gather's last dim, which has 23 entries"):
+        lone_loss(module, FOUR)
+
+
+@pytest.mark.parametrize(("name", "length"), [("log_softmax", "length"), ("take_along_dim", 10)])
+def test_a_program_of_format_1_compiles_as_it_did(name, length):
+    program = compiled(partial(LM, Masked, loss=per_token(scored.SCORES[name])), "tp1", FOUR)
+    earlier = replace(program.manifest, recipe=replace(program.manifest.recipe, rewrites_graph=None))
+    source = program.model.compile_again(earlier, FOUR, earlier.dtype).source
+    assert "log_softmax" in source and "reduce_logits" not in source and "a gather's" not in source
+    assert f'batch["labels"].shape == (rows, {length})' in source
 
 
 def all_scores(logits, labels):

@@ -1,5 +1,9 @@
 """Ops that read or write at indices that are themselves tensors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -59,8 +63,23 @@ def _indices_along_dim(node: Node) -> list[Lookup]:
     return [] if dim is None else [(dim, argument(node, "indices"))]
 
 
+_takes_fix_sizes = ContextVar("takes fix sizes", default=False)
+
+
+@contextmanager
+def takes_fixing_sizes(fixing: bool) -> Iterator[None]:
+    """With `fixing`, a `take_along_dim` is traced as it was for a program of format 1."""
+    token = _takes_fix_sizes.set(fixing)
+    try:
+        yield
+    finally:
+        _takes_fix_sizes.reset(token)
+
+
 def _fake_take(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """torch would fix all of their sizes."""
+    if _takes_fix_sizes.get():
+        return aten.take_along_dim.default(x, indices, dim)  # type: ignore[no-any-return]
     if dim is None:
         return x.new_empty(indices.numel())
     x, indices = x.movedim(dim, -1), indices.movedim(dim, -1)
