@@ -1,6 +1,7 @@
 """What every command does with its arguments: it adds those of `--config`, and says which one a later one replaces."""
 
 import json
+import os
 import re
 import sys
 from collections import Counter
@@ -37,11 +38,16 @@ class _Entry:
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        values, _, order = self.make_parser(ctx).parse_args(list(args))
+        values, extra, order = self.make_parser(ctx).parse_args(list(args))
         given = {param.name for param in order if param.param_type_name == "option"}
         if "help" in given:
             return super().parse_args(ctx, args)
         with reporting("traceback" in given):
+            if extra and given & {"data", "eval_data"} and all(map(os.path.exists, extra)):
+                raise DsccError(
+                    f"--data takes one name, and {extra[0]} has no flag before it",
+                    'quote a glob, so that the shell passes it on: --data "shards/*.npy"',
+                )
             notes = list(_repeats(values, order))
             if notes and is_first():
                 say(*notes, file=sys.stderr)

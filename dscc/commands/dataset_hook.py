@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from dscc.compiler.deferred.skeleton import seeded
 from dscc.compiler.ir.frames import blamed
@@ -49,6 +49,8 @@ class Hook:
         if isinstance(items, Mapping | str) or not (hasattr(items, "__iter__") or hasattr(items, "__getitem__")):
             kind = type(items).__name__
             raise DsccError(f"{HOOK} returned a {kind}", "return rows: a list, a data set or one split")
+        if isinstance(items, DataLoader):
+            raise DsccError(f"{HOOK} returned a DataLoader, and dscc makes the batches", "return its dataset")
         if isinstance(items, list) or (isinstance(items, Sized) and hasattr(items, "column_names")):
             self._table = items
         return items

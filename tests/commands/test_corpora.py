@@ -25,6 +25,7 @@ def test_the_same_tokens_give_the_same_rows_in_every_format(dscc):
     for data in ([rows], [array("a.npy", TOKENS)], [bare("a.bin", TOKENS), "--token-dtype", "uint16"], [pair]):
         assert shown(*data, "--seq-len", 5) == [TOKENS[0:6], TOKENS[5:11], TOKENS[10:16]]
     assert shown(pair) == DOCUMENTS
+    assert "quote a glob" in dscc("data", TINY, "--data", "a.bin", "a.npy", status=2).err
     summary = dscc("data", TINY, "--data", pair, "--rows", 0).out
     assert "5 rows, 18 tokens" in summary and "min 1, median 3, 90% 7" in summary
 

@@ -182,6 +182,12 @@ def test_tensors_that_can_only_be_iterated_come_in_their_order(end):
     assert rows[:, 1].unique().numel() > 2 and torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_data_loader_is_not_taken_for_an_iterator_of_rows():
+    program = tiny_with("def dataset():\n    return torch.utils.data.DataLoader([(torch.arange(4),) * 2] * 4, 2)")
+    with pytest.raises(DsccError, match="return its dataset"):
+        own_data(program, None, 0, usual_length=8)
+
+
 KILLED = """
 import os, signal
 from dscc.runtime.data.encoding.encode import Encoder
