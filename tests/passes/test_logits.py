@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import dscc
-from examples import distillation, dpo
+from examples import distillation, dpo, grpo
 from tests.models import ragged, scored
 from tests.models.ragged import LM, Masked, rows_of
 from tests.models.scored import Distilling, per_token
@@ -32,6 +32,7 @@ from tests.support.harness import (
 
 FOUR = rows_of("abcdefGH..", "klmNO.....", "abcdefIJKL", "klmPQRS...")
 HAS_LABEL = (FOUR["labels"] != -100).long()
+SAMPLES = {"sampled": -3 - FOUR["input_ids"] / 50, "advantages": torch.tensor([1.0, -0.5, -1.0, 0.5])}
 
 
 def sweeps(program):
@@ -133,6 +134,7 @@ def test_a_divergence_between_two_heads_is_one_sweep(loss, teacher, expected):
     ("model", "batch", "expected"),
     [
         (dpo.Preferences, paired({"input_ids": FOUR["input_ids"], "answer_mask": HAS_LABEL}), 2),
+        (grpo.Grpo, {"input_ids": FOUR["input_ids"], "completion_mask": HAS_LABEL, **SAMPLES}, 2),
         (lambda name: distillation.Distillation(name, name), {key: FOUR[key] for key in ("input_ids", "labels")}, 1),
     ],
 )
