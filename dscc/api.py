@@ -54,6 +54,7 @@ def create_schedule(
     args: Mapping[str, Any] | None = None,
     lora: Mapping[str, Any] | None = None,
     device: str | None = None,
+    from_scratch: bool = False,
 ) -> Schedule:
     """Trace a model, which is left untouched, and return a schedule for it.
 
@@ -62,8 +63,9 @@ def create_schedule(
     arguments. `loss(output, batch)` gives the loss of a model that returns none. `dtype` is what it trains in.
     `lora` has fields of peft's `LoraConfig`, such as `{"r": 16}`, and trains adapters in place of the weights.
     `device` is "cpu" or "cuda", by default this machine's; it matters to a model that behaves differently on the two.
+    With `from_scratch`, a transformers name or folder gives its config and its tokenizer, and no weights.
     """
-    return schedule_of(open_source(model, args, lora), example, loss, dtype, device)
+    return schedule_of(open_source(model, args, lora, from_scratch=from_scratch), example, loss, dtype, device)
 
 
 def compile(
@@ -81,6 +83,7 @@ def compile(
     args: Mapping[str, Any] | None = None,
     lora: Mapping[str, Any] | None = None,
     device: str | None = None,
+    from_scratch: bool = False,
 ) -> Program:
     """Compile a schedule, or a model with the options of `create_schedule`, for a plan such as "tp4pp2".
 
@@ -91,10 +94,20 @@ def compile(
     """
     parsed, tuning = Plan.parse(plan), Tuning.of(recompute, torch_compile, disable, tile)
     if not isinstance(model, Schedule):
-        model = create_schedule(model, example=example, loss=loss, dtype=dtype, args=args, lora=lora, device=device)
-    elif any(option is not None for option in (example, loss, dtype, args, lora, device)):
+        model = create_schedule(
+            model,
+            example=example,
+            loss=loss,
+            dtype=dtype,
+            args=args,
+            lora=lora,
+            device=device,
+            from_scratch=from_scratch,
+        )
+    elif from_scratch or any(option is not None for option in (example, loss, dtype, args, lora, device)):
         raise DsccError(
-            "a schedule has been traced already", "pass example, loss, dtype, args, lora and device to create_schedule"
+            "a schedule has been traced already",
+            "pass example, loss, dtype, args, lora, device and from_scratch to create_schedule",
         )
     program = LiveModel.compile(replace(model, tuning=tuning), parsed, derive=derive)
     if is_first():

@@ -86,9 +86,7 @@ class CheckpointManager:
                 self._provenance.resume(loader.path, loader.index)
         return Position(loader.index.step, loader.index.seed, loader.index.progress, loader.state)
 
-    def export(
-        self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool, module: str | None = None
-    ) -> None:
+    def export(self, folder: Folder, dtype: torch.dtype | str | None, *, merge: bool, module: str | None) -> None:
         """The ranks write the weights side by side, and rank 0 goes on as `dscc export` does."""
         self.background.settle(block=True)
         output = Output(folder)

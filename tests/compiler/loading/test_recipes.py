@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 
+from dscc import create_schedule
 from dscc.compiler.deferred.tensors import Lazy
 from dscc.compiler.loading.source import open_model
 from dscc.compiler.loading.weights import weights_of
@@ -42,7 +43,7 @@ def test_a_run_from_scratch_reads_no_weights_resumes_and_exports(dscc, repo):
 
 def test_a_hub_name_from_scratch_has_the_initialisers_weights_and_its_commit(repo):
     (repo / "snapshots" / OLD / "model.safetensors").unlink()
-    source = open_model(NAME, from_scratch=True)
+    source = create_schedule(NAME, from_scratch=True).traced.source
     torch.manual_seed(3)
     want = transformers.AutoModelForCausalLM.from_config(source.module.config).state_dict()
     for opened in (source, open_model(NAME, {}, source.origin)):
