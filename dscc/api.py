@@ -192,4 +192,4 @@ def parallelize(
         )
         return built
 
-    return constructor(trainer, bridged) if isinstance(trainer, type) else bridged(trainer)  # type: ignore[no-any-return,return-value]
+    return constructor(trainer, bridged) if isinstance(trainer, type) else bridged(trainer)  # type: ignore[return-value]

@@ -15,7 +15,7 @@ from dscc.trainer.bridge import Bridge
 from dscc.trainer.replicas import ReplicaState
 
 
-class _Bridged(Trainer):  # type: ignore[misc]
+class _Bridged(Trainer):
     _bridge: Bridge
     _replicas: ReplicaState
     _is_first_of_replica: bool
@@ -46,7 +46,7 @@ class Outer(_Bridged):
             return super().predict(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        own = super().training_step.__func__  # A rehearsal runs it on a copy of the trainer.
+        own = super(Outer, type(self)).training_step  # A rehearsal runs it on a copy of the trainer.
         return self._bridge.training_step(lambda trainer, batch: own(trainer, model, batch, *args, **kwargs), inputs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +99,7 @@ class Inner(_Bridged):
         if self._bridge.is_itself:
             super().save_model(output_dir, _internal_call)
             return
-        folder = self.args.output_dir if output_dir is None else output_dir
+        folder = str(self.args.output_dir) if output_dir is None else output_dir
         with self._bridge.serving():
             engine, stand_in = self._bridge.engine(), self._bridge.model.stand_in
             saving.save_model(engine, stand_in, Path(folder), lambda state: self._save(folder, state_dict=state))
@@ -131,7 +131,7 @@ class Inner(_Bridged):
             saving.load_schedule(self, Path(checkpoint))
 
     def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
         self._bridge.engine()
 
 

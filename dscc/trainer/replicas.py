@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import accelerate.accelerator
@@ -21,6 +20,8 @@ from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import DATA
 from dscc.runtime.system.patches import patched
 from dscc.trainer.model.placeholders import Blank
+
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 
 
 def data_group(plan: Plan, rank: int) -> Group:
@@ -110,9 +111,10 @@ class ReplicaAccelerator(Accelerator):  # type: ignore[misc]
             return super().gather_for_metrics(*args, **kwargs)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        operation = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}.get(reduction)
-        over_replicas = partial(operation, dim=0) if operation else lambda stack: stack[self._group.rank]
-        return recursively_apply(lambda x: over_replicas(self._stacked(x)), tensor, error_on_other_type=True)
+        def reduced(x: Tensor) -> Any:
+            return _REDUCTIONS[reduction](self._stacked(x), 0) if reduction in _REDUCTIONS else x.clone()
+
+        return recursively_apply(reduced, tensor, error_on_other_type=True)
 
     def _stacked(self, x: Tensor) -> Tensor:
         if self._group.size == 1 or isinstance(x, Blank):
@@ -134,7 +136,7 @@ class _InOrder(IterableDataset[Any]):
     stream: Any
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.stream)
+        yield from self.stream
 
     def set_epoch(self, epoch: int) -> None:
         self.stream.set_epoch(epoch)

@@ -98,8 +98,8 @@ class Engine:
         groups = members(self._optimizer, named)  # Before ZeRO puts its partitions in their place.
         self._adapter.start(self._module, self._manifest, self.config, self._optimizer, rates, self._gradients)
         self._driver = self._DRIVER(program, self._module, self._adapter, self._gradients, seed)
-        state = State(self.deepspeed, self._module.held)
-        self._checkpoints = CheckpointManager(program, self._module, self._mesh, state, groups, read)
+        self._state = State(self.deepspeed, self._module.held)
+        self._checkpoints = CheckpointManager(program, self._module, self._mesh, self._state, groups, read)
 
     @property
     def deepspeed(self) -> Any:

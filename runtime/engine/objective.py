@@ -17,10 +17,11 @@ from dscc.runtime.engine.step import Admitted, Call
 from dscc.runtime.ops.boundary import Message, joined, parted
 from dscc.runtime.ops.outputs import LOSS
 from dscc.runtime.program.compiled import CompiledProgram
-from dscc.runtime.rank.assemble import assemble
+from dscc.runtime.rank.assemble import gather_on
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.micro_batch import Batch
 from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.spec.layout import Layout
 from dscc.runtime.system.timeout import naming_timeouts
 
 
@@ -133,9 +134,23 @@ class ObjectiveEngine(Engine):
         return self._mesh
 
     def gathered(self, names: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-        """The state dict's tensors, or those that have one of these `names`, one at a time on every rank."""
-        manifest = self._manifest
+        """The state dict's tensors, or those that have one of these `names`, one at a time on every rank.
+
+        In a 16-bit run, the trained ones are the master weights.
+        """
+        manifest, mesh = self._manifest, self._mesh
+        places = {span.name: (bank, span) for bank in self._state.banks() for span in bank.spans}
+
+        def master(layout: Layout) -> Tensor:
+            bank, span = places[layout.name]
+            return bank.part(span, layout, mesh)
+
         for layout in (*manifest.parameters, *(x for x in manifest.buffers if x.name in manifest.persistent)):
-            if names is None or any(name in names for name in layout.names):
-                whole = self._mesh.share(assemble([layout], self._module.value_of, self._mesh))[0]
-                yield from ((name, whole[layout.name]) for name in layout.names)
+            if names is not None and not any(name in names for name in layout.names):
+                continue
+            if layout.trainable and layout.dtype != "float32":
+                whole = gather_on(range(mesh.plan.world), replace(layout, dtype="float32"), master, mesh)
+            else:
+                whole = gather_on(range(mesh.plan.world), layout, self._module.value_of, mesh)
+            assert whole is not None
+            yield from ((name, whole) for name in layout.names)

@@ -1,14 +1,16 @@
 """A rank's share of a run's state, in terms that depend on neither the plan nor the ZeRO stage."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.spec.boxes import Box, box_of, flat_boxes, sizes, volume
-from dscc.runtime.spec.layout import Layout
+from dscc.runtime.spec.layout import Layout, selected_shape
 from dscc.runtime.spec.manifest.manifest import Manifest
 
 
@@ -33,6 +35,14 @@ class Bank:
     """Whether the data-parallel replicas have the same elements."""
     group: dict[str, Any] | None = None
     """The optimizer's group that steps it."""
+
+    def part(self, span: Span, layout: Layout, mesh: Mesh) -> Tensor:
+        """All that this rank holds of a parameter, at the bank's precision. Its replicas ask together."""
+        shape = selected_shape(layout.shape, layout.held(mesh.place) or {})
+        flat = torch.zeros(math.prod(shape), dtype=self.tensor.dtype, device=mesh.device)
+        flat[span.start : span.start + span.count] = self.tensor.detach().view(-1)[span.offset :][: span.count]
+        replicas = mesh.replicas_of(layout)
+        return (flat if self.replicated or replicas.size == 1 else replicas.summed(flat)()).view(shape)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def tokenizer():
 
 
 def store_model(folder, kind=transformers.LlamaForCausalLM, **fields):
-    noisy(lambda: kind(kind.config_class(**SIZES | fields))).save_pretrained(folder)
+    """In fp32, with values that bf16 holds too, as those of published models are."""
+    noisy(lambda: kind(kind.config_class(**SIZES | fields))).bfloat16().float().save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 
@@ -107,6 +108,9 @@ class Script:
         else:
             trainer = self.trainer(**keywords)
             assert not plan or dscc.parallelize(trainer, plan=plan, **self.options) is trainer
+        for model in () if plan else (trainer.model, getattr(trainer, "ref_model", None)):
+            if isinstance(model, transformers.PreTrainedModel):
+                model.use_kernels = False  # On a GPU they would come from the hub.
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
 

@@ -58,10 +58,20 @@ def test_the_best_model_is_loaded_at_the_end(llama, tmp_path):
     assert losses[-1] == max(losses[1:-1]) != losses[-2]
 
 
+class Sampling(transformers.TrainerCallback):
+    def __init__(self, trainer, sampler):
+        self.trainer, self.sampler = trainer, sampler
+
+    def on_step_end(self, *args, **kwargs):
+        self.trainer.engine.stream_weights(self.sampler)
+
+
 def afterwards(script, folder):
-    trainer = script.build(folder, "tp2")
+    trainer, sampler = script.build(folder, "tp2"), transformers.AutoModelForCausalLM.from_pretrained(script.model)
     model = trainer.model
+    trainer.add_callback(Sampling(trainer, sampler))
     trainer.train()
+    assert_same_tensors(sampler.state_dict(), model.state_dict(), "the sampler's weight", 0)
     if trainer.is_world_process_zero():
         model.save_pretrained(folder / "by_hand")
         model.generate(torch.tensor([[2, 3]]), max_new_tokens=2)

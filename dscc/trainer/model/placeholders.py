@@ -14,7 +14,7 @@ class _Placeholder(Tensor):
 
     @classmethod
     def like(cls, x: Tensor, device: torch.device) -> Self:
-        return Tensor._make_wrapper_subclass(cls, x.shape, dtype=x.dtype, device=device)  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(cls, x.shape, dtype=x.dtype, device=device)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype})"

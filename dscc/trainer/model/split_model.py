@@ -37,8 +37,11 @@ class SplitModel:
         if self.stand_in.is_weightless:
             self._weights = weights_for(model, None if is_frozen else options.weights, options.seed, options.init)
         self.stand_in.begin()
+        _drop_hub_kernels(model)
         self._programs = Programs(self.stand_in, self._source, options)
         self.engine: ObjectiveEngine | None = None
+        self._taken_over: list[str] = []
+        """The parameters whose values the engine has."""
 
     def start(self, request: Request | None, optimizer: Any = None) -> ObjectiveEngine:
         """Compiles the model for the first rank's `request`, or else for an example, and starts its engine."""
@@ -103,3 +106,10 @@ def _undo_wrappers(model: Any) -> None:
     for module in model.modules():
         if vars(module).get("gradient_checkpointing") is True:
             module.gradient_checkpointing = False
+
+
+def _drop_hub_kernels(model: Any) -> None:
+    """transformers would fetch them at each change of mode. This needs parameters that are not on the meta device."""
+    for module in model.modules():
+        if vars(module).get("_use_kernels"):
+            module.use_kernels = False

@@ -114,4 +114,5 @@ class StandIn:
         for module in self.model.modules():
             for key, present in module._parameters.items():
                 if present in self.names:
-                    module._parameters[key] = parameters[self.names[present]].requires_grad_(present.requires_grad)
+                    module._parameters[key] = parameter = parameters[self.names[present]]
+                    parameter.requires_grad_(present.requires_grad)

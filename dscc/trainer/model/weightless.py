@@ -106,6 +106,6 @@ def _builder(model: Any, name: str | None = None) -> Callable[[], nn.Module]:
             built = kind.from_pretrained(name, config=copy.deepcopy(config), dtype=dtype, revision=revision)
         else:
             built = kind._from_config(copy.deepcopy(config), dtype=dtype)
-        return sys.modules["peft"].get_peft_model(built, copy.deepcopy(adapter)) if adapter else built  # type: ignore[no-any-return]
+        return sys.modules["peft"].get_peft_model(built, copy.deepcopy(adapter)) if adapter else built
 
     return build
