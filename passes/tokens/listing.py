@@ -52,7 +52,7 @@ class Listing:
         inside = {*nodes, *losses}
         leaving = {node: sorted(user for user in node.users if user not in inside) for node in nodes}
         layouts = {node: (self._forms.of(node), shape(node)) for node in nodes if leaving[node]}
-        for node in (*nodes, *losses):
+        for node in sorted(inside):  # An operand is converted once, ahead of its first user.
             set_operands(node, [x if x in inside else self._listed(x, node) for x in operands(node)])
         for node in (*nodes, *losses):
             self._resize(node)

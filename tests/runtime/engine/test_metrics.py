@@ -93,7 +93,7 @@ def assert_reports_alike(build, plan, loss=None, batches=None, micro_rows=2):
     return program, want
 
 
-@pytest.mark.parametrize("plan", ["dp2zero3", "tp2pp2sp"])
+@pytest.mark.parametrize("plan", ["dp2zero3", "tp2pp2sp", "cp2"])
 def test_metrics_are_those_of_the_whole_batch(plan):
     program, want = assert_reports_alike(logits_alone, plan, many_metrics)
     assert not [note for note in program.notes if "micro-batch" in note]

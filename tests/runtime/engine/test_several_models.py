@@ -204,7 +204,7 @@ def assert_streams(folder, build, plan):
 
 @pytest.mark.parametrize(
     ("build", "plan"),
-    [(deep_gpt2, "tp2pp2"), (deep_gpt2, "tp2dp2zero3"), (routed.mixtral, "dp4ep2")],
+    [(deep_gpt2, "tp2pp2"), (deep_gpt2, "tp2cp2zero3"), (routed.mixtral, "dp4ep2")],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_samplers_get_the_weights_a_tensor_at_a_time(tmp_path, build, plan):
