@@ -1,7 +1,7 @@
 """The order in which the sources of a mixture take turns, so that each stretch of it is near their shares."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -11,8 +11,8 @@ from dscc.runtime.data.encoding.tokens import Ids
 
 FINEST = 100_000
 """Shares are exact if whole numbers with no larger sum give them. Others are rounded to so many parts."""
-_SEARCHED_PERIOD, _SEARCHED_TURNS = 1000, 20_000
-"""These numbers are part of each stored run's order."""
+_TRIES, _WORK = 2**11, 2**22
+"""The most orders that are compared, and the most turns times sources in all. Each stored run's order rests on them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +28,9 @@ class Turns:
         """Source i has `counts[i]` turns in a period.
 
         From the start, each source is always less than a turn from its share, so in any stretch less than two. Within
-        one in any stretch is not always possible. It is for two sources, and for more such an order is searched for.
+        one in any stretch is possible for two sources. For more it may not be, and the nearest is searched for.
         """
-        sources = np.array(_within_one(counts) or list(_by_deadline(counts)))
+        sources = _evenest(np.array(counts, np.int64))
         return cls(sources, tuple(np.flatnonzero(sources == source) for source in range(len(counts))))
 
     def at(self, place: int) -> tuple[int, int]:
@@ -52,37 +52,34 @@ def whole_shares(weights: Sequence[Fraction]) -> list[int]:
     return [count // math.gcd(*counts) for count in counts]
 
 
-def _by_deadline(counts: Sequence[int]) -> Iterator[int]:
-    """Tijdeman's rule: of the sources that are behind by a margin, the one that would first be too far behind."""
-    own, period, margins = np.array(counts), sum(counts), max(2, 2 * len(counts) - 2)
-    behind = np.zeros_like(own)  # In turns times the period.
-    for _ in range(period):
-        behind += own
-        deadlines = ((margins - 1) * period - margins * behind) / own
-        source = int(np.where(margins * behind >= period, deadlines, np.inf).argmin())
-        behind[source] -= period
-        yield source
+def _evenest(counts: Ids) -> Ids:
+    """Of some orders by deadline, the one whose worst stretch is the best. The first is Tijdeman's."""
+    period, size = int(counts.sum()), len(counts)
+    tries = 1 if size < 3 else max(1, min(_TRIES, _WORK // (period * size)))
+    generator = np.random.RandomState(0)  # Its stream is the same in every release of NumPy.
+    head_starts = generator.randint(-period // 2, period // 2 + 1, (tries, size), np.int64)
+    head_starts -= head_starts.sum(1, keepdims=True) // size
+    leeways = generator.randint(period // 2, 3 * period // 4 + 1, (tries, 1), np.int64)
+    head_starts[0], leeways[0] = 0, period - math.ceil(period / max(2, 2 * size - 2))
+    orders = _by_deadline(counts, head_starts, leeways)
+    worst, is_sound = np.zeros(tries, np.int64), np.ones(tries, bool)
+    for source, count in enumerate(counts):
+        ahead = ((orders == source) * period - count).cumsum(0)
+        worst = np.maximum(worst, np.ptp(ahead, axis=0))
+        is_sound &= (ahead[-1] == 0) & (abs(ahead).max(0) < period)
+    return orders[:, np.flatnonzero(is_sound)[worst[is_sound].argmin()]].copy()
 
 
-def _within_one(counts: Sequence[int]) -> list[int] | None:
-    """A search, depth first, that tries the source that is most behind first."""
-    own, period = np.array(counts), sum(counts)
-    if len(counts) < 3 or period > _SEARCHED_PERIOD:
-        return None
-    zeros = np.zeros_like(own)
-    # The order so far; how far each source is behind, in turns times the period; the least and the most it has been.
-    pending = [(list[int](), zeros, zeros, zeros)]
-    for _ in range(_SEARCHED_TURNS):
-        if not pending:
-            break
-        order, behind, least, most = pending.pop()
-        if (most - least > period).any():
-            continue
-        if len(order) == period and not behind.any():
-            return order
-        due = behind + own
-        for source in np.argsort(-due, kind="stable")[:3][::-1].tolist() if len(order) < period else ():
-            if due[source] > 0:
-                after = due - period * (np.arange(len(own)) == source)
-                pending.append(([*order, source], after, np.minimum(least, after), np.maximum(most, after)))
-    return None
+def _by_deadline(counts: Ids, head_starts: Ids, leeways: Ids) -> Ids:
+    """An order in each column, for each row of `head_starts` and `leeways`, which are in turns times the period.
+
+    Of the sources that it would not put ahead by more than the leeway, a turn goes to the first to fall so far behind.
+    """
+    period, tries = int(counts.sum()), np.arange(len(leeways))
+    orders = np.empty((period, len(tries)), np.int64)
+    slack, most = leeways - head_starts, 2 * leeways - period
+    for place in range(period):
+        slack -= counts
+        orders[place] = sources = np.where(slack <= most, slack / counts, np.inf).argmin(1)
+        slack[tries, sources] += period
+    return orders

@@ -36,9 +36,32 @@ def test_each_stretch_is_near_the_shares():
         assert from_start <= 1 and anywhere < 2
 
 
+def is_possible(counts, bound):
+    """Whether any order keeps each stretch within `bound` turns of the shares, by trying all."""
+    period, zeros = sum(counts), (0,) * len(counts)
+    states = {(zeros, zeros, zeros)}
+    for _ in range(3 * period):
+        steps = ((state, source) for state in states for source in range(len(counts)))
+        states = set()
+        for (ahead, least, most), source in steps:
+            ahead = tuple(x - counts[n] + period * (n == source) for n, x in enumerate(ahead))
+            least, most = tuple(map(min, least, ahead)), tuple(map(max, most, ahead))
+            if all((high - low) / period <= bound for low, high in zip(least, most, strict=True)):
+                states.add((ahead, least, most))
+    return bool(states)
+
+
+def test_no_order_is_nearer_to_the_shares():
+    tenths = [(a, b, 10 - a - b) for a in range(1, 9) for b in range(1, 10 - a)]
+    for counts in [*tenths, (9, 7, 4), (15, 4, 1), (8, 5, 4, 3)]:
+        assert not is_possible(counts, errors(counts)[1] - 0.001), counts
+    assert errors((9, 7, 4))[1] == 1.15 and is_possible((9, 7, 4), 1.15)
+    assert errors((670, 150, 45, 45, 45, 25, 20))[1] < 1.35
+
+
 def test_the_turns_are_those_of_stored_runs():
     assert Turns.of([7, 3]).sources.tolist() == [0, 1, 0, 0, 0, 1, 0, 0, 1, 0]
-    assert Turns.of([5, 3, 2]).sources.tolist() == [0, 1, 2, 0, 0, 1, 0, 2, 1, 0]
+    assert Turns.of([5, 3, 2]).sources.tolist() == [0, 1, 0, 2, 0, 1, 0, 2, 1, 0]
 
 
 def three_sources():
