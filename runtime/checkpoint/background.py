@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from typing import ClassVar
 
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.spec.terminal import say
@@ -17,7 +18,10 @@ _SHARE_OF_MEMORY = 0.5
 
 
 class Background:
-    """At most one save is under way. Every rank calls each method."""
+    """At most one save of an engine is under way. Every rank calls each method."""
+
+    _latest: ClassVar[Future[object] | None] = None
+    """Of any engine in this process. All have the same group, so each save waits for the one before it."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -36,7 +40,9 @@ class Background:
         assert self._save is None, "the earlier save has been settled"
         mesh = replace(self._mesh, hosts=self._mesh.hosts.aside())
         thread = ThreadPoolExecutor(1, "dscc save")
-        self._save = thread.submit(write, mesh)
+        if Background._latest:
+            thread.submit(wait, [Background._latest])
+        self._save = Background._latest = thread.submit(write, mesh)
         thread.shutdown(wait=False)
         atexit.register(self._report_at_exit)
 
@@ -50,6 +56,8 @@ class Background:
         elif not all(self._mesh.share(self._save.done())):
             return False
         save, self._save = self._save, None
+        if Background._latest is save:  # Its error would keep the copies alive.
+            Background._latest = None
         atexit.unregister(self._report_at_exit)
         save.result()
         return True

@@ -5,13 +5,13 @@ import resource
 import signal
 import threading
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
 
 import pytest
 
-from dscc.runtime.checkpoint import background
+from dscc.runtime.checkpoint import background, save
 from dscc.runtime.checkpoint.format import folder as folders
 from dscc.runtime.checkpoint.format import shards
 from dscc.runtime.checkpoint.format.index import read_index
@@ -58,6 +58,23 @@ def assert_saves_its_own_step(folder, build, plan):
 @pytest.mark.parametrize(("build", "plan"), [(noisy_model, "tp2"), (noisy_model, "dp2zero3"), (mostly_frozen, "pp2")])
 def test_training_goes_on_and_the_checkpoint_is_that_of_its_step(tmp_path, build, plan):
     assert_saves_its_own_step(tmp_path, build, plan)
+
+
+def two_engines(folder, program):
+    """Only rank 0 is held up in the first save, so the ranks' threads would talk in different orders."""
+    first, second, write = start(program), start(program), save.Save.write
+    train(first, 1)
+    train(second, 2)
+    with held_back(save.Save, "write") if first.rank == 0 else nullcontext():
+        first.save_checkpoint(folder / "first", "one", wait=False)
+        with patch.object(save.Save, "write", write):
+            second.save_checkpoint(folder / "second", "two", wait=False)
+        wait([second._checkpoints.background._save], timeout=1)
+    assert second.load_checkpoint(folder / "second") == "two" and first.load_checkpoint(folder / "first") == "one"
+
+
+def test_two_engines_save_at_the_same_time(tmp_path):
+    run_program(partial(two_engines, tmp_path), compiled(model, "tp2"), model)
 
 
 def by_calls(engine):
