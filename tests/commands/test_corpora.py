@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dscc.runtime.data.encoding import documents
 from dscc.runtime.data.store import stream
 from tests.commands.test_cli import TINY, dscc, metrics, variation  # noqa: F401
 from tests.runtime.data.test_data import X, lines
@@ -92,3 +93,10 @@ def test_an_endless_data_set_trains_and_resumes_at_its_place(dscc, monkeypatch, 
     assert "--no-stream is ignored" in dscc(*run, "--steps", 4, "--out", "run", "--resume", "--no-stream").out
     assert metrics("run", "loss") == pytest.approx(metrics("unbroken", "loss"), rel=1e-6)
     assert metrics("run", "epoch") == [None] * 4
+
+
+def test_a_held_out_token_that_the_sample_missed_is_refused_before_launch(dscc, monkeypatch):
+    monkeypatch.setattr(documents, "_sample", lambda tokens, most: [])
+    data = "--data", array("a.npy", TOKENS), "--eval-data", array("b.npy", [*TOKENS, 60000, *TOKENS])
+    refused = dscc("train", TINY, "--plan", "tp1", *data, "--seq-len", 4, "--steps", 2, status=2)
+    assert "b.npy has token 60000 at place 18" in refused.err and "training" not in refused.out

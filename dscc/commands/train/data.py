@@ -1,5 +1,6 @@
 """The rows of `dscc train`: those to train on, and those to evaluate on."""
 
+from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +10,10 @@ from dscc.commands.source_rows import Data
 from dscc.commands.train.resuming import correction
 from dscc.runtime.data.batches import Batches
 from dscc.runtime.data.encoding.tokenizer import BYTES
-from dscc.runtime.data.mixture import Mixture
+from dscc.runtime.data.mixture import Joined, Mixture
+from dscc.runtime.data.packing import Packed
 from dscc.runtime.data.reading.records import SYNTHETIC, Spelling, find
-from dscc.runtime.data.rows import Synthetic
+from dscc.runtime.data.rows import Concatenated, Padded, Synthetic
 from dscc.runtime.engine.program import Program
 from dscc.runtime.spec.errors import DsccError
 
@@ -59,6 +61,8 @@ def run_data(program: Program, settings: Settings, saved: Saved | None, notes: l
         held = replace(batches, held_out=most)  # There are so many rows that training meets none of these.
     elif settings.eval_every or settings.eval_rows:
         held = batches = _holding_out(batches, settings.eval_rows, notes)
+    if held:
+        _require_readable(held)
     checksums = batches.checksums(saved.position if saved else 0)
     note = correction(saved, settings.data, data) if saved else None
     if note:
@@ -66,6 +70,12 @@ def run_data(program: Program, settings: Settings, saved: Saved | None, notes: l
     elif saved:
         saved.require_same_data(batches.rows.identity, batches.held_out, checksums, settings.out)
     return RunData(replace(data, batches=replace(batches, skips=settings.skips)), held, is_stream)
+
+
+def _require_readable(held: Batches) -> None:
+    """Token files are checked as they are read, and the first evaluation may be hours away."""
+    if isinstance(held.rows, Concatenated | Joined | Padded | Packed):
+        deque(held.held_out_share(dp_rank=0, dp_size=1, rows=1), maxlen=0)
 
 
 def _holding_out(batches: Batches, asked: int | None, notes: list[str]) -> Batches:
