@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
@@ -82,6 +83,18 @@ def _dim(x: Node, dim: int) -> int:
 def cast(site: Site, x: Node, *_: Any, **__: Any) -> Node:
     dtype = site.results[0].dtype
     return x if info(x).dtype == dtype else site.call(aten.to.dtype, x, dtype, shape=shape(x))
+
+
+def _norm_with_statistics(op: Target, site: Site, x: Node, *args: Any) -> Node:
+    """Running statistics stay in fp32 beside weights of 16 bits, and the kernels want one dtype for all four."""
+    weight, bias, mean, *rest = args
+    if mean is not None:
+        like_mean = replace(site, results=(replace(site.results[0], dtype=info(mean).dtype),))
+        weight, bias = (None if own is None else cast(like_mean, own) for own in (weight, bias))
+    return site.call(op, x, weight, bias, mean, *rest)
+
+
+_LOWERINGS |= {op: partial(_norm_with_statistics, op) for op in (aten.batch_norm.default, aten.instance_norm.default)}
 
 
 @_lowers(aten.view.default, aten.reshape, aten._unsafe_view, aten.view_as, aten.reshape_as)

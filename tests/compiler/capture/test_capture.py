@@ -15,7 +15,17 @@ from transformers import Phi3Config, Phi3ForCausalLM
 import dscc
 from dscc.compiler.capture.blocks import Blocks
 from tests.models.tiny import LM, MLP, VOCAB, WIDTH, Logits, build_model
-from tests.support.harness import assert_computes_alike, compiled, lone_loss, lone_rank, noisy, token_batches, tokens
+from tests.support.harness import (
+    assert_computes_alike,
+    assert_same_tensors,
+    compiled,
+    lone_loss,
+    lone_rank,
+    loss_of,
+    noisy,
+    token_batches,
+    tokens,
+)
 
 
 class Between(MLP):
@@ -444,6 +454,31 @@ class KeepsAnAverage(MLP):
 
 def test_buffers_carry_state_from_step_to_step():
     assert_computes_alike(partial(LM, mlp=KeepsAnAverage))
+
+
+class Normed2d(MLP):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm(WIDTH, affine=True, track_running_stats=True)
+
+    def forward(self, x):
+        return super().forward(self.norm(x.mT[..., None])[..., 0].mT)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.InstanceNorm2d])
+def test_running_statistics_stay_in_fp32_beside_weights_in_bf16(norm):
+    build, batch = partial(LM, mlp=partial(Normed2d, norm)), tokens()
+    model = noisy(build)
+    module = lone_rank(compiled(build, "tp1", batch, dtype="bf16"), model.state_dict())
+    got, want = lone_loss(module, batch), loss_of(model, batch, None)
+    for loss in (got, want):
+        loss.backward()
+    name, original = "layers.0.mlp.norm", model.layers[0].mlp.norm
+    assert got.item() == pytest.approx(want.item(), rel=0.02)
+    assert_same_tensors({name: module.held[f"{name}.weight"].grad}, {name: original.weight.grad}, "gradient", 0.1)
+    torch.testing.assert_close(module.buffer_values[f"{name}.running_var"], original.running_var, rtol=0.01, atol=0)
+    evaluated = lone_loss(module, batch, training=False).item()
+    assert evaluated == pytest.approx(loss_of(model.eval(), batch, None).item(), rel=0.02)
 
 
 def test_no_device_is_written_into_the_source():
