@@ -61,14 +61,14 @@ def run_data(program: Program, settings: Settings, saved: Saved | None, notes: l
         held = replace(batches, held_out=most)  # There are so many rows that training meets none of these.
     elif settings.eval_every or settings.eval_rows:
         held = batches = _holding_out(batches, settings.eval_rows, notes)
-    if held:
-        _require_readable(held)
     checksums = batches.checksums(saved.position if saved else 0)
     note = correction(saved, settings.data, data) if saved else None
     if note:
         notes.append(note)
     elif saved:
         saved.require_same_data(batches.rows.identity, batches.held_out, checksums, settings.out)
+    if held:
+        _require_readable(held)
     return RunData(replace(data, batches=replace(batches, skips=settings.skips)), held, is_stream)
 
 
