@@ -1,6 +1,7 @@
 """Token files, mixtures and streams, from the command line."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -100,3 +101,19 @@ def test_a_held_out_token_that_the_sample_missed_is_refused_before_launch(dscc, 
     data = "--data", array("a.npy", TOKENS), "--eval-data", array("b.npy", [*TOKENS, 60000, *TOKENS])
     refused = dscc("train", TINY, "--plan", "tp1", *data, "--seq-len", 4, "--steps", 2, status=2)
     assert "b.npy has token 60000 at place 18" in refused.err and "training" not in refused.out
+
+
+def test_a_packed_mixture_keeps_its_budget_its_decay_and_its_skips_through_a_resume(dscc):
+    rng = np.random.default_rng(0)
+    for name in "abc":
+        megatron(name, [rng.integers(23, size=rng.integers(2, 20)).tolist() for _ in range(9)])
+    data = "--data", "a", "--data", "b", "--data", "c", "--mix", "45,35,20", "--pack", "--seq-len", 8, "--batch", 4
+    recipe = "--tokens", 170, "--lr", 0.01, "--decay-start", 2, "--min-lr", 0.001, "--skip-rows", "2:5,16:19"
+    dscc("train", TINY, *data, *recipe, "--plan", "tp1", "--save-every", 3, "--out", "unbroken")
+    shutil.copytree("unbroken/step-3", "run/step-3")
+    dscc("train", TINY, "--plan", "dp2", "--out", "run", "--resume")
+    tokens = metrics("run", "tokens")
+    assert tokens[-2] < 170 <= tokens[-1]
+    for key in ("step", "rows", "tokens", "lr"):
+        assert metrics("run", key) == metrics("unbroken", key)[3:]
+    assert metrics("run", "loss") == pytest.approx(metrics("unbroken", "loss")[3:], rel=1e-4)
