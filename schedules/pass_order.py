@@ -15,6 +15,7 @@ from dscc.passes.cleanup.sharing import share_fixed_values, share_repeated_value
 from dscc.passes.cleanup.simplify import merge_slices, simplify
 from dscc.passes.context.lists import list_every_place
 from dscc.passes.context.shares import share_tokens
+from dscc.passes.context.tiles import tile_stretches
 from dscc.passes.experts.batched import sort_batched_experts
 from dscc.passes.experts.fusion import fuse_routes
 from dscc.passes.experts.layers import Layer, find_layers
@@ -36,7 +37,6 @@ from dscc.passes.pipeline.cuts import balanced_cuts, layers_of
 from dscc.passes.pipeline.stages import split_stages
 from dscc.passes.recompute.marks import mark_modules
 from dscc.passes.recompute.selective import recompute_cheap_ops
-from dscc.passes.recompute.tiles import tile_stretches
 from dscc.passes.sharding.agreement import agree_on_decisions
 from dscc.passes.sharding.derive import Constraints, Split
 from dscc.passes.sharding.rewrite import Assignments, shard

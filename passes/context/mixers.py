@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -32,14 +33,16 @@ from dscc.compiler.ir.graph import (
     operands,
     rebuild,
     set_operands,
+    settle,
     shape,
     symbols,
 )
 from dscc.compiler.ir.ops.queries import has_effect, is_random, is_view, mixed_dims, projection
 from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.tokens.mixers import Obstacle
-from dscc.passes.context.rules import Takes, takes
-from dscc.passes.recompute.tiles import mark_tiles
+from dscc.passes.context.rules import Takes, is_merged, takes
+from dscc.passes.context.tiles import mark_tiles
+from dscc.passes.sharding.needs import period
 from dscc.runtime.ops.attention.masked import attend
 from dscc.runtime.ops.context.moves import gather_rows, own_part, scatter_tokens
 from dscc.runtime.ops.tokens.moves import to_tokens
@@ -101,7 +104,8 @@ class _Splitter:
 
     def split(self, end: Node) -> None:
         result, (rows, places) = first_operand(end), argument(end, "dims")
-        if result not in self._from_tokens or rows is None or isinstance(shape(result)[places], int):
+        length = shape(result)[places]
+        if result not in self._from_tokens or rows is None or isinstance(length, int) or is_merged(length):
             return
         by_queries = self._walk(end, places)
         if any(_has_pairs(node) or op_info(node).attention for node, _ in by_queries.ops):
@@ -143,9 +147,7 @@ class _Splitter:
 
         def part(x: Node, dim: int | None) -> Node:
             if dim is not None and (x, dim) not in made:
-                sizes = self._local(shape(x), dim)
-                changes: dict[str, Any] = {"like": x, "shape": sizes, "scope": scope, "label": info(x).label}
-                made[x, dim] = insert(end, own_part, x, Ambient.LIVE, dim, **changes)
+                made[x, dim] = self._own_part(end, x, dim, scope)
             return x if dim is None else made[x, dim]
 
         for (node, dim), taken in reversed(split.ops.items()):
@@ -163,6 +165,17 @@ class _Splitter:
         self.parts.update(made.values())
         rebuild(end, scatter_tokens, made[result, split.dim], *rest, **end.kwargs, split=split.dim)
 
+    def _own_part(self, end: Node, x: Node, dim: int, scope: tuple[Call, ...]) -> Node:
+        sizes, size = self._local(shape(x), dim), shape(x)[dim]
+        place: dict[str, Any] = {"like": x, "scope": scope, "label": info(x).label}
+        if not is_merged(size):
+            return insert(end, own_part, x, Ambient.LIVE, dim, shape=sizes, **place)
+        apart = (*sizes[:dim], settle(size / period(size)), period(size), *sizes[dim + 1 :])
+        grid = insert(end, aten.reshape.default, x, list(apart), shape=apart, **place)
+        return insert(
+            end, aten.reshape.default, self._own_part(end, grid, dim + 1, scope), list(sizes), shape=sizes, **place
+        )
+
     def _copy(self, end: Node, node: Node, dim: int, scope: tuple[Call, ...]) -> Node:
         with end.graph.inserting_before(end):
             copy = end.graph.node_copy(node)
@@ -171,7 +184,8 @@ class _Splitter:
 
     def _local(self, sizes: Shape, dim: int) -> Shape:
         size = sizes[dim]
-        return *sizes[:dim], size // self._ranks if isinstance(size, int) else QUERIES, *sizes[dim + 1 :]
+        has_channels = isinstance(size, int) or is_merged(size)
+        return *sizes[:dim], settle(sympy.S(size) / self._ranks) if has_channels else QUERIES, *sizes[dim + 1 :]
 
 
 @dataclass(frozen=True)

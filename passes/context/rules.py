@@ -5,18 +5,19 @@ import math
 from torch.fx import Node
 
 from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
-from dscc.compiler.ir.graph import PerRank, Shape, arguments, aten, info, operands, settle, shape
+from dscc.compiler.ir.graph import PerRank, Shape, Size, arguments, aten, info, operands, settle, shape
 from dscc.compiler.ir.ops.labels import GROUPS, HEADS, UNSHARDED
 from dscc.compiler.ir.ops.queries import has_effect, labels
 from dscc.compiler.ir.ops.table import op_info
 from dscc.passes.analysis.attention_trial import OnAllHeads
+from dscc.passes.sharding.needs import period
 
 Takes = dict[Node, int | None]
 """None for an operand of which it needs all."""
 
 
 def takes(node: Node, dim: int, ranks: int) -> Takes | None:
-    """None if the op cannot be split so. A dim of a fixed size is split evenly, and any other counts places."""
+    """None if the op cannot be split so. A dim of a fixed or a merged size is split evenly. Any other counts places."""
     if node.op != "call_function" or info(node).dtype is None or has_effect(node):
         return None
     if (dims := _operand_dims(node, dim)) is None:
@@ -29,9 +30,16 @@ def takes(node: Node, dim: int, ranks: int) -> Takes | None:
     return found if op_info(node).shape_parameter or set(found.values()) - {None} else None
 
 
+def is_merged(size: Size) -> bool:
+    """Whether it is such as `4 * rows`. Its channels are taken to run fastest, so a rank has some of each four."""
+    return not isinstance(size, int) and period(size) > 1
+
+
 def _splits_alike(x: Node, own: int, node: Node, dim: int, ranks: int) -> bool:
     size, wanted = shape(x)[own], shape(node)[dim]
-    return isinstance(size, int) and size % ranks == 0 if isinstance(wanted, int) else size == wanted
+    if isinstance(size, int) and isinstance(wanted, int):
+        return size % ranks == 0
+    return size == wanted or (node.target is aten.reshape.default and (is_merged(size) or is_merged(wanted)))
 
 
 def _operand_dims(node: Node, dim: int) -> list[int | None] | None:
@@ -54,13 +62,21 @@ def _operand_dims(node: Node, dim: int) -> list[int | None] | None:
 
 
 def _before_reshape(before: Shape, after: Shape, dim: int) -> int | None:
-    """The dim that has as many elements ahead of it."""
+    """The dim with as many elements ahead of it or, to and from a merged dim, the same channels and as many behind."""
     if any(isinstance(size, PerRank) for size in (*before, *after)):
         return None
-    ahead = settle(math.prod(after[:dim]))
-    return next(
-        (own for own, size in enumerate(before) if size != 1 and settle(math.prod(before[:own])) == ahead), None
-    )
+    for own, size in enumerate(before):
+        if is_merged(size) or is_merged(after[dim]):
+            is_same = period(size) == period(after[dim]) and _count(before[own + 1 :]) == _count(after[dim + 1 :])
+        else:
+            is_same = size != 1 and _count(before[:own]) == _count(after[:dim])
+        if is_same:
+            return own
+    return None
+
+
+def _count(sizes: Shape) -> Size:
+    return settle(math.prod(sizes))
 
 
 def _of_attention(node: Node, dim: int) -> list[int | None] | None:

@@ -11,6 +11,7 @@ from dscc.compiler.ir.arguments import argument, arguments_named, first_operand
 from dscc.compiler.ir.dataflow import hoist
 from dscc.compiler.ir.graph import (
     Ambient,
+    Mode,
     annotate,
     arguments,
     become_results,
@@ -33,7 +34,8 @@ def fuse_entries(graph: Graph) -> None:
     """An entry that only linear layers read becomes one `project` with them."""
     for entry in [node for node in graph.nodes if node.target in ENTRIES]:
         users, scope = sorted(entry.users), info(entry).scope
-        if any(len(home(user)) > len(scope) for user in users):
+        in_tiles = {info(node).runs(Mode.TILED) for node in (entry, *users)}
+        if len(in_tiles) > 1 or any(len(home(user)) > len(scope) for user in users):
             continue
         group, x, *along = arguments(entry)
         kwargs: dict[str, Any] = {}

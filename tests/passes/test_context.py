@@ -67,6 +67,19 @@ class Depthwise(ragged.Convolution):
         self.filter = nn.Conv1d(WIDTH, WIDTH, 3, groups=WIDTH)
 
 
+class NormedByHead(nn.Linear):
+    """As linear attention ends: each head of each token is a row of the norm's input."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x, mask):
+        heads = x.unflatten(-1, (4, 4)).transpose(1, 2).cumsum(2).transpose(1, 2)
+        flat = heads.reshape(-1, 4)
+        order = (torch.arange(flat.size(0), device=x.device) % 4)[:, None]
+        return super().forward(F.normalize(flat + order, dim=-1)).view_as(x)
+
+
 class Nearby(Masked):
     """It reads both ways."""
 
@@ -95,7 +108,7 @@ def own_code():
 
 ATTENTION = partial(LM, partial(Masked, heads=3, kv_heads=1), ragged.Windowed)
 SPELLED_OUT = partial(LM, WithTriangles, Biased, WithSinks)
-OTHER_MIXERS = partial(LM, Depthwise, ragged.CAUSAL["running sum"], ragged.Convolution, loss=ragged.log_probabilities)
+OTHER_MIXERS = partial(LM, Depthwise, NormedByHead, ragged.Convolution, loss=ragged.log_probabilities)
 EVERY_PLACE = partial(LM, Masked, partial(ragged.Mixes, ragged.pooled), Opaque, ToItsStart, loss=ragged.with_z_loss)
 EXPERTS = partial(LM, Masked, mlp=routed.SkipsIdle)
 CASES = {

@@ -15,12 +15,24 @@ from tests.passes.test_tokens import LEFT, PAIRS, RIGHT
 from tests.support.harness import assert_computes_alike, compiled, dense, lone_loss, lone_rank, noisy, tokens
 
 
+class AfterARouter(MLP):
+    """It sorts the tokens by their best score, which no tile could do by itself."""
+
+    def forward(self, x):
+        flat = x.flatten(0, 1)
+        weights, chosen = flat.max(-1)
+        order = chosen.argsort()
+        results = super().forward(flat[order] * weights[order, None])
+        return torch.zeros_like(flat).index_add(0, order, results).view_as(x)
+
+
 @pytest.mark.parametrize(
     ("build", "tuning"),
     [
         (partial(LM, Masked, ragged.Convolution), {}),
         (partial(LM, Masked, ragged.NEED_EVERY_PLACE["pools"]), {"recompute": "full", "disable": "all"}),
         (partial(LM, ragged.Capped, Masked), {"recompute": "selective"}),
+        (partial(LM, Masked, mlp=AfterARouter), {}),
     ],
 )
 def test_tiles_change_no_gradient(build, tuning):

@@ -65,6 +65,7 @@ def peak_of(micro_batch, folder):
         ("tp2", 8, "selective"),
         ("dp2zero2", 2, "none"),
         ("dp2zero3", 1, "full"),
+        ("cp2zero1", 8, "none"),
     ],
 )
 def test_predicted_memory_is_that_of_real_ranks(gpt, plan, micro_batch, recompute, tmp_path):
@@ -109,6 +110,19 @@ def test_sp_is_ranked_and_keeps_less(gpt):
     ranked = {str(x.choice.plan): x.stages[0] for x in Planner(gpt, JOB, Fixed(8, Recompute.NONE)).rank(2).fitting}
     assert ranked["tp2sp"].memory["activations"] < 0.9 * ranked["tp2"].memory["activations"]
     assert "reduce-scatter" in {x.kind for x in ranked["tp2sp"].traffic} - {x.kind for x in ranked["tp2"].traffic}
+
+
+def test_cp_is_taken_when_a_row_fits_in_no_other_way():
+    schedule = api.create_schedule(partial(tiny.LM, depth=1, attention=tiny.Attention, mlp=tiny.MLP), example=tokens(2))
+    job = replace(JOB, device=replace(JOB.device, per_node=1), batch=1, length=4096)
+    one, two = (predicted(schedule, plan, 1, job=job).stages[0] for plan in ("tp1", "cp2"))
+    assert two.flops == one.flops / 2 and two.most["activations"] < 0.575 * one.most["activations"]
+    assert ("cp", "all-to-all") in {(x.axis, x.kind) for x in two.traffic}
+    tight = replace(job, device=replace(job.device, memory=0.3 * one.peak))
+    planner = Planner(schedule, tight, Fixed(1, Recompute.NONE))
+    assert planner.require_fit(4).fitting[0].choice.plan.cp > 1
+    with pytest.raises(DsccError, match="the fewest devices that would do are 4: cp"):
+        planner.require_fit(1)
 
 
 def test_the_timeline_fills_and_drains_the_pipeline(gpt):

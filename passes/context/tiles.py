@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from torch.fx import Node
 
 from dscc.compiler.ir.dataflow import analyse
-from dscc.compiler.ir.graph import LIVE_SIZES, Ambient, Call, Mode, Trace, info, shape, symbols
-from dscc.compiler.ir.ops.queries import has_effect, projection
+from dscc.compiler.ir.graph import LIVE_SIZES, Call, Mode, Opaque, Trace, info, shape, symbols
+from dscc.compiler.ir.ops.queries import projection
 from dscc.compiler.ir.ops.table import op_info
+from dscc.passes.context.rules import takes
 from dscc.passes.recompute.marks import mark_subgraphs
+from dscc.runtime.ops.parallel.tensor import TensorGroup
 
 
 def tile_stretches(trace: Trace, layers: Collection[Call], size: int) -> None:
@@ -29,10 +31,10 @@ def _stretches(trace: Trace, layers: set[Call]) -> Iterator[list[Node]]:
     for node in list(trace.graph.nodes):
         if not flow.is_activation(node):
             continue
-        if run and (_home(node, layers) != _home(run[0], layers) or not _can_be_tiled(node)):
+        if run and (_home(node, layers) != _home(run[0], layers) or not _can_be_tiled(node, run)):
             yield run
             run = []
-        if _can_be_tiled(node) and _home(node, layers):
+        if _can_be_tiled(node, run) and _home(node, layers):
             run.append(node)
     yield run
 
@@ -43,13 +45,20 @@ def _home(node: Node, layers: set[Call]) -> list[Call]:
     return [] if layers.isdisjoint(scope) else [call for call in scope if call.mode or call in layers]
 
 
-def _can_be_tiled(node: Node) -> bool:
-    op = op_info(node)
-    if op.attention or op.reads_batch or has_effect(node) or info(node).runs(Mode.TILED) or Ambient.LIVE in node.args:
+def _can_be_tiled(node: Node, run: Sequence[Node]) -> bool:
+    """Whether each token of its result reads the same index of its operands. A router's sorts and lookups do not."""
+    dims = {x: [dim for dim, size in enumerate(shape(x)) if symbols(size)] for x in (node, *node.all_input_nodes)}
+    sizes = {shape(x)[dim] for x, own in dims.items() for dim in own}
+    if len(dims[node]) != 1 or len(sizes) > 1 or sizes.isdisjoint(LIVE_SIZES) or info(node).runs(Mode.TILED):
         return False
-    free = [[size for size in shape(x) if symbols(size)] for x in (node, *node.all_input_nodes)]
-    own = free[0]
-    return len(own) == 1 and own[0] in LIVE_SIZES and all(sizes in ([], own) for sizes in free)
+    if node.target is TensorGroup.sum:  # It writes to its operand, which must then be the tile's own.
+        return node.all_input_nodes[0] in run
+    if node.target is TensorGroup.sum_grad or isinstance(
+        node.target, Opaque
+    ):  # To be on a list, it has passed a trial.
+        return True
+    found = None if op_info(node).reads_batch else takes(node, dims[node][0], ranks=1)
+    return found is not None and all(dims[x] == ([] if dim is None else [dim]) for x, dim in found.items())
 
 
 def _widens(nodes: Sequence[Node]) -> bool:
