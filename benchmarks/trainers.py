@@ -139,6 +139,7 @@ def script(workload: FineTuning, side: Side, folder: str, options: argparse.Name
         "train_sampling_strategy": "sequential",
         "max_steps": steps,
         "max_length": workload.size.longest + 2,
+        "learning_rate": 1e-4,
         "logging_steps": 1,
         "use_cpu": not on_gpus,
         "bf16": on_gpus,

@@ -63,7 +63,7 @@ class Adapter:
         if config.zero == 3:
             require_fp32_on_device(manifest, config)
             with quietly():
-                settings = _engine_config(config, self.mesh)
+                settings = _engine_config(config, manifest, self.mesh)
                 self._partitioned = Partitioned(manifest.parameters, self.mesh, self._grid, settings)
         return self._partitioned or Store()
 
@@ -76,7 +76,7 @@ class Adapter:
         scheduler: Any,
         gradients: Gradients,
     ) -> None:
-        experts, settings = Experts(module, self.mesh), _engine_config(config, self.mesh)
+        experts, settings = Experts(module, self.mesh), _engine_config(config, manifest, self.mesh)
         if scheduler is None and "scheduler" in config.values:
             scheduler = scheduler_from(config.values["scheduler"], optimizer)
         if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -191,7 +191,7 @@ class Adapter:
         return repeat((torch.zeros(1, device=self.mesh.device),) * 2)
 
 
-def _engine_config(config: Resolved, mesh: Mesh) -> dict[str, Any]:
+def _engine_config(config: Resolved, manifest: Manifest, mesh: Mesh) -> dict[str, Any]:
     values = {key: value for key, value in config.values.items() if key not in ("optimizer", "scheduler")}
     values["train_batch_size"] *= mesh.plan.cp  # It takes each replica to have rows of its own.
     zero = dict(values["zero_optimization"])
@@ -199,7 +199,8 @@ def _engine_config(config: Resolved, mesh: Mesh) -> dict[str, Any]:
         # At ZeRO-0, its bf16 wrapper takes a hidden optimizer step when it starts, and its fp16 one has its own norm.
         zero["stage"] = max(config.zero, 1)
     # The default bucket is allocated in full, 2 GB in fp32, on every step.
-    zero.setdefault("reduce_bucket_size", default_bucket(mesh.replicas.size))
+    trained = sum(layout.elements_held(mesh.place) for layout in manifest.parameters if layout.trainable)
+    zero.setdefault("reduce_bucket_size", default_bucket(mesh.replicas.size, trained))
     if mesh.device.type != "cpu":
         # ZeRO-1 and 2 would lay the parameters end to end, and a GPU's fastest matmuls need aligned weights.
         zero.setdefault("parameter_alignment", True)

@@ -14,9 +14,12 @@ STAGE = f"{_ZERO}.stage"
 _OFFLOADS = (("offload_optimizer", "cpu_offload", 1), ("offload_param", "cpu_offload_param", 3))
 
 
-def default_bucket(dp: int) -> int:
-    """The elements that ZeRO reduces at once. NCCL's rings need about a million for each rank to keep a link busy."""
-    return max(50, dp) * 1_000_000
+def default_bucket(dp: int, trained: int) -> int:
+    """The elements that ZeRO reduces at once. NCCL's rings need about a million for each rank to keep a link busy.
+
+    It need hold no more than the `trained` elements of a rank, and its spare parameters.
+    """
+    return min(max(50, dp) * 1_000_000, trained + 1024)
 
 
 def least_alone(*, accelerator: bool) -> int:

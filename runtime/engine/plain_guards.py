@@ -22,7 +22,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 def refusal_of_ddp(plan: Plan) -> DsccError:
     return DsccError(
         f"at {plan} each rank has its own shards, and DistributedDataParallel copies rank 0's over them",
-        "call the module as it is, which averages its gradients itself; for transformers' Trainer, use dscc.parallelize",
+        "call the module as it is, which averages its gradients itself; for a Trainer, use dscc.parallelize",
     )
 
 

@@ -141,7 +141,8 @@ class _Rank:
         self._in_place = job.accumulates and self._zero < 2
         """Whether a micro-batch's gradients are added to the earlier ones as they are made. ZeRO-2 takes those away."""
         self._itemsize = 4 if job.dtype == "float32" else 2
-        self._bucket = job.bucket or default_bucket(self._dp)
+        trained = sum(parameter.elements for parameter in workload.parameters if parameter.trainable)
+        self._bucket = job.bucket or default_bucket(self._dp, int(trained))
         self._summed = 4 // self._itemsize if count > 1 else 1
         """How much larger than its parameter a gradient is, which several micro-batches are summed into in fp32."""
         self._sent_wider = 4 // self._itemsize if self._dp > 1 else 1
