@@ -19,6 +19,7 @@ from tests.models import ragged, routed
 from tests.models.ragged import LM, Masked, random_rows, rows_of
 from tests.models.tiny import WIDTH, distances
 from tests.passes import test_true_gradients as own_backward
+from tests.schedules.test_families import with_lora
 from tests.support.harness import (
     assert_close,
     assert_same_runs,
@@ -87,6 +88,17 @@ class Nearby(Masked):
         return (distances(keys) <= 2) & (distances(keys) >= -2)
 
 
+class ByDocument(Masked):
+    """As in packed rows. A document begins at each zero of the mask. One head leaves only queries to divide."""
+
+    def __init__(self):
+        super().__init__(heads=1)
+
+    def shown(self, keys):
+        documents = (~keys).cumsum(-1)
+        return (distances(keys) >= 0) & (documents.mT == documents)
+
+
 class ToItsStart(Masked):
     """Cross-attention, to a memory of another length."""
 
@@ -119,6 +131,9 @@ CASES = {
         "every place": (EVERY_PLACE, "cp2zero1", {}),
         "own backward": (own_code, "cp2", {}),
         "no rewrites": (ATTENTION, "cp2", {"disable": "all"}),
+        "lora": (with_lora, "cp2zero1", {}),
+        "documents": (partial(LM, ByDocument), "cp2", {}),
+        "compiled": (partial(LM, ragged.Windowed, ragged.Capped), "cp2", {"torch_compile": True, "tile": 5}),
     },
     4: {
         "heads and queries": (partial(LM, partial(Masked, heads=6, kv_heads=3), Nearby), "cp4", {}),
@@ -150,7 +165,8 @@ def reopened(program, build):
 
 def train_each(programs):
     runs = {}
-    with patch.object(workloads, "MASKED_QUERIES", 3):
+    without_inductor = partial(torch.compile, backend="aot_eager")
+    with patch.object(workloads, "MASKED_QUERIES", 3), patch.object(torch, "compile", without_inductor):
         for name, pair in programs.items():
             program, weights = reopened(*pair)
             runs[name] = train_compiled(program, batches=batches(), config=sgd_config(), weights=weights)
