@@ -183,6 +183,7 @@ def parallelize(
             recompute=recompute,
             torch_compile=torch_compile,
             disable=disable,
+            tile=tile,
             example=example,
             dtype=dtype,
             lora=lora,

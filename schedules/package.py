@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -65,12 +67,12 @@ def package(
     files = {TRAINING: training} | ({} if evaluation is training else {EVALUATION: evaluation})
     codes = [_code(file, lowered, traced) for file, lowered in files.items()]
     stored = evaluation.trace.stored | training.trace.stored
-    layouts = _layouts(stored, training, evaluation)
+    is_for_calls = isinstance(traced.loss, Returning)
+    layouts = _layouts(stored, training, evaluation, is_for_calls)
     for name, spread in training.spreads.items():
         if evaluation.spreads.get(name) != spread and any(name in _reads(stage) for stage in evaluation.stages):
             raise DsccError(f"{name} is routed to in training, and not so in evaluation", "use a plan without ep")
-    is_for_calls = isinstance(traced.loss, Returning)  # Such code may serve a frozen reference.
-    if not (is_for_calls or any(layout.trainable for layout in layouts.values())):
+    if not (is_for_calls or any(layout.trainable for layout in layouts.values())):  # A reference is frozen.
         raise DsccError(f"the loss of {training.trace.name} depends on no trainable parameter")
     manifest = Manifest(
         model=training.trace.name,
@@ -171,20 +173,40 @@ def _order(lowered: Lowered) -> str:
     return hashlib.sha256(repr(names).encode()).hexdigest()[:12]
 
 
-def _layouts(stored: dict[str, Stored], training: Lowered, evaluation: Lowered) -> dict[str, Layout]:
-    """A tensor lives on the stages that read it. One that none reads is kept by the first."""
+def _layouts(
+    stored: dict[str, Stored], training: Lowered, evaluation: Lowered, is_for_calls: bool
+) -> dict[str, Layout]:
+    """A tensor lives on the stages that read it. One that none reads is kept by the first.
+
+    In code for calls it goes with its nearest relative, as another call may switch to it, as to a second adapter.
+    """
     reads = [_reads(one) | _reads(other) for one, other in zip(training.stages, evaluation.stages, strict=True)]
     learning = _reached_by_gradient(training)
+
+    def readers(name: str) -> tuple[int, ...]:
+        return tuple(index for index, read in enumerate(reads) if name in read)
+
+    def keepers(name: str) -> tuple[int, ...]:
+        if not is_for_calls or len(reads) == 1:
+            return (0,)
+        nearest = max(sorted(set().union(*reads)), key=partial(_shared_path, name))
+        return readers(nearest)
 
     def layout(name: str, tensor: Stored) -> Layout:
         spread = training.spreads.get(name)
         read_as = spread.slot if spread and spread.slot else name
-        stages = tuple(index for index, read in enumerate(reads) if read_as in read) or (0,)
+        stages = readers(read_as) or keepers(name)
         dim, assignment = training.placement.assignments.get(read_as, (0, None))
         dtype = dtype_name(tensor.dtype)
         return Layout(tensor.names, tensor.shape, dtype, stages, read_as in learning, dim, assignment, spread)
 
     return {name: layout(name, tensor) for name, tensor in stored.items()}
+
+
+def _shared_path(name: str, other: str) -> int:
+    """How many modules the two lie in together."""
+    pairs = zip(name.split("."), other.split("."), strict=False)
+    return len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
 
 
 def _reached_by_gradient(lowered: Lowered) -> set[str]:

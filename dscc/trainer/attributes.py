@@ -16,6 +16,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _SEQUENCES = (list, deque, set)
 
 
+def of(trainer: Any) -> dict[str, Any]:
+    """Without the data sets, which may be long lists."""
+    return {name: value for name, value in vars(trainer).items() if name not in ("train_dataset", "eval_dataset")}
+
+
 def copied(attributes: Mapping[Any, Any]) -> Any:
     """A copy that shares no container and no tensor with them. Other objects stay the same."""
     twin: Any = copy.copy(attributes)

@@ -18,7 +18,7 @@ from dscc.trainer.model.requests import Request
 from dscc.trainer.model.split_model import SplitModel
 from dscc.trainer.model.weightless import is_weightless
 from dscc.trainer.optimizers import RankOptimizer
-from dscc.trainer.options import MIXED_PRECISION, Options
+from dscc.trainer.options import MIXED_PRECISION, Options, clipping_of
 from dscc.trainer.pipeline import MicroStep, Performance, Rehearsal, run_step
 
 
@@ -49,6 +49,10 @@ class Bridge:
         return not self.model.stand_in.is_standing if self._models else not is_weightless(self._trainer.model)
 
     @property
+    def model_is_weightless(self) -> bool:
+        return self.model.stand_in.is_weightless if self._models else is_weightless(self._trainer.model)
+
+    @property
     def started_engine(self) -> ObjectiveEngine | None:
         return self.model.engine if self._models else None
 
@@ -58,27 +62,30 @@ class Bridge:
     @contextmanager
     def serving(self, *, training: bool = False) -> Iterator[None]:
         """Inside, the models stand in for their programs. After a failure they go on doing so."""
-        if not self._depth:
-            self._take_models()
+        self._take_models()
         self._depth, was_training = self._depth + 1, self._is_training
         self._is_training |= training
         try:
             yield
-            if self.resume_from:  # The run had ended already.
-                self.engine()
         finally:
             self._depth, self._is_training = self._depth - 1, was_training
             self._put_off = []
         if not self._depth:
-            for model in self._models.values():
-                model.pause()
+            self.give_back()
+
+    def give_back(self) -> None:
+        """Has each model that came with its weights be itself again, with the present ones. All ranks call it."""
+        if self.resume_from:  # The run had ended already.
+            self.engine()
+        for model in self._models.values():
+            model.pause()
 
     def engine(self, request: Request | None = None) -> ObjectiveEngine:
         """That of the model that trains. It starts when it is first needed, on all ranks together."""
         model, trainer = self.model, self._trainer
         if model.engine is None:
             trainer.create_optimizer()
-            self._optimizer = RankOptimizer(trainer.optimizer, model.stand_in.names)
+            self._optimizer = RankOptimizer(trainer.optimizer, model.stand_in.names, model.trained)
             model.start(request, self._optimizer)
         assert model.engine is not None
         if self.resume_from:
@@ -124,6 +131,8 @@ class Bridge:
         return self._objective is not None
 
     def _take_models(self) -> None:
+        if (limit := clipping_of(self._trainer.args)) != self._options.config["gradient_clipping"]:
+            raise DsccError(f"max_grad_norm has become {limit} since parallelize was called", "set it before that")
         for name in ("model", "ref_model"):
             module, known = getattr(self._trainer, name, None), self._models.get(name)
             if known and known.engine and known.stand_in.model is not module:
@@ -163,11 +172,11 @@ class Bridge:
         for step, rehearsal in zip(steps, rehearsals, strict=True):
             with self._answered_by(rehearsal):
                 rehearsal.run(step, trainer)
-        engine, before = self.engine(), attributes.copied(vars(trainer))
+        engine, before = self.engine(), attributes.copied(attributes.of(trainer))
         self._before_update()
         run_step(engine.driver, [rehearsal.calls for rehearsal in rehearsals], perform)
         self._after_update()
-        own = float(sum(reported)), attributes.changes(vars(trainer), before), self._logs
+        own = float(sum(reported)), attributes.changes(attributes.of(trainer), before), self._logs
         self._logs = []
         loss, changes, logs = engine.mesh.share(own)[engine.mesh.last_stage_rank]
         if not engine.mesh.is_last_stage:
@@ -180,12 +189,14 @@ class Bridge:
     def _answered_by(self, objective: Rehearsal | Performance) -> Iterator[None]:
         self._objective = objective
         try:
-            yield
+            with self._trainer.accelerator.on_one_stage():
+                yield
         finally:
             self._objective = None
 
     def _before_update(self) -> None:
         assert self._optimizer is not None
+        self.model.stand_in.adapters = None
         if self._optimizer.leader is not self._trainer.optimizer:
             raise DsccError("the trainer's optimizer has been replaced since it ran", "make a new trainer for it")
         self._optimizer.follow()

@@ -35,6 +35,10 @@ class Options:
     init: Init
 
 
+def clipping_of(args: Any) -> float:
+    return max(float(args.max_grad_norm or 0), 0.0)
+
+
 def deepspeed_config(given: Config, args: Any, plan: Plan, dtype: torch.dtype) -> dict[str, Any]:
     """`given`, with the recipe of the trainer's `args`. It may repeat that, or leave it "auto", and not change it."""
     config = dict(read_config(given))
@@ -48,7 +52,7 @@ def deepspeed_config(given: Config, args: Any, plan: Plan, dtype: torch.dtype) -
         "train_micro_batch_size_per_gpu": rows,
         "gradient_accumulation_steps": count,
         "train_batch_size": rows * count * plan.data_size,
-        "gradient_clipping": max(args.max_grad_norm or 0.0, 0.0),
+        "gradient_clipping": clipping_of(args),
     }
     for key, value in recipe.items():
         if config.get(key, AUTO) not in (AUTO, value):

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from dscc.runtime.engine.engine import Engine
 from dscc.runtime.spec.errors import DsccError
 from dscc.trainer import saving
 from dscc.trainer.bridge import Bridge
+from dscc.trainer.model.spellings import traceable_noise
+from dscc.trainer.model.weightless import has_adapters
 from dscc.trainer.replicas import ReplicaState
 
 
@@ -20,6 +22,24 @@ class _Bridged(Trainer):
     _replicas: ReplicaState
     _is_first_of_replica: bool
     _last_checkpoint: Path | None = None
+
+
+class _Ending(TrainerCallback):
+    """It comes first, so that the user's callbacks find the trained weights at the end."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._bridge.give_back()
+        stand_in, engine = self._bridge.model.stand_in, self._bridge.started_engine
+        if engine and stand_in.is_standing and has_adapters(stand_in.model):
+            with stand_in.as_itself():
+                stand_in.adapters = saving.adapters_of(engine, stand_in.model)
+
+
+def saves_by_itself(trainer: Any) -> bool:
+    return type(trainer)._save is not Trainer._save
 
 
 class Outer(_Bridged):
@@ -34,8 +54,13 @@ class Outer(_Bridged):
         return engine
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with self._bridge.serving(training=True):
-            return super().train(*args, **kwargs)
+        callbacks, ending = self.callback_handler.callbacks, _Ending(self._bridge)
+        callbacks.insert(0, ending)
+        try:
+            with self._bridge.serving(training=True), traceable_noise():
+                return super().train(*args, **kwargs)
+        finally:
+            callbacks.remove(ending)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._bridge.serving():
@@ -98,6 +123,11 @@ class Inner(_Bridged):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self._bridge.is_itself:
             super().save_model(output_dir, _internal_call)
+            return
+        if saves_by_itself(self) and not self._bridge.model_is_weightless:  # It may read any of the model's weights.
+            self._bridge.model.pause()
+            super().save_model(output_dir, _internal_call)
+            self._bridge.model.resume()
             return
         folder = str(self.args.output_dir) if output_dir is None else output_dir
         with self._bridge.serving():

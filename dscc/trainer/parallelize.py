@@ -1,6 +1,7 @@
 """Puts the bridge into a trainer."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,9 @@ from dscc.runtime.spec.topology import DATA
 from dscc.runtime.spec.tuning import Rewrite, Tuning
 from dscc.trainer.bridge import Bridge
 from dscc.trainer.model.split_model import is_checkpointing
-from dscc.trainer.model.weightless import is_peft, is_weightless, loading_no_weights, require_rebuildable
+from dscc.trainer.model.weightless import has_adapters, is_weightless, loading_no_weights, require_rebuildable
 from dscc.trainer.options import MIXED_PRECISION, Options, deepspeed_config
-from dscc.trainer.overrides import Inner, Outer
+from dscc.trainer.overrides import Inner, Outer, saves_by_itself
 from dscc.trainer.refusals import require_servable, require_splittable_optimizer
 from dscc.trainer.replicas import ReplicaAccelerator, ReplicaState, data_group
 
@@ -43,6 +44,11 @@ def constructor(kind: type, bridged: Callable[[Any], Any]) -> Callable[..., Any]
     """It builds a trainer of that class without loading any model, and has it `bridged`."""
 
     def construct(*args: Any, **kwargs: Any) -> Any:
+        if any(getattr(given, "precompute_ref_log_probs", False) for given in (*args, *kwargs.values())):
+            raise DsccError(
+                "parallelize cannot build a trainer with precompute_ref_log_probs, which runs the whole model at once",
+                "leave it out; or pass parallelize the trainer itself",
+            )
         with loading_no_weights():
             trainer = kind(*args, **kwargs)
         return bridged(trainer)
@@ -58,6 +64,7 @@ def bridge(
     recompute: str | None,
     torch_compile: bool | None,
     disable: str | Iterable[str],
+    tile: int | None,
     example: Mapping[str, Any] | None,
     dtype: torch.dtype | str | None,
     lora: Mapping[str, Any] | None,
@@ -73,6 +80,8 @@ def bridge(
     open_model(model)  # This refuses one that is quantised.
     if is_weightless(model):
         require_rebuildable(model, weights)
+        if saves_by_itself(trainer) and not has_adapters(model):
+            raise DsccError("the trainer's own _save needs the whole model, which no rank has", "leave _save as it is")
     elif weights is not None:
         raise DsccError("the trainer's model has weights of its own", "leave out weights=, or load those into it")
     if lora is not None and trainer.optimizer is not None:
@@ -82,7 +91,10 @@ def bridge(
 
     parsed = Plan.parse(plan).fit(world)
     trained_in = training_dtype(model, dtype or MIXED_PRECISION.get(trainer.accelerator.mixed_precision))
-    tuning = _tuning(trainer, recompute, torch_compile, disable, has_adapters=lora is not None or is_peft(model))
+    compiles = args.torch_compile if torch_compile is None else torch_compile
+    tuning = Tuning.of(recompute or _usual_recompute(trainer), compiles, disable, tile)
+    if lora is not None or has_adapters(model):  # An inner cut might follow one, which a reference's call switches off.
+        tuning = replace(tuning, disabled=tuple(dict.fromkeys((*tuning.disabled, Rewrite.INNER_CUTS))))
     settings = deepspeed_config(config, args, parsed, trained_in)
     options = Options(
         parsed, tuning, derive, trained_in, args.device, settings, example, weights, args.seed, Init.of(init)
@@ -93,16 +105,9 @@ def bridge(
     _install(trainer, options, rank)
 
 
-def _tuning(
-    trainer: Any, recompute: str | None, torch_compile: bool | None, disable: str | Iterable[str], *, has_adapters: bool
-) -> Tuning:
-    args = trainer.args
-    is_asked = args.gradient_checkpointing or getattr(args, "activation_checkpointing", False)
-    usual = "full" if is_asked or is_checkpointing(trainer.model) else "none"
-    tuning = Tuning.of(recompute or usual, args.torch_compile if torch_compile is None else torch_compile, disable)
-    if has_adapters:  # A cut inside a layer might follow an adapter, which a call of the reference switches off.
-        return Tuning.of(tuning.recompute, tuning.torch_compile, (*tuning.disabled, Rewrite.INNER_CUTS))
-    return tuning
+def _usual_recompute(trainer: Any) -> str:
+    is_asked = trainer.args.gradient_checkpointing or getattr(trainer.args, "activation_checkpointing", False)
+    return "full" if is_asked or is_checkpointing(trainer.model) else "none"
 
 
 def _install(trainer: Any, options: Options, rank: int) -> None:

@@ -64,7 +64,7 @@ class Rehearsal:
     def run(self, step: MicroStep, trainer: Any) -> None:
         """On a copy of the trainer, so that its counters and its lists of metrics count once."""
         understudy = copy.copy(trainer)
-        vars(understudy).update(attributes.copied(vars(trainer)))
+        vars(understudy).update(attributes.copied(attributes.of(trainer)))
         try:
             with step.seeded(self._device):
                 step.run(understudy, tree_map_only(Tensor, torch.clone, dict(step.inputs)))

@@ -90,7 +90,8 @@ def require_splittable_optimizer(trainer: Any, options: Options) -> None:
         raise _refusal(argument, "it has taken steps, and its state would be lost; pass a new one")
     plan = options.plan
     shards = plan.tp > 1 or plan.ep > 1 or bool(plan.zero) or options.dtype is not torch.float32
-    if reason := limits_of(RankOptimizer(optimizer, names), trainer.model.named_parameters())(shards, plan.pp > 1):
+    factory = RankOptimizer(optimizer, names, {name for x, name in names.items() if x.requires_grad})
+    if reason := limits_of(factory, trainer.model.named_parameters())(shards, plan.pp > 1):
         raise _refusal(argument, f"{reason}; use an element-wise optimizer such as AdamW")
 
 

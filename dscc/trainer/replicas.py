@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import accelerate.accelerator
+import accelerate.utils.operations
 import datasets
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from dscc.runtime.comm.group import Group
 from dscc.runtime.spec.plan import Plan
 from dscc.runtime.spec.topology import DATA
 from dscc.runtime.system.patches import patched
-from dscc.trainer.model.placeholders import Blank
+from dscc.trainer.model.placeholders import Absent, Blank
 
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 
@@ -56,7 +57,7 @@ class ReplicaState:
 
 
 class ReplicaAccelerator(Accelerator):  # type: ignore[misc]
-    """It prepares no model and no optimizer, and leaves backward to dscc."""
+    """It wraps no model and no optimizer, and leaves backward to dscc."""
 
     _group: Group
     backward: Callable[[Tensor], None]
@@ -77,7 +78,8 @@ class ReplicaAccelerator(Accelerator):  # type: ignore[misc]
         return self._group.rank
 
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        return model
+        is_standing_in = any(isinstance(parameter, Absent) for parameter in model.parameters())
+        return model if is_standing_in else model.to(self.device)
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         return optimizer
@@ -109,6 +111,19 @@ class ReplicaAccelerator(Accelerator):  # type: ignore[misc]
     def gather_for_metrics(self, *args: Any, **kwargs: Any) -> Any:
         with patched(accelerate.accelerator, "gather_object", self._gather_object):
             return super().gather_for_metrics(*args, **kwargs)
+
+    def pad_across_processes(self, *args: Any, **kwargs: Any) -> Any:
+        with patched(accelerate.utils.operations, "gather", self.gather):
+            return super().pad_across_processes(*args, **kwargs)
+
+    @contextmanager
+    def on_one_stage(self) -> Iterator[None]:
+        """Inside, the pipeline's other stages are elsewhere in their work, so there is no waiting for them."""
+        self.wait_for_everyone = lambda: None
+        try:
+            yield
+        finally:
+            del self.wait_for_everyone
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(x: Tensor) -> Any:

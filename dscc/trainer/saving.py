@@ -15,7 +15,7 @@ from dscc.runtime.engine.objective import ObjectiveEngine
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system import drafts
 from dscc.trainer.model.stand_in import StandIn
-from dscc.trainer.model.weightless import is_peft
+from dscc.trainer.model.weightless import has_adapters
 from dscc.trainer.optimizers import settings_of
 
 CHECKPOINT, _EXPORT = "dscc", ".dscc-export"
@@ -30,10 +30,10 @@ Save = Callable[[dict[str, Tensor]], None]
 def save_model(engine: ObjectiveEngine, stand_in: StandIn, folder: Path, save: Save) -> None:
     """No rank has more than an adapter, or a shard of the weights."""
     with stand_in.as_itself():
-        if is_peft(stand_in.model):
-            adapters = _adapters(engine, stand_in.model)
+        if has_adapters(stand_in.model):
+            stand_in.adapters = adapters = adapters_of(engine, stand_in.model)
             with together(engine.mesh, f"save to {folder}"):
-                save(adapters)
+                save(dict(adapters))
             return
         dtype = max(stand_in.model.parameters(), key=Tensor.numel).dtype
         with together(engine.mesh, f"save to {folder}"):
@@ -78,7 +78,7 @@ def load_schedule(trainer: Any, folder: Path) -> None:
     trainer.lr_scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
 
 
-def _adapters(engine: ObjectiveEngine, model: Any) -> dict[str, Tensor]:
+def adapters_of(engine: ObjectiveEngine, model: Any) -> dict[str, Tensor]:
     """The state dict, with values for what peft would save of it. The others stay on the meta device."""
     state = model.state_dict(keep_vars=True)
     select = sys.modules["peft"].get_peft_model_state_dict

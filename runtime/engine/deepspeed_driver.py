@@ -84,6 +84,9 @@ class DeepSpeedDriver:
                 "finish the step with backward() and step() first",
             )
 
+    def require_savable(self) -> None:
+        self.require_settled("save a checkpoint")
+
     def train_batch(self, batches: Batches) -> Tensor:
         self.require_settled("call train_batch")
         inputs = self._step.draw(batches, training=True)

@@ -207,7 +207,7 @@ class Engine:
 
         Without `wait`, it returns once the state is copied to the host's memory. A later step raises a failure.
         """
-        self._driver.require_settled("save a checkpoint")
+        self._driver.require_savable()
         return self._checkpoints.save(folder, self._driver.seed, state, keep, wait=wait)
 
     @naming_timeouts()

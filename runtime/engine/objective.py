@@ -3,7 +3,7 @@
 Its caller compiles the code for each call. Unlike `engine(...)`, such calls also run under a pipeline.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,9 +20,12 @@ from dscc.runtime.program.compiled import CompiledProgram
 from dscc.runtime.rank.assemble import gather_on
 from dscc.runtime.rank.mesh import Mesh
 from dscc.runtime.rank.micro_batch import Batch
+from dscc.runtime.rank.state import Bank, Span
+from dscc.runtime.rank.weights import agreed, checked_weights, part_of
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.layout import Layout
 from dscc.runtime.system.timeout import naming_timeouts
+from dscc.runtime.tensors.dtypes import dtype_of
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,16 @@ class ModelCall:
 
 
 class ObjectiveDriver(DeepSpeedDriver):
+    """A step is judged by its gradient alone. A micro-batch without labels has a loss of NaN, and does no harm."""
+
+    def require_savable(self) -> None:
+        """A loop that stops inside a step drops that, and the weights are those of the last."""
+        self._require_sound()
+
+    def backward(self, loss: Tensor) -> None:
+        super().backward(loss)
+        self._progress.loss.zero_()
+
     def resize(self, micro_batches: int) -> None:
         """Has the coming steps take so many. An epoch's last step may have fewer."""
         if micro_batches != self._step.micro_batches:
@@ -91,9 +104,7 @@ class ObjectiveDriver(DeepSpeedDriver):
             outputs = [self._on_stage(call, message).output for call, message in zip(own, messages, strict=True)]
             if not self._mesh.is_last_stage:
                 return joined(outputs)
-            loss = objective(number, outputs).reshape(())
-            progress.loss += loss.detach()
-            return loss
+            return objective(number, outputs).reshape(())
 
         self._gradients.expect(self.taken + 1, progress.loss)
         with torch.enable_grad(), self._changing():
@@ -125,6 +136,19 @@ class ObjectiveEngine(Engine):
     _DRIVER = ObjectiveDriver
     _driver: ObjectiveDriver
 
+    def __init__(self, program: CompiledProgram, *, weights: Mapping[str, Tensor], **options: Any) -> None:
+        """In a 16-bit run, the master weights start from `weights` as they are, and not from their rounded values."""
+        super().__init__(program, weights=weights, **options)
+        tensors = checked_weights(program, weights)
+        trained = [layout for layout in self._manifest.parameters if layout.trainable]
+        wider = {x.name: x for x in trained if tensors[x.name].itemsize > dtype_of(x.dtype).itemsize}
+        exact = agreed({name: tensors[name] for name in wider}, self._mesh)
+        with self._mesh.hosts.patiently(), torch.no_grad():
+            for bank, span in self._places().values():
+                if span.name in wider and span.count:
+                    part = part_of(replace(wider[span.name], dtype="float32"), exact[span.name], self._mesh)
+                    bank.tensor.view(-1)[span.offset :][: span.count] = part.view(-1)[span.start :][: span.count]
+
     @property
     def driver(self) -> ObjectiveDriver:
         return self._driver
@@ -138,8 +162,7 @@ class ObjectiveEngine(Engine):
 
         In a 16-bit run, the trained ones are the master weights.
         """
-        manifest, mesh = self._manifest, self._mesh
-        places = {span.name: (bank, span) for bank in self._state.banks() for span in bank.spans}
+        manifest, mesh, places = self._manifest, self._mesh, self._places()
 
         def master(layout: Layout) -> Tensor:
             bank, span = places[layout.name]
@@ -154,3 +177,6 @@ class ObjectiveEngine(Engine):
                 whole = gather_on(range(mesh.plan.world), layout, self._module.value_of, mesh)
             assert whole is not None
             yield from ((name, whole) for name in layout.names)
+
+    def _places(self) -> dict[str, tuple[Bank, Span]]:
+        return {span.name: (bank, span) for bank in self._state.banks() for span in bank.spans}

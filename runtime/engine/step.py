@@ -8,6 +8,7 @@
 A driver decides only who starts backward and who reduces: see `deepspeed_driver.py` and `plain_driver.py`.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -151,7 +152,7 @@ class Step:
             if torch.is_grad_enabled():  # The last stage knows which results backward starts from, and votes so.
                 self._module.usage.add(self._module.tally.passage)
             return Call(result, {}, code)
-        results = outputs.tensors | {LOSS: result}
+        results = outputs.tensors | {LOSS: result + math.nan if admitted.inputs.has_empty_mean else result}
         self._watch(results, on_backward)
         return Call(outputs.rebuild(results), results, code)
 

@@ -47,12 +47,17 @@ class StepInput:
     fillers: int = 0
     """How many micro-batches, at the end, are there only because a rank that shares weights with this one has more."""
     work: Work | None = None
+    has_empty_mean: bool = False
+    """Whether the loss of a single micro-batch is a mean over nothing, and so NaN."""
 
 
 def by_itself(micro_batch: MicroBatch, module: RankModule, mesh: Mesh) -> StepInput:
     """As in the model itself, a mean is over this batch alone."""
-    counts = queued_copy(micro_batch.counts(), mesh.device)
-    return StepInput([micro_batch], _as_totals(counts, module), is_entire_step=False)
+    counts = micro_batch.counts()
+    empty = [index for index in micro_batch.variant.code.divisors if not counts[index]]
+    counts[empty] = math.inf  # Then no gradient comes of the mean, as none does of PyTorch's.
+    totals = _as_totals(queued_copy(counts, mesh.device), module)
+    return StepInput([micro_batch], totals, is_entire_step=False, has_empty_mean=bool(empty))
 
 
 def draw(

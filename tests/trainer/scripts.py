@@ -42,8 +42,7 @@ def tokenizer():
 
 
 def store_model(folder, kind=transformers.LlamaForCausalLM, **fields):
-    """In fp32, with values that bf16 holds too, as those of published models are."""
-    noisy(lambda: kind(kind.config_class(**SIZES | fields))).bfloat16().float().save_pretrained(folder)
+    noisy(lambda: kind(kind.config_class(**SIZES | fields))).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 

@@ -75,7 +75,7 @@ def afterwards(script, folder):
     if trainer.is_world_process_zero():
         model.save_pretrained(folder / "by_hand")
         model.generate(torch.tensor([[2, 3]]), max_new_tokens=2)
-    torch.nn.init.zeros_(model.lm_head.weight)
+    model.lm_head.weight.data.zero_()
     with pytest.raises(DsccError, match="weight has been changed in the trainer's model"):
         trainer.evaluate()
     return trainer.engine.full_state_dict()

@@ -1,6 +1,6 @@
 """Tensors that have a shape, a dtype and a device, and no values."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,13 @@ class Absent(_Placeholder):
         absent = cls.like(parameter, device).requires_grad_(parameter.requires_grad)
         vars(absent).update(path=path, _is_param=True)  # By the second, torch takes it for an `nn.Parameter`.
         return absent
+
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        raise DsccError(
+            f"the gradient of {self.path} is split over the ranks, and the trainer's model does not have it",
+            "max_grad_norm clips it, and trainer.engine.keep_gradients() makes it readable",
+        )
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

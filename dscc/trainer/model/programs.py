@@ -17,8 +17,8 @@ from dscc.runtime.rank.weights import listed, note_once
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.spec.manifest.manifest import Manifest
 from dscc.trainer.model.requests import Kind, Request
+from dscc.trainer.model.spellings import traceable_head
 from dscc.trainer.model.stand_in import StandIn
-from dscc.trainer.model.trl_head import traceable_head
 from dscc.trainer.options import Options
 
 MOST_PROGRAMS = 32
@@ -36,16 +36,16 @@ class _Entry:
 class Programs:
     def __init__(self, stand_in: StandIn, source: ModelSource, options: Options) -> None:
         self._stand_in, self._source, self._options = stand_in, source, options
-        self._at_start, self._trained = Snapshot(stand_in.model), self._requiring_grad()
+        self._at_start, self.trained = Snapshot(stand_in.model), self._requiring_grad()
         self._entries: list[_Entry] = []
         self._notes: set[str] = set()
 
     def first(self, kind: Kind, example: Batch) -> Program:
         """The program whose layouts all others follow. It trains all that the model was given to train."""
-        if self._requiring_grad() == self._trained:
+        if self._requiring_grad() == self.trained:
             return self._add(kind, example)
         now, trained_now = Snapshot(self._stand_in.model), self._requiring_grad()
-        self._switch(self._at_start, self._trained)
+        self._switch(self._at_start, self.trained)
         try:
             return self._add(kind, example)
         finally:
@@ -58,13 +58,13 @@ class Programs:
                 return entry.program
         if len(self._entries) == MOST_PROGRAMS:
             raise self._too_many(request.kind)
-        if request.kind.has_gradients and (changed := self._requiring_grad() ^ self._trained):
+        if request.kind.has_gradients and (changed := self._requiring_grad() ^ self.trained):
             raise DsccError(
                 f"{listed(changed)} has been frozen or unfrozen since training began",
                 "set requires_grad before train(), and call a model whose adapters are off under no_grad",
             )
         program = self._add(request.kind, request.batch)
-        _require_same_places(self._entries[0].program.manifest, program.manifest)
+        _require_same_places(self._entries[0].program.manifest, program.manifest, learns=request.kind.has_gradients)
         return program
 
     def _add(self, kind: Kind, example: Batch) -> Program:
@@ -112,11 +112,11 @@ def blank_like(batch: Batch) -> dict[str, Tensor]:
     return {key: torch.zeros(x.shape, dtype=x.dtype) for key, x in batch.items()}
 
 
-def _require_same_places(first: Manifest, other: Manifest) -> None:
+def _require_same_places(first: Manifest, other: Manifest, *, learns: bool) -> None:
     for before, after in zip(first.parameters, other.parameters, strict=True):
-        fits = before.trainable and before.spread == after.spread and set(after.stages) <= set(before.stages)
-        if after.trainable and not fits:
+        is_in_place = before.spread == after.spread and set(after.stages) <= set(before.stages)
+        if after.trainable and not (is_in_place and (before.trainable or not learns)):
             raise DsccError(
-                f"this call of the model trains {after.name} in a way that its first call did not",
+                f"this call of the model uses {after.name} in a way that its first call did not",
                 "give parallelize an example= that reaches all of the model",
             )

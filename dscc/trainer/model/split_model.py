@@ -70,6 +70,10 @@ class SplitModel:
         self._taken_over = [x.name for x in layouts if x.trainable or x.dtype == exact.get(x.name)]
         return self.engine
 
+    @property
+    def trained(self) -> set[str]:
+        return self._programs.trained
+
     def program_for(self, request: Request) -> CompiledProgram:
         return self._programs.serving(request)
 
@@ -91,7 +95,7 @@ class SplitModel:
 
     def pause(self) -> None:
         """A model that came with its weights gets the engine's, and is itself again. All ranks call it."""
-        if not self.stand_in.is_weightless:
+        if self.stand_in.is_standing and not self.stand_in.is_weightless:
             self.stand_in.end(self.engine.gathered() if self.engine and self.stand_in.has_released else ())
 
 

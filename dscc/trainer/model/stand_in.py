@@ -3,6 +3,7 @@
 It stays the same object, with its config and its adapters, so the trainer's code can look at it and switch it as ever.
 """
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
@@ -12,10 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from dscc.compiler.deferred.skeleton import meta_twin
+from dscc.runtime.spec.errors import DsccError
+from dscc.runtime.tensors.parts import raw_bytes
 from dscc.trainer.model.placeholders import Absent
+from dscc.trainer.model.weightless import has_adapters
 
-_CHECKPOINTING = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
-"""Recomputation is compiled in, so these have nothing to do. TRL would switch it around each call of a reference."""
+_IDLE = ("zero_grad", "activation_checkpointing_enable", "gradient_checkpointing_enable")
+"""The engine clears its gradients, and recomputation is compiled in. TRL would switch it around each reference."""
 
 
 class StandIn:
@@ -32,7 +36,10 @@ class StandIn:
         self.is_weightless = any(x.is_meta for x in self._own.values())
         self.is_standing = False
         self._released: set[str] = set()
-        self._versions = self._own_versions()
+        self._device = device
+        self._checksums: dict[str, int] = {}
+        self.adapters: dict[str, Tensor] | None = None
+        """The present state dict for `save_pretrained`, while there is one."""
 
         @wraps(model.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -40,14 +47,15 @@ class StandIn:
 
         # The second keeps the module's hooks from running here, as they are in the programs.
         self._overlay: dict[str, Any] = {"forward": forward, "_compiled_call_impl": forward}
-        self._overlay |= dict.fromkeys(_CHECKPOINTING, lambda *args, **kwargs: None)
+        self._overlay |= dict.fromkeys(_IDLE, lambda *args, **kwargs: None)
+        if has_adapters(model):
+            self._overlay["save_pretrained"] = lambda *args, **kwargs: self._save_adapters(args, kwargs)
         self._covered = {name: vars(model)[name] for name in self._overlay if name in vars(model)}
 
     def begin(self) -> None:
-        """From now on it stands in. Its own tensors leave the device."""
-        for x in (*self._own.values(), *self.model.buffers()):
-            if not (x.is_cpu or x.is_meta):
-                x.data = x.data.cpu()
+        """From now on it stands in. Its own parameters leave the device, and its buffers are there."""
+        _move(self._own.values(), "cpu")
+        _move(self.model.buffers(), self._device)
         self._stand()
 
     def end(self, trained: Iterable[tuple[str, Tensor]]) -> None:
@@ -59,8 +67,9 @@ class StandIn:
             elif name in buffers:
                 buffers[name].data = value.to("cpu", buffers[name].dtype, copy=True)
         self._released.clear()
+        _move(buffers.values(), "cpu")
         self._step_aside(self._own)
-        self._versions = self._own_versions()
+        self._checksums = self._own_checksums()
 
     @contextmanager
     def as_itself(self) -> Iterator[None]:
@@ -91,12 +100,23 @@ class StandIn:
 
     def changed(self) -> list[str]:
         """The parameters that the user has written to or replaced since it last stood in."""
-        now, versions = dict(self.model.named_parameters()), self._own_versions()
+        now = dict(self.model.named_parameters())
         replaced = [name for name in now | self._own if now.get(name) is not self._own.get(name)]
-        return replaced or [name for name in versions if versions[name] != self._versions[name]]
+        return replaced or [name for name, x in self._own_checksums().items() if x != self._checksums[name]]
 
-    def _own_versions(self) -> dict[str, tuple[int, int]]:
-        return {name: (x._version, x.data_ptr()) for name, x in self._own.items()}
+    def _own_checksums(self) -> dict[str, int]:
+        """A tensor's version would miss a write through `data`."""
+        return {name: zlib.crc32(raw_bytes(x.detach().cpu())) for name, x in self._own.items()}
+
+    def _save_adapters(self, args: Any, kwargs: Any) -> Any:
+        """For a callback, which may run on one rank alone."""
+        if self.adapters is None:
+            raise DsccError(
+                "the trainer's model has its adapters' values only in on_save and after training",
+                "call trainer.save_model() on every rank",
+            )
+        with self.as_itself():
+            return self.model.save_pretrained(*args, **{"state_dict": dict(self.adapters)} | kwargs)  # type: ignore[operator]
 
     def _stand(self) -> None:
         self._install(self._absent)
@@ -116,3 +136,9 @@ class StandIn:
                 if present in self.names:
                     module._parameters[key] = parameter = parameters[self.names[present]]
                     parameter.requires_grad_(present.requires_grad)
+
+
+def _move(tensors: Iterable[Tensor], device: torch.device | str) -> None:
+    for x in tensors:
+        if not x.is_meta:
+            x.data = x.data.to(device)

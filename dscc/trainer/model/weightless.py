@@ -29,6 +29,11 @@ def is_peft(model: nn.Module) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
+def has_adapters(model: nn.Module) -> bool:
+    """From peft's wrapper, or from transformers' own `add_adapter`."""
+    return is_peft(model) or bool(vars(model).get("_hf_peft_config_loaded"))
+
+
 def is_weightless(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
@@ -71,7 +76,12 @@ def weights_for(model: nn.Module, given: Weights | None, seed: int, init: Init) 
     return weights
 
 
-def require_rebuildable(model: nn.Module, given: Weights | None) -> None:
+def require_rebuildable(model: Any, given: Weights | None) -> None:
+    if has_adapters(model) and not (is_peft(model) and len(model.peft_config) == 1):
+        raise DsccError(
+            "dscc cannot load a model on the meta device that has adapters of its own",
+            "give the trainer a peft_config, or the model with its weights",
+        )
     if given is None and _base_of(model) is None:
         raise DsccError(
             f"{type(model).__name__} is on the meta device, and dscc knows no way to its weights",

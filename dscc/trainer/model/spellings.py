@@ -1,15 +1,14 @@
-"""TRL's head for log-probabilities, in ops that the compiler can split and fuse.
-
-TRL's own `forward` is traced. Only its kernel, which takes the whole weight, is spelled out here.
-"""
+"""Two kernels of the trainers' libraries, in ops that the compiler can trace, split and fuse."""
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers.integrations import neftune
 
 from dscc.runtime.spec.errors import DsccError
 from dscc.runtime.system.patches import patched
@@ -17,6 +16,7 @@ from dscc.runtime.system.patches import patched
 
 @contextmanager
 def traceable_head() -> Iterator[None]:
+    """TRL's own `forward` for log-probabilities is traced, but for its kernel, which takes the whole weight."""
     utils = sys.modules.get("trl.trainer.utils")
     if not hasattr(utils, "_ChunkedLogProbFunction") or utils is None:
         yield
@@ -27,6 +27,19 @@ def traceable_head() -> Iterator[None]:
         patched(utils, "_use_triton", lambda device: False),
     ):
         yield
+
+
+def traceable_noise() -> AbstractContextManager[None]:
+    """Inside, the trainer adds NEFTune's noise without turning a size into a tensor, and that into a number."""
+    return patched(neftune, "neftune_post_forward_hook", _with_noise)
+
+
+def _with_noise(module: Any, inputs: Any, output: Tensor) -> Tensor:
+    if not module.training:
+        return output
+    elements = output.new_full((), output.size(1) * output.size(2), dtype=torch.float32)
+    noisy: Tensor = output + (2 * torch.rand_like(output) - 1) * (module.neftune_noise_alpha * elements.rsqrt())
+    return noisy
 
 
 def _per_token(
