@@ -62,7 +62,9 @@ class Dropping(MLP):
 def test_backward_draws_the_masks_that_forward_did():
     """The gradient is then that of the loss, as a difference shows."""
     build = partial(LM, Masked, mlp=Dropping)
-    module = lone_rank(compiled(build, "tp1", RIGHT, tuning={"tile": 3}), noisy(build).state_dict())
+    program = compiled(build, "tp1", RIGHT, tuning={"tile": 3})
+    assert "tiled(" in program.source
+    module = lone_rank(program, noisy(build).state_dict())
     bias = module.held["layers.0.mlp.up.bias"]
 
     def loss():

@@ -39,8 +39,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, work: Workload, dropout: 
     """Each tensor is `[tokens, heads, width]`."""
     whole = work.whole
     if work.has_all_queries and not work.has_large_mask:
-        tensors = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
-        return attend_tokens(*tensors, mask=whole, dropout=dropout, scale=scale).squeeze(0).transpose(0, 1)
+        query, key, value = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
+        return attend_tokens(query, key, value, whole, dropout, scale=scale).squeeze(0).transpose(0, 1)
     if takes_varying_lengths(query, value) and work.suits_flash:
         return flash((query, key[work.all_keys], value[work.all_keys]), work.bounds, whole, dropout, scale)
     results = []
