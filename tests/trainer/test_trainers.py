@@ -18,3 +18,7 @@ def test_it_logs_and_saves_what_the_script_does_alone(trainer, lora, llama, tmp_
 def test_a_reward_model(tmp_path):
     model = store_model(tmp_path / "model", transformers.LlamaForSequenceClassification, num_labels=1)
     assert_run_alike(Script(model, trl.RewardTrainer), PLANS[:2], tmp_path)
+
+
+def test_pairs_under_context_parallelism_with_tiles(llama, tmp_path):
+    assert_run_alike(Script(llama, trl.DPOTrainer, options={"tile": 8}), ["cp2"], tmp_path)
