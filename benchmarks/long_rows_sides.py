@@ -77,7 +77,7 @@ def ulysses_side(llama: Llama, *, tiled: bool = False, recompute: bool = False) 
 
     def step(ids: Tensor) -> float:
         own = (x.chunk(ranks, 1)[rank].contiguous() for x in _inputs(ids))
-        loss = engine(*own) * ranks / (ids.size(1) - 1)
+        loss = engine(*own, ranks / (ids.size(1) - 1))
         engine.backward(loss)
         engine.step()
         return float(loss.detach())
@@ -109,12 +109,15 @@ def _inputs(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ids, torch.arange(ids.size(1), device=ids.device)[None], next_tokens(ids)
 
 
-def _summed_loss(model: Any, tiled_loss: Any, ids: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
-    """A mask of ones keeps transformers from reading positions that jump as packed documents."""
+def _summed_loss(model: Any, tiled_loss: Any, ids: Tensor, positions: Tensor, labels: Tensor, scale: float) -> Tensor:
+    """A mask of ones keeps transformers from reading positions that jump as packed documents.
+
+    The tiled loss makes the head's gradient in forward, so a `scale` that came after it would miss that.
+    """
     hidden = model.model(ids, torch.ones_like(ids), positions).last_hidden_state
 
     def of_part(head: Any, x: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(head(x).flatten(0, -2).float(), y.flatten(), reduction="sum")
+        return scale * F.cross_entropy(head(x).flatten(0, -2).float(), y.flatten(), reduction="sum")
 
     if tiled_loss is None:
         return of_part(model.lm_head, hidden, labels)

@@ -146,11 +146,11 @@ def test_plan_ranks_every_axis_and_says_why_others_are_out(dscc):
     seconds = [entry["step_seconds"] for entry in entries]
     assert seconds == sorted(seconds) and all(entry["peak_bytes"] > 0 for entry in entries)
     assert {"tp4", "pp4", "dp4", "dp4zero3", "dp4ep4", "tp2dp2ep2zero2"} < {entry["plan"] for entry in entries}
-    out = dscc("plan", TINY, "--devices", 16, "--batch", 8, "--memory", "100MB").out
+    out = dscc("plan", TINY, "--devices", 16, "--batch", 8, "--memory", "100kB").out
     assert "pp4, pp8, pp16: the model has 2 layers" in out
     assert "dp16: it does not divide the batch of 8 rows" in out
     assert "tp16: its collectives in every layer would leave a node of 8 devices" in out
-    assert re.search(r"zero\w+: it needs at least 20\d\.\d MB, which is 10\d\.\d MB too much", out)
+    assert re.search(r"zero\w+: it needs at least 10(\d\.\d) kB, which is \1 kB too much", out)
     assert "torchrun --nnodes 2 --nproc-per-node 8" in out
 
 

@@ -53,6 +53,14 @@ def texts(count, *columns):
     return datasets.Dataset.from_list([{column: words() for column in columns} for _ in range(count)])
 
 
+def held_out(*columns):
+    """SFT's evaluation takes a mean of each process's mean, with or without dscc. So its answers are equally long."""
+    rows = texts(8, *columns)
+    if "completion" not in columns:
+        return rows
+    return rows.map(lambda row: {"completion": " ".join(row["completion"].split()[:2])})
+
+
 def token_rows(count):
     encode = tokenizer().encode
 
@@ -131,7 +139,7 @@ class Script:
             (trl.RewardTrainer, trl.RewardConfig, ("chosen", "rejected")),
         ):
             if issubclass(self.trainer, kind):
-                data = {"train_dataset": texts(20, *columns), "eval_dataset": texts(8, *columns)}
+                data = {"train_dataset": texts(20, *columns), "eval_dataset": held_out(*columns)}
                 return data | {"model": self.model, "args": config(**arguments), "peft_config": adapter}
         model = transformers.AutoModelForCausalLM.from_pretrained(self.model)
         return {

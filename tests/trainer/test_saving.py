@@ -46,7 +46,7 @@ def test_a_run_resumes_under_other_plans_inside_its_second_epoch(lora, llama, tm
     assert_same_tensors(load(checkpoint).state_dict(), load(expected).state_dict(), "the checkpoint's weight")
     assert (checkpoint / "tokenizer.json").read_bytes() == (expected / "tokenizer.json").read_bytes()
     assert b"dscc" not in (checkpoint / "training_args.bin").read_bytes().replace(bytes(tmp_path), b"")
-    frozen = [file.stat().st_nlink for file in checkpoint.glob("dscc/frozen/*")]
+    frozen = [file.stat().st_nlink for file in checkpoint.glob("dscc/frozen-weights/*")]
     assert bool(frozen) == lora and all(links > 2 for links in frozen)
 
 
